@@ -1,0 +1,259 @@
+//! The Rust client.
+
+mod session;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+use tokio::sync::Mutex;
+use tokio::time::{Instant, timeout, timeout_at};
+
+use self::session::{Call, Session};
+use crate::amqp::{Backoff, REQUEST_KEY, SUBMIT_KEY};
+use crate::{Endpoint, Job, JobId, Json, Refusal};
+
+/// Long enough for a standby to take over.
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(6);
+/// For an answer that a scheduler known to be there may be slow to give.
+const SLOW_TIMEOUT: Duration = Duration::from_secs(60);
+/// An answer can be lost, so a long wait asks again.
+const ASK_AGAIN: Duration = Duration::from_secs(10);
+
+/// A connection to a cluster. It is cheap to clone, and reconnects when it is next used.
+#[derive(Clone)]
+pub struct Client {
+    endpoint: Endpoint,
+    session: Arc<Mutex<Arc<Session>>>,
+}
+
+#[derive(Clone, Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The address, the account or the message is unusable. Trying again won't help.
+    #[error("{0}")]
+    Settings(String),
+    /// The broker can't be reached.
+    #[error("{0}")]
+    Broker(String),
+    /// The broker is there, but no scheduler answers.
+    #[error("{0}")]
+    NoScheduler(String),
+    /// The message was sent, and may or may not have been acted on.
+    #[error("{0}")]
+    Unanswered(String),
+    /// The scheduler answered `ok: false`.
+    #[error(transparent)]
+    Refused(#[from] Refusal),
+}
+
+impl Error {
+    /// Whether the same call may succeed later.
+    pub fn is_temporary(&self) -> bool {
+        match self {
+            Self::Settings(_) => false,
+            Self::Refused(refusal) => refusal.is_temporary(),
+            _ => true,
+        }
+    }
+}
+
+/// The answer to a submission.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Accepted {
+    /// One for each job, in order.
+    pub ids: Vec<JobId>,
+    /// A `key` had been used before, so its id is the first job's.
+    pub duplicate: bool,
+    pub warnings: Vec<String>,
+    /// The answer as it came.
+    pub answer: Json,
+}
+
+/// The further answers to one message.
+pub struct Events(Call);
+
+impl Events {
+    /// The next event. After an error, events were missed: catch up with `tasks` and `wait`.
+    pub async fn next<T: DeserializeOwned>(&mut self) -> Result<T, Error> {
+        read(&self.0.answer().await?)
+    }
+}
+
+impl Client {
+    pub async fn connect(endpoint: &Endpoint) -> Result<Self, Error> {
+        let session = Arc::new(Session::open(endpoint).await?);
+        Ok(Self { endpoint: endpoint.clone(), session: Arc::new(Mutex::new(session)) })
+    }
+
+    /// Submits a job or a list of jobs, whose `reply` is `accepted` or left out.
+    ///
+    /// Nothing is sent unless a scheduler is there. After [`Error::Unanswered`], only a job with a
+    /// `key` is safe to send again.
+    pub async fn submit(&self, jobs: &impl Serialize) -> Result<Accepted, Error> {
+        Ok(self.submit_with_events(jobs).await?.0)
+    }
+
+    /// Like [`Client::submit`], for jobs with `"reply": "events"`.
+    pub async fn submit_with_events(&self, jobs: &impl Serialize) -> Result<(Accepted, Events), Error> {
+        #[derive(Deserialize)]
+        struct Answer {
+            id: Option<JobId>,
+            #[serde(default)]
+            ids: Vec<JobId>,
+            #[serde(default)]
+            duplicate: bool,
+            #[serde(default)]
+            warnings: Vec<String>,
+            job: Option<Job>,
+        }
+        let (answer, events) = self.send_once(SUBMIT_KEY, jobs).await?;
+        let Answer { id, mut ids, duplicate, warnings, job } = read(&answer)?;
+        ids.extend(id.or(job.map(|job| job.id)));
+        Ok((Accepted { ids, duplicate, warnings, answer: read(&answer)? }, events))
+    }
+
+    /// Sends any `{"op": …}` that is answered at once, and reads the answer.
+    pub async fn request<T: DeserializeOwned>(&self, request: &impl Serialize) -> Result<T, Error> {
+        self.request_within(request, ANSWER_TIMEOUT).await
+    }
+
+    pub async fn status(&self, job: JobId) -> Result<Job, Error> {
+        self.request(&json!({"op": "status", "job": job})).await.map(|JobAnswer { job }| job)
+    }
+
+    /// Asks for the job to stop. Its running tasks end after their grace at the latest.
+    pub async fn cancel(&self, job: JobId) -> Result<Job, Error> {
+        self.request(&json!({"op": "cancel", "job": job})).await.map(|JobAnswer { job }| job)
+    }
+
+    /// Waits until the job is final. Once it has begun, it outlasts any outage.
+    pub async fn wait(&self, job: JobId) -> Result<Job, Error> {
+        self.wait_for(job).await.map(|JobAnswer { job }| job)
+    }
+
+    /// [`Client::wait`], with the whole answer.
+    #[doc(hidden)]
+    pub async fn wait_for<T: DeserializeOwned>(&self, job: JobId) -> Result<T, Error> {
+        let body = encode(&json!({"op": "wait", "job": job}))?;
+        self.find_scheduler().await?;
+        let mut backoff = Backoff::default();
+        loop {
+            let attempt = async {
+                let mut call = self.session().await?.call();
+                loop {
+                    call.send(REQUEST_KEY, &body, Some(ASK_AGAIN)).await?;
+                    if let Ok(answer) = timeout(ASK_AGAIN, call.answer()).await {
+                        return read(&answer?);
+                    }
+                }
+            };
+            match attempt.await {
+                Err(error) if error.is_temporary() => backoff.wait().await,
+                result => return result,
+            }
+        }
+    }
+
+    /// [`Client::request`], for an operation that may take up to `patience`.
+    #[doc(hidden)]
+    pub async fn request_within<T: DeserializeOwned>(
+        &self,
+        request: &impl Serialize,
+        patience: Duration,
+    ) -> Result<T, Error> {
+        let body = encode(request)?;
+        let deadline = Instant::now() + patience;
+        let exchange = async {
+            let mut call = self.session().await?.call();
+            call.send(REQUEST_KEY, &body, Some(patience)).await?;
+            call.answer().await
+        };
+        match timeout_at(deadline, exchange).await {
+            Ok(answer) => read(&answer?),
+            Err(_) => Err(self.session.lock().await.silence(&self.endpoint, patience)),
+        }
+    }
+
+    /// Sends a request that is answered more than once, such as `exec`.
+    #[doc(hidden)]
+    pub async fn request_with_events<T: DeserializeOwned>(
+        &self,
+        request: &impl Serialize,
+    ) -> Result<(T, Events), Error> {
+        let (answer, events) = self.send_once(REQUEST_KEY, request).await?;
+        Ok((read(&answer)?, events))
+    }
+
+    #[doc(hidden)]
+    pub fn endpoint(&self) -> &Endpoint {
+        &self.endpoint
+    }
+
+    /// Sends a message that is not safe to repeat, and waits for its first answer.
+    async fn send_once(&self, key: &str, message: &impl Serialize) -> Result<(Vec<u8>, Events), Error> {
+        let body = encode(message)?;
+        self.find_scheduler().await?;
+        let mut call = self.session().await?.call();
+        let exchange = async {
+            call.send(key, &body, None).await?;
+            call.answer().await
+        };
+        let cause = match timeout(SLOW_TIMEOUT, exchange).await {
+            Ok(Ok(answer)) => return Ok((answer, Events(call))),
+            Ok(Err(Error::Broker(cause))) => cause,
+            Ok(Err(error)) => return Err(error),
+            Err(_) => format!("no answer came in {} s", SLOW_TIMEOUT.as_secs()),
+        };
+        Err(Error::Unanswered(format!(
+            "the message was sent and may still take effect, but {cause}; look for it with `fairq jobs`"
+        )))
+    }
+
+    async fn find_scheduler(&self) -> Result<(), Error> {
+        if !self.session().await?.has_heard_lately() {
+            self.request::<serde::de::IgnoredAny>(&json!({"op": "ping"})).await?;
+        }
+        Ok(())
+    }
+
+    async fn session(&self) -> Result<Arc<Session>, Error> {
+        let mut session = self.session.lock().await;
+        if !session.is_open() {
+            *session = Arc::new(Session::open(&self.endpoint).await?);
+        }
+        Ok(session.clone())
+    }
+
+    /// Closes the connection in good order. Dropping every clone closes it too.
+    pub async fn close(self) {
+        self.session.lock().await.close().await;
+    }
+}
+
+#[derive(Deserialize)]
+struct JobAnswer {
+    job: Job,
+}
+
+fn encode(message: &impl Serialize) -> Result<Vec<u8>, Error> {
+    let body =
+        serde_json::to_vec(message).map_err(|error| Error::Settings(format!("the message is not JSON: {error}")))?;
+    crate::fields::check_size(&body)?;
+    Ok(body)
+}
+
+fn read<T: DeserializeOwned>(answer: &[u8]) -> Result<T, Error> {
+    #[derive(Deserialize)]
+    struct Envelope {
+        error: Option<Refusal>,
+    }
+    let unreadable = |error| Error::Settings(format!("the answer is not what this client expects: {error}"));
+    match serde_json::from_slice(answer).map_err(unreadable)? {
+        Envelope { error: Some(refusal) } => Err(refusal.into()),
+        Envelope { error: None } => serde_json::from_slice(answer).map_err(unreadable),
+    }
+}

@@ -1,0 +1,167 @@
+//! The cluster's configuration: cluster.toml, and the `config` of answers.
+//!
+//! It serialises in the file's own names and units, so what `config show` prints can be applied.
+
+mod check;
+mod values;
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+pub use self::values::{Cores, Count, Duration, Flag, Names, Rank, Size, Text, Weight};
+use crate::json::is_default;
+use crate::spec::DEFAULT_QUEUE;
+use crate::time::DAY_MS;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Config {
+    #[serde(skip_serializing_if = "is_default")]
+    pub name: Option<Text>,
+    pub half_life: Duration,
+    pub worker_timeout: Duration,
+    /// Of finished jobs, their results and their keys.
+    pub retention: Duration,
+    /// The cap on the event log, compressed.
+    pub event_log_size: Size,
+    /// The cap on the task records of each endless job.
+    pub endless_results_size: Size,
+    pub require_identity: Flag,
+    #[serde(skip_serializing_if = "is_default")]
+    pub admins: Names,
+    /// For a user without a cap of their own.
+    #[serde(skip_serializing_if = "is_default")]
+    pub max_pending: Option<Count>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub vars: BTreeMap<String, Text>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub users: BTreeMap<String, User>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub user_groups: BTreeMap<String, UserGroup>,
+    /// Patterns of worker names.
+    #[serde(skip_serializing_if = "is_default")]
+    pub host_groups: BTreeMap<String, Names>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub resources: BTreeMap<String, Count>,
+    /// Always has `default`.
+    pub queues: BTreeMap<String, Queue>,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            name: None,
+            half_life: Duration(DAY_MS),
+            worker_timeout: Duration(30_000),
+            retention: Duration(7 * DAY_MS),
+            event_log_size: Size(64 << 20),
+            endless_results_size: Size(32 << 20),
+            require_identity: Flag(false),
+            admins: Names::default(),
+            max_pending: None,
+            vars: BTreeMap::new(),
+            users: BTreeMap::new(),
+            user_groups: BTreeMap::new(),
+            host_groups: BTreeMap::new(),
+            resources: BTreeMap::new(),
+            queues: BTreeMap::from([(DEFAULT_QUEUE.into(), Queue::default())]),
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct User {
+    pub weight: Weight,
+    #[serde(skip_serializing_if = "is_default")]
+    pub max_gpus: Option<Count>,
+    /// Most jobs that may wait to start.
+    #[serde(skip_serializing_if = "is_default")]
+    pub max_pending: Option<Count>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct UserGroup {
+    pub members: Names,
+    pub weight: Weight,
+    #[serde(skip_serializing_if = "is_default")]
+    pub max_gpus: Option<Count>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Queue {
+    pub policy: Policy,
+    /// Served before queues of lower rank.
+    #[serde(skip_serializing_if = "is_default")]
+    pub rank: Rank,
+    /// Workers, patterns or host groups. Any, if empty.
+    #[serde(skip_serializing_if = "is_default")]
+    pub hosts: Names,
+    /// Users or user groups. Anyone, if empty.
+    #[serde(skip_serializing_if = "is_default")]
+    pub users: Names,
+    #[serde(skip_serializing_if = "is_default")]
+    pub max_time: Option<Duration>,
+    /// It takes jobs, and starts none.
+    #[serde(skip_serializing_if = "is_default")]
+    pub paused: Flag,
+    #[serde(skip_serializing_if = "is_default")]
+    pub defaults: JobDefaults,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Policy {
+    #[default]
+    Fair,
+    Priority,
+    External,
+}
+
+/// For the fields that a job leaves out.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct JobDefaults {
+    #[serde(skip_serializing_if = "is_default")]
+    pub cpus: Option<Cores>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub memory: Option<Size>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub priority: Option<Rank>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub time_limit: Option<Duration>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub grace: Option<Duration>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub retries: Option<Count>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub max_lost: Option<Count>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub env: BTreeMap<String, Text>,
+}
+
+impl Config {
+    pub fn group_of(&self, user: &str) -> Option<(&String, &UserGroup)> {
+        self.user_groups.iter().find(|(_, group)| group.members.contains(user))
+    }
+
+    /// Whether `user` is among `names`, which may also name user groups.
+    pub fn lists_user(&self, names: &Names, user: &str) -> bool {
+        let in_group = |name: &String| self.user_groups.get(name).is_some_and(|group| group.members.contains(user));
+        names.contains(user) || names.0.iter().any(in_group)
+    }
+
+    /// Whether `worker` is among `hosts`: workers, patterns and host groups. None means any.
+    pub fn allows_host(&self, hosts: &[String], worker: &str) -> bool {
+        let matches = |pattern: &String| crate::text::matches(pattern, worker);
+        let in_group = |name| self.host_groups.get(name).is_some_and(|patterns: &Names| patterns.0.iter().any(matches));
+        hosts.is_empty() || hosts.iter().any(|host| matches(host) || in_group(host))
+    }
+
+    pub fn to_toml(&self) -> String {
+        toml::to_string(self).expect("a config is tables of plain values")
+    }
+}

@@ -1,0 +1,154 @@
+//! The values of cluster.toml. Each reads the same whether or not it is quoted.
+
+use std::fmt;
+
+use serde::de::{self, Deserializer, SeqAccess, Visitor};
+use serde::{Deserialize, Serialize, Serializer};
+
+use crate::{limits, text, units};
+
+/// A string, number or boolean, as text.
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
+pub struct Text(pub String);
+
+/// A list of names, or one name.
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
+pub struct Names(pub Vec<String>);
+
+impl Names {
+    pub fn contains(&self, name: &str) -> bool {
+        self.0.iter().any(|listed| listed == name)
+    }
+}
+
+/// Reads one value, or a list of them if `lists`.
+struct Loose {
+    lists: bool,
+}
+
+impl<'de> Visitor<'de> for Loose {
+    type Value = Vec<String>;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(if self.lists { "a list of names" } else { "a string or a number" })
+    }
+
+    fn visit_str<E>(self, value: &str) -> Result<Self::Value, E> {
+        Ok(vec![value.into()])
+    }
+
+    fn visit_i64<E>(self, value: i64) -> Result<Self::Value, E> {
+        Ok(vec![value.to_string()])
+    }
+
+    fn visit_u64<E>(self, value: u64) -> Result<Self::Value, E> {
+        Ok(vec![value.to_string()])
+    }
+
+    fn visit_f64<E>(self, value: f64) -> Result<Self::Value, E> {
+        Ok(vec![format!("{value:?}")])
+    }
+
+    fn visit_bool<E>(self, value: bool) -> Result<Self::Value, E> {
+        Ok(vec![value.to_string()])
+    }
+
+    fn visit_seq<S: SeqAccess<'de>>(self, mut list: S) -> Result<Self::Value, S::Error> {
+        if !self.lists {
+            return Err(de::Error::invalid_type(de::Unexpected::Seq, &self));
+        }
+        std::iter::from_fn(|| list.next_element().transpose()).map(|item| item.map(|Text(text)| text)).collect()
+    }
+}
+
+impl<'de> Deserialize<'de> for Text {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        Ok(Self(deserializer.deserialize_any(Loose { lists: false })?.concat()))
+    }
+}
+
+impl<'de> Deserialize<'de> for Names {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let names = deserializer.deserialize_any(Loose { lists: true })?;
+        for name in &names {
+            text::check_name(name)
+                .map_err(|cause| de::Error::custom(format!("the name {:?} {cause}", text::excerpt(name))))?;
+        }
+        Ok(Self(names))
+    }
+}
+
+macro_rules! value {
+    ($(#[$doc:meta])* $name:ident($inner:ty), $parse:expr, $show:expr) => {
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, PartialEq)]
+        pub struct $name(pub $inner);
+
+        impl<'de> Deserialize<'de> for $name {
+            fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+                let Text(text) = Text::deserialize(deserializer)?;
+                let parse: fn(&str) -> Result<$inner, String> = $parse;
+                parse(text.trim()).map(Self).map_err(|cause| de::Error::custom(format!("{:?} {cause}", text::excerpt(&text))))
+            }
+        }
+
+        impl Serialize for $name {
+            fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+                $show(self.0).serialize(serializer)
+            }
+        }
+    };
+}
+
+value!(
+    /// In milliseconds, more than zero.
+    Duration(u64), units::parse_positive_duration, units::exact_duration
+);
+value!(
+    /// In bytes.
+    Size(u64), units::parse_size, units::exact_size
+);
+value!(
+    /// In thousandths.
+    Cores(u64), units::parse_cpus, units::cores
+);
+value!(Count(u64), count, std::convert::identity);
+value!(Weight(f64), weight, std::convert::identity);
+value!(
+    #[derive(Default)]
+    Rank(i32),
+    rank,
+    std::convert::identity
+);
+value!(
+    #[derive(Default)]
+    Flag(bool),
+    flag,
+    std::convert::identity
+);
+
+impl Default for Weight {
+    fn default() -> Self {
+        Self(1.0)
+    }
+}
+
+fn count(text: &str) -> Result<u64, String> {
+    let count = text.trim_end_matches(".0").parse().ok().filter(|count| *count <= limits::COUNT);
+    count.ok_or_else(|| format!("is not a whole number from 0 to {}", limits::COUNT))
+}
+
+fn weight(text: &str) -> Result<f64, String> {
+    text.parse()
+        .ok()
+        .filter(|weight| (1e-6..=1e6).contains(weight))
+        .ok_or_else(|| "is not a number from 0.000001 to 1000000".into())
+}
+
+fn rank(text: &str) -> Result<i32, String> {
+    text.trim_end_matches(".0").parse().map_err(|_| "is not a whole number of 32 bits".into())
+}
+
+fn flag(text: &str) -> Result<bool, String> {
+    text.to_lowercase().parse().map_err(|_| "is not true or false".into())
+}

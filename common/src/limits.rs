@@ -1,0 +1,40 @@
+//! Every limit on what users send. `docs/reference.md` states them.
+
+const KIB: usize = 1024;
+const MIB: usize = 1024 * KIB;
+
+pub const MESSAGE_BYTES: usize = 4 * MIB;
+pub const RESULT_BYTES: usize = MIB;
+/// Well under the 128 levels at which common JSON readers give up, since answers wrap the value.
+pub const JSON_DEPTH: usize = 64;
+pub const JOBS_IN_LIST: usize = 10_000;
+/// Linux refuses a longer argument or environment string.
+pub const ARGUMENT_BYTES: usize = 128 * KIB - 1;
+/// A larger input reaches a command as a file.
+pub const INLINE_INPUT_BYTES: usize = 64 * KIB;
+/// Of a job's name or key.
+pub const LABEL_BYTES: usize = 255;
+/// Of a user, worker, queue, group, function or resource.
+pub const NAME_BYTES: usize = 128;
+/// Indices stay exact in clients that read every JSON number as a double.
+pub const INDEX: u64 = (1 << 53) - 1;
+/// Separate ranges in one `array` or `tasks`.
+pub const RANGES: usize = 10_000;
+/// The ledger's Lua counts exactly up to 14 digits.
+pub const SIZE: u64 = 64 << 40;
+pub const COUNT: u64 = 1_000_000_000_000;
+pub const CPUS: u64 = 1_000_000;
+pub const GPUS: u64 = 1024;
+pub const DURATION_MS: u64 = 10 * 366 * 86_400_000;
+/// Of `retries`, and of `max_lost`.
+pub const RETRIES: u64 = 100;
+pub const DEPENDENCIES: usize = 10_000;
+pub const GANG_TASKS: u64 = 1024;
+pub const PAGE_ITEMS: u64 = 10_000;
+/// Leaves room in a message for the one item that may cross it.
+pub const PAGE_BYTES: usize = 2 * MIB;
+/// Of output in one `logs` answer, which holds it twice: as text, up to six times as long, and as
+/// base64.
+pub const LOG_CHUNK_BYTES: u64 = 512 * 1024;
+/// Of each stream, stored with a task's result.
+pub const TAIL_BYTES: usize = 2 * KIB;

@@ -1,0 +1,264 @@
+//! What a job asks for, after its message has been checked. This is also the stored form.
+
+mod parse;
+
+use std::borrow::Cow;
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+pub(crate) use self::parse::command;
+pub use self::parse::{FIELDS, parse};
+use crate::indices::Indices;
+use crate::json::{Json, Values, is_default};
+use crate::time::Millis;
+use crate::units::CORE;
+use crate::{JobId, text};
+
+pub const DEFAULT_QUEUE: &str = "default";
+pub const DEFAULT_GRACE_MS: u64 = 30_000;
+pub const DEFAULT_MAX_LOST: u32 = 10;
+
+/// One message on the submit queue.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Submission {
+    pub jobs: Vec<(JobSpec, Reply)>,
+    /// A list is answered with `ids`, even a list of one.
+    pub is_list: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Reply {
+    #[default]
+    Accepted,
+    Finished,
+    Events,
+}
+
+/// A field that is `None` was not given, so a queue's default may fill it.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct JobSpec {
+    pub task: Arc<TaskSpec>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub tasks: Tasks,
+    #[serde(skip_serializing_if = "is_default")]
+    pub input: Option<Json>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub name: Option<String>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub key: Option<String>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub user: Option<String>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub queue: Option<String>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub priority: Option<i32>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub max_parallel: Option<u64>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub after: Vec<Dependency>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub not_before: Option<NotBefore>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub time_limit_ms: Option<u64>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub grace_ms: Option<u64>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub retries: Option<u32>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub max_lost: Option<u32>,
+}
+
+/// What a task runs, and what it needs.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct TaskSpec {
+    pub program: Program,
+    #[serde(skip_serializing_if = "is_default")]
+    pub image: Option<String>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub demand: Demand,
+    #[serde(skip_serializing_if = "is_default")]
+    pub env: BTreeMap<String, String>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub cwd: Option<String>,
+    /// A missing `cwd` means scratch and a line on stderr, not a failure.
+    #[serde(skip_serializing_if = "is_default")]
+    pub cwd_optional: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Program {
+    /// For `sh -c`.
+    Shell(String),
+    Argv(Vec<String>),
+    /// Run by its `#!` line, or by `sh` without one.
+    Script(String),
+    Function(String),
+}
+
+impl Default for Program {
+    fn default() -> Self {
+        Self::Argv(Vec::new())
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Demand {
+    /// In thousandths of a core. Read it with [`Demand::cpus`].
+    #[serde(skip_serializing_if = "is_default")]
+    pub cpus: Option<u64>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub memory: Option<u64>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub gpus: u32,
+    /// Of each card. `None` takes whole cards.
+    #[serde(skip_serializing_if = "is_default")]
+    pub gpu_memory: Option<u64>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub gpu_model: Option<String>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub resources: BTreeMap<String, u64>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub hosts: Vec<String>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub labels: BTreeMap<String, String>,
+}
+
+impl Demand {
+    pub fn cpus(&self) -> u64 {
+        self.cpus.unwrap_or(CORE)
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Tasks {
+    #[default]
+    One,
+    Array(Indices),
+    Each(Values),
+    /// Like tasks that start together, each on another worker.
+    Nodes(u32),
+    /// Unlike tasks that start together. Ranks follow the order of the members.
+    Gang(Vec<Member>),
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Member {
+    pub name: String,
+    pub replicas: u32,
+    /// Stopped when the other members have succeeded.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub service: bool,
+    pub task: Arc<TaskSpec>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub input: Option<Json>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Dependency {
+    Id(JobId),
+    Key(String),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum NotBefore {
+    At(Millis),
+    DelayMs(u64),
+}
+
+impl JobSpec {
+    pub fn indices(&self) -> Cow<'_, Indices> {
+        match &self.tasks {
+            Tasks::Array(indices) => Cow::Borrowed(indices),
+            _ => Cow::Owned(Indices::up_to(self.task_count())),
+        }
+    }
+
+    pub fn index_at(&self, position: u64) -> u64 {
+        match &self.tasks {
+            Tasks::Array(indices) => indices.index_at(position),
+            _ => position,
+        }
+    }
+
+    pub fn task_count(&self) -> u64 {
+        match &self.tasks {
+            Tasks::One => 1,
+            Tasks::Array(indices) => indices.count(),
+            Tasks::Each(values) => values.count(),
+            Tasks::Nodes(nodes) => u64::from(*nodes),
+            Tasks::Gang(members) => members.iter().map(|member| u64::from(member.replicas)).sum(),
+        }
+    }
+
+    pub fn is_endless(&self) -> bool {
+        matches!(&self.tasks, Tasks::Array(indices) if indices.is_endless())
+    }
+
+    pub fn is_gang(&self) -> bool {
+        matches!(self.tasks, Tasks::Nodes(_) | Tasks::Gang(_))
+    }
+
+    /// The member of a `gang` that has this rank, and which of its replicas that is.
+    pub fn member_at(&self, position: u64) -> Option<(&Member, u64)> {
+        let Tasks::Gang(members) = &self.tasks else { return None };
+        let mut replica = position;
+        for member in members {
+            match replica.checked_sub(u64::from(member.replicas)) {
+                Some(rest) => replica = rest,
+                None => return Some((member, replica)),
+            }
+        }
+        None
+    }
+
+    pub fn task_at(&self, position: u64) -> &Arc<TaskSpec> {
+        self.member_at(position).map_or(&self.task, |(member, _)| &member.task)
+    }
+
+    pub fn input_at(&self, position: u64) -> Option<Json> {
+        match &self.tasks {
+            Tasks::Each(values) => values.get(position),
+            _ => self.member_at(position).and_then(|(member, _)| member.input.clone()).or_else(|| self.input.clone()),
+        }
+    }
+
+    /// The given name, or one from the program. Arguments are left out, since events carry the
+    /// name to everyone and commands can hold secrets.
+    pub fn label(&self) -> String {
+        if let Some(name) = &self.name {
+            return name.clone();
+        }
+        let words: Vec<&str> = match &self.task_at(0).program {
+            Program::Shell(command) => {
+                command.split_whitespace().skip_while(|word| word.contains('=')).take(2).collect()
+            }
+            Program::Argv(argv) => argv.iter().take(2).map(String::as_str).collect(),
+            Program::Script(_) => vec!["script"],
+            Program::Function(name) => return name.clone(),
+        };
+        let file = |word: &str| word.rsplit('/').next().unwrap_or(word).replace(char::is_control, " ");
+        let is_script = |word: &str| [".py", ".sh", ".R", ".jl", ".js", ".pl"].iter().any(|end| word.ends_with(end));
+        let label = match words[..] {
+            [program, script] if is_script(script) && !script.contains([' ', '=']) => {
+                format!("{} {}", file(program), file(script))
+            }
+            [program, ..] => file(program),
+            [] => "command".into(),
+        };
+        text::excerpt(&label)
+    }
+
+    /// Tells a repeat under one `key` from a different job.
+    pub fn fingerprint(&self) -> String {
+        format!("{:032x}", twox_hash::XxHash3_128::oneshot(&crate::json::to_bytes(self)))
+    }
+}

@@ -1,0 +1,319 @@
+//! What answers and events say about jobs, tasks, workers and users.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use crate::json::is_default;
+use crate::{JobId, Json, Timestamp};
+
+/// The state of a job or a task. No state will be added.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum State {
+    #[default]
+    Pending,
+    Starting,
+    Running,
+    Succeeded,
+    Failed,
+    Cancelled,
+}
+
+impl State {
+    #[doc(hidden)]
+    pub const NAMED: [(&str, State); 6] = [
+        ("pending", Self::Pending),
+        ("starting", Self::Starting),
+        ("running", Self::Running),
+        ("succeeded", Self::Succeeded),
+        ("failed", Self::Failed),
+        ("cancelled", Self::Cancelled),
+    ];
+
+    /// A final state changes only by `retry`.
+    pub fn is_final(self) -> bool {
+        self >= Self::Succeeded
+    }
+}
+
+impl fmt::Display for State {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(Self::NAMED[*self as usize].0)
+    }
+}
+
+/// Why something waits, or how it ended.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Reason {
+    /// For programs to branch on.
+    pub code: String,
+    /// For people to read.
+    pub message: String,
+}
+
+impl Reason {
+    #[doc(hidden)]
+    pub fn new(code: &str, message: impl Into<String>) -> Self {
+        Self { code: code.into(), message: message.into() }
+    }
+}
+
+impl fmt::Display for Reason {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.message)
+    }
+}
+
+/// A job's tasks by state. `running` includes those that are starting.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Counts {
+    /// In an endless job, only the tasks that wait for another attempt.
+    pub pending: u64,
+    pub running: u64,
+    pub succeeded: u64,
+    pub failed: u64,
+    pub cancelled: u64,
+}
+
+/// A job, as `status` gives it.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Job {
+    pub id: JobId,
+    pub key: Option<String>,
+    pub name: String,
+    pub user: String,
+    pub queue: String,
+    pub state: State,
+    pub priority: i32,
+    /// Held by `update`: no further task starts.
+    #[serde(skip_serializing_if = "is_default")]
+    pub hold: bool,
+    /// It has tasks without end.
+    #[serde(skip_serializing_if = "is_default")]
+    pub endless: bool,
+    /// In seconds, for each attempt.
+    #[serde(skip_serializing_if = "is_default")]
+    pub time_limit: Option<f64>,
+    /// Cores for each task.
+    pub cpus: f64,
+    /// In bytes, for each task.
+    #[serde(skip_serializing_if = "is_default")]
+    pub memory: Option<u64>,
+    /// Cards for each task.
+    pub gpus: u32,
+    /// In bytes, of each card.
+    #[serde(skip_serializing_if = "is_default")]
+    pub gpu_memory: Option<u64>,
+    pub submitted_at: Timestamp,
+    pub started_at: Option<Timestamp>,
+    pub finished_at: Option<Timestamp>,
+    pub reason: Option<Reason>,
+    pub counts: Counts,
+    /// The first hundred. Lists of jobs leave them out.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub tasks: Vec<Task>,
+}
+
+/// A task, with the facts of its latest attempt.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Task {
+    pub index: u64,
+    /// In a `gang`, the name of its member.
+    #[serde(skip_serializing_if = "is_default")]
+    pub member: Option<String>,
+    pub state: State,
+    /// Counted from 1, and 0 before the first.
+    pub attempt: u32,
+    pub worker: Option<String>,
+    pub pid: Option<u32>,
+    /// The UUIDs of its cards.
+    pub gpus: Vec<String>,
+    /// 128 plus the signal, if one ended it.
+    pub exit_code: Option<i32>,
+    pub result: Option<Json>,
+    pub progress: Option<Json>,
+    pub reason: Option<Reason>,
+    pub input: Option<Json>,
+    pub cwd: Option<String>,
+    pub started_at: Option<Timestamp>,
+    pub finished_at: Option<Timestamp>,
+    /// In bytes.
+    #[serde(skip_serializing_if = "is_default")]
+    pub peak_memory: Option<u64>,
+    /// In seconds.
+    #[serde(skip_serializing_if = "is_default")]
+    pub cpu_time: Option<f64>,
+    /// The end of its output, as lossy UTF-8. `logs` gives all of it.
+    #[serde(skip_serializing_if = "is_default")]
+    pub stdout_tail: Option<String>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub stderr_tail: Option<String>,
+    /// Every attempt, oldest first.
+    pub attempts: Vec<Attempt>,
+}
+
+/// One try of a task.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Attempt {
+    pub attempt: u32,
+    pub state: State,
+    pub worker: String,
+    pub exit_code: Option<i32>,
+    pub reason: Option<Reason>,
+    pub started_at: Option<Timestamp>,
+    pub finished_at: Option<Timestamp>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum WorkerState {
+    #[default]
+    Ready,
+    Draining,
+    Lost,
+}
+
+impl fmt::Display for WorkerState {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(["ready", "draining", "lost"][*self as usize])
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Worker {
+    pub name: String,
+    pub state: WorkerState,
+    /// Why it is not ready.
+    pub reason: Option<Reason>,
+    pub address: String,
+    pub version: String,
+    pub cpus: f64,
+    pub cpus_allocated: f64,
+    pub memory: u64,
+    pub memory_allocated: u64,
+    pub gpus: Vec<Card>,
+    pub labels: BTreeMap<String, String>,
+    pub functions: Vec<String>,
+    pub resources: BTreeMap<String, Resource>,
+    pub containers: bool,
+    /// How many it holds. A draining worker with none is drained.
+    pub allocations: u64,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Card {
+    pub uuid: String,
+    pub index: u32,
+    pub model: String,
+    pub memory: u64,
+    pub memory_allocated: u64,
+    pub fake: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Resource {
+    pub total: u64,
+    pub allocated: u64,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct User {
+    pub name: String,
+    pub group: Option<String>,
+    /// Decayed, in seconds of one card or its like in cores or memory.
+    pub usage: f64,
+    pub weight: f64,
+    /// The part of the cluster that is due to this user when all the listed ones want it.
+    pub share: f64,
+    /// What the user holds now. A share of a card counts by its memory.
+    pub gpus: f64,
+    pub cpus: f64,
+    pub pending_jobs: u64,
+    pub running_jobs: u64,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Summary {
+    pub name: Option<String>,
+    pub leader: String,
+    /// Final states count every job that has ended so, also past its retention.
+    pub jobs: BTreeMap<State, u64>,
+    pub gpus: CardCounts,
+    pub cpus: CoreCounts,
+    pub workers: WorkerCounts,
+    pub resources: BTreeMap<String, Resource>,
+    /// Worker messages that named an unknown worker or another attempt, since this leader began.
+    pub ignored_reports: u64,
+}
+
+/// Of workers that are not lost. A card is free only while its worker takes work.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct CardCounts {
+    pub total: u64,
+    pub free: u64,
+    pub in_use: u64,
+    pub fake: u64,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct CoreCounts {
+    pub total: f64,
+    pub free: f64,
+    pub in_use: f64,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct WorkerCounts {
+    pub ready: u64,
+    pub draining: u64,
+    pub lost: u64,
+}
+
+/// A submission that was refused.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Rejected {
+    pub time: Timestamp,
+    /// The AMQP `user_id`.
+    pub user: Option<String>,
+    pub error: crate::Refusal,
+    /// In bytes.
+    pub size: u64,
+    /// The start of the message, as lossy UTF-8.
+    pub body: String,
+}
+
+/// The answer to `logs`.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Log {
+    pub text: String,
+    pub base64: String,
+    /// Where these bytes start. Past the offset that was asked for, if the bytes between are gone.
+    pub offset: u64,
+    pub next_offset: u64,
+    /// The attempt that was read, or 0 if the task has had none.
+    pub attempt: u32,
+    /// The attempt has ended, and these are its last bytes.
+    pub eof: bool,
+    /// The state of the task.
+    pub state: State,
+    /// The task's latest attempt.
+    pub attempts: u32,
+    /// Why output is missing.
+    #[serde(skip_serializing_if = "is_default")]
+    pub note: Option<String>,
+}

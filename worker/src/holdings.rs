@@ -1,0 +1,280 @@
+//! What a worker holds, and what it does about each order. No I/O and no clock, so the simulation
+//! drives the same code as the daemon.
+//!
+//! Orders may be lost, repeated or late. Whatever arrives, an assignment starts at most once, never
+//! beyond the worker's capacity, and a final report stays until the scheduler releases it.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use fairq_common::Reason;
+use fairq_common::protocol::{
+    Assignment, Booking, FromWorker, Heartbeat, Incarnation, LogRequest, Offer, Order, Orders, Phase, Report, Serial,
+    Steer, Terms, Token, Trouble,
+};
+use fairq_common::ranges::Ranges;
+use fairq_common::time::Millis;
+
+/// Reports beyond this wait for the next message, so that none nears the broker's size limit.
+const MESSAGE_BYTES: usize = 4 << 20;
+
+pub struct Holdings {
+    name: String,
+    incarnation: Incarnation,
+    pub offer: Offer,
+    phase: Phase,
+    terms: Option<Terms>,
+    /// The newest leader's. Orders from older ones are ignored.
+    epoch: u64,
+    /// The numbers of the assignments that have been dealt with, by epoch.
+    seen: BTreeMap<u64, Ranges>,
+    held: BTreeMap<Token, Held>,
+    unsent: BTreeSet<Token>,
+    heartbeats: u64,
+    heartbeat_due: bool,
+}
+
+struct Held {
+    booking: Booking,
+    report: Report,
+    /// The scheduler has let it go, so it is forgotten as soon as it has ended.
+    stale: bool,
+}
+
+/// What the daemon must do.
+#[derive(Debug, PartialEq)]
+pub enum Action {
+    /// Give it to a keeper. `sent_at` is the cluster's time.
+    Start {
+        assignment: Box<Assignment>,
+        sent_at: Millis,
+    },
+    /// Pass it to the allocation's keeper.
+    Steer(Steer),
+    /// Stop the whole run. It still ends with a final report.
+    Abort(Token),
+    /// Delete the stored final report.
+    Forget(Token),
+    NewTerms(Terms),
+    ReadLog(LogRequest),
+    /// The scheduler refused this worker.
+    Exit(Reason),
+}
+
+impl Holdings {
+    pub fn new(name: String, incarnation: Incarnation, offer: Offer) -> Self {
+        Self {
+            name,
+            incarnation,
+            offer,
+            phase: Phase::Serving,
+            terms: None,
+            epoch: 0,
+            seen: BTreeMap::new(),
+            held: BTreeMap::new(),
+            unsent: BTreeSet::new(),
+            heartbeats: 0,
+            heartbeat_due: true,
+        }
+    }
+
+    /// Takes over an allocation of an earlier incarnation, running or ended. Call it before the
+    /// first heartbeat: what that doesn't list is lost.
+    pub fn adopt(&mut self, serial: Serial, booking: Booking, report: Report) {
+        self.epoch = self.epoch.max(serial.epoch);
+        self.see(serial);
+        self.hold(booking, report);
+    }
+
+    pub fn obey(&mut self, orders: Orders) -> Vec<Action> {
+        let mut actions = Vec::new();
+        if orders.to.is_some_and(|to| to != self.incarnation.id) || self.is_deposed(orders.epoch) {
+            return actions;
+        }
+        self.epoch = self.epoch.max(orders.epoch);
+        for order in orders.orders {
+            match order {
+                Order::Hello => self.heartbeat_due = true,
+                Order::Welcome(terms) => {
+                    actions.extend((self.terms.replace(terms) != Some(terms)).then_some(Action::NewTerms(terms)))
+                }
+                Order::Refuse(reason) => actions.push(Action::Exit(reason)),
+                Order::Assign(assignment) => actions.extend(self.assign(assignment, orders.sent_at)),
+                Order::Steer(steer) => actions.extend(self.steer(steer)),
+                Order::Ask(token) => self.unsent.extend(self.held.contains_key(&token).then_some(token)),
+                Order::Release(token) => actions.extend(self.release(token)),
+                Order::ReadLog(request) => actions.push(Action::ReadLog(request)),
+            }
+        }
+        actions
+    }
+
+    fn is_deposed(&self, epoch: u64) -> bool {
+        epoch < self.epoch
+    }
+
+    fn assign(&mut self, assignment: Box<Assignment>, sent_at: Millis) -> Option<Action> {
+        let token = assignment.token;
+        if !self.is_new(token, assignment.serial) {
+            return None;
+        }
+        if let Err(reason) = self.check_room(&assignment.booking) {
+            self.end_unstarted(token, Some(Trouble::Refused(reason)));
+            return None;
+        }
+        let report = Report { token, keep: assignment.tasks().count() as u32, ..Report::default() };
+        self.held.insert(token, Held { booking: assignment.booking.clone(), report, stale: false });
+        Some(Action::Start { assignment, sent_at })
+    }
+
+    fn steer(&mut self, steer: Steer) -> Option<Action> {
+        if self.is_new(steer.token, steer.serial) {
+            // It overtook its assignment, which will now never start.
+            self.end_unstarted(steer.token, None);
+        }
+        self.held.get(&steer.token).filter(|held| !held.report.is_final()).map(|_| Action::Steer(steer))
+    }
+
+    /// Whether this is the first word of an assignment.
+    fn is_new(&mut self, token: Token, serial: Serial) -> bool {
+        if self.held.contains_key(&token) {
+            return false;
+        }
+        if self.see(serial) {
+            return true;
+        }
+        // Usually a late copy, and the scheduler ignores this report. But a scheduler whose Redis
+        // lost the result would otherwise wait for ever.
+        let reason = Reason::new("result_lost", "the worker had already handed over this attempt's result");
+        self.end_unstarted(token, Some(Trouble::Lost(reason)));
+        false
+    }
+
+    fn see(&mut self, serial: Serial) -> bool {
+        let seen = self.seen.entry(serial.epoch).or_default();
+        let is_new = !seen.contains(serial.number);
+        seen.insert(serial.number..serial.number + 1);
+        is_new
+    }
+
+    fn end_unstarted(&mut self, token: Token, trouble: Option<Trouble>) {
+        self.hold(Booking::default(), Report { token, revision: 1, trouble, ..Report::default() });
+    }
+
+    fn hold(&mut self, booking: Booking, report: Report) {
+        self.unsent.insert(report.token);
+        self.held.insert(report.token, Held { booking, report, stale: false });
+    }
+
+    fn release(&mut self, token: Token) -> Option<Action> {
+        let held = self.held.get_mut(&token)?;
+        if !held.report.is_final() {
+            held.stale = true;
+            return Some(Action::Abort(token));
+        }
+        self.held.remove(&token);
+        self.unsent.remove(&token);
+        Some(Action::Forget(token))
+    }
+
+    /// The last guard against overbooking.
+    fn check_room(&self, wanted: &Booking) -> Result<(), Reason> {
+        if self.phase != Phase::Serving {
+            return Err(Reason::new("worker_stopping", "the worker is shutting down"));
+        }
+        let total = |amount: &dyn Fn(&Booking) -> u64| {
+            self.running().map(|(_, booking)| amount(booking)).sum::<u64>() + amount(wanted)
+        };
+        let lacks = |what: &str| Err(Reason::new("overbooked", format!("the worker has too little free: {what}")));
+        if total(&|booking| booking.cpus) > self.offer.cpus {
+            return lacks("cores");
+        }
+        if wanted.memory.is_some() && total(&|booking| booking.memory.unwrap_or(0)) > self.offer.memory {
+            return lacks("memory");
+        }
+        for (uuid, _) in &wanted.cards {
+            let memory = self.offer.cards.iter().find(|card| card.uuid == *uuid).map_or(0, |card| card.memory);
+            if total(&|booking| booking.cards.iter().filter(|(card, _)| card == uuid).map(|(_, bytes)| bytes).sum())
+                > memory
+            {
+                return lacks(uuid);
+            }
+        }
+        Ok(())
+    }
+
+    /// Takes a keeper's news. Nothing changes a final report.
+    pub fn update(&mut self, report: Report) -> Option<Action> {
+        let token = report.token;
+        let held = self
+            .held
+            .get_mut(&token)
+            .filter(|held| !held.report.is_final() && report.revision > held.report.revision)?;
+        held.report = report;
+        if !held.stale {
+            self.unsent.insert(token);
+            return None;
+        }
+        // The scheduler gives a returning worker no work until it hears that the stale work is gone.
+        self.heartbeat_due |= held.report.is_final();
+        held.report.is_final().then(|| self.release(token)).flatten()
+    }
+
+    /// Ends an allocation whose keeper is gone, once its processes are.
+    pub fn lose(&mut self, token: Token, reason: Reason) -> Option<Action> {
+        let last = &self.held.get(&token)?.report;
+        self.update(Report { revision: last.revision + 1, trouble: Some(Trouble::Lost(reason)), ..last.clone() })
+    }
+
+    /// The allocations that have not ended.
+    pub fn running(&self) -> impl Iterator<Item = (Token, &Booking)> {
+        self.held.iter().filter(|(_, held)| !held.report.is_final()).map(|(token, held)| (*token, &held.booking))
+    }
+
+    /// Nothing runs, and the scheduler has stored every result.
+    pub fn is_empty(&self) -> bool {
+        self.held.is_empty()
+    }
+
+    pub fn phase(&self) -> Phase {
+        self.phase
+    }
+
+    pub fn set_phase(&mut self, phase: Phase) {
+        self.phase = phase;
+        self.heartbeat_due = true;
+    }
+
+    /// Puts a heartbeat in the next message. Call it on a timer, and on each new connection.
+    pub fn beat(&mut self) {
+        self.heartbeat_due = true;
+    }
+
+    /// The next message to send. Call it until it gives none.
+    pub fn next_message(&mut self) -> Option<FromWorker> {
+        let (mut reports, mut bytes) = (Vec::new(), 0);
+        while bytes < MESSAGE_BYTES
+            && let Some(token) = self.unsent.pop_first()
+        {
+            let report = &self.held[&token].report;
+            bytes += report.weight();
+            reports.push(report.clone());
+        }
+        let heartbeat = (self.heartbeat_due && self.unsent.is_empty()).then(|| {
+            self.heartbeat_due = false;
+            self.heartbeats += 1;
+            Heartbeat {
+                number: self.heartbeats,
+                offer: self.offer.clone(),
+                phase: self.phase,
+                terms: self.terms,
+                held: self.held.iter().map(|(token, held)| (*token, held.report.revision)).collect(),
+            }
+        });
+        (heartbeat.is_some() || !reports.is_empty()).then(|| FromWorker {
+            worker: self.name.clone(),
+            incarnation: self.incarnation,
+            reports,
+            heartbeat,
+        })
+    }
+}
