@@ -159,6 +159,6 @@ impl Server {
         let log = fs::read(self.log_file()).unwrap_or_default();
         let log = String::from_utf8_lossy(&log).replace(&self.identity.password, "(password)");
         let lines: Vec<&str> = log.lines().filter(|line| !line.trim().is_empty()).collect();
-        format!("{} ends with:\n{}", self.log_file().display(), lines[lines.len().saturating_sub(15)..].join("\n"))
+        format!("{} ends with:\n{}", self.log_file().display(), lines[lines.len().saturating_sub(30)..].join("\n"))
     }
 }

@@ -25,7 +25,7 @@ pub fn spawn(server: &Server) -> Result<Vec<Process>> {
          default_pass = {}\n\
          log.console = true\n\
          log.console.level = warning\n\
-         log.console.use_colors = false\n\
+         log.console.use_colors = off\n\
          log.connection.level = error\n\
          log.file = false\n\
          {extra_config}\n",
