@@ -1,0 +1,111 @@
+//! Brings what keepers say, and what they have stored, into [`Holdings`].
+
+use std::collections::HashSet;
+use std::time::Duration;
+
+use fairq_common::protocol::Token;
+use fairq_common::{Reason, text};
+use tokio::sync::mpsc::UnboundedReceiver;
+
+use super::Event;
+use super::pool::Pool;
+use crate::clock::ms;
+use crate::holdings::{Action, Holdings};
+use crate::state::{self, StateDir};
+use crate::wire::{FromKeeper, Record};
+
+/// A keeper that takes longer is adopted by its stored record.
+const GREETING_WAIT: Duration = ms(5000);
+/// Progress raises a report's revision without being stored. Skipping this many passes all of those.
+const UNSTORED_REVISIONS: u64 = 1 << 32;
+
+/// Takes over all that earlier daemons left. The first heartbeat must wait for it.
+pub async fn adopt(
+    state: &StateDir,
+    pool: &mut Pool,
+    holdings: &mut Holdings,
+    inbox: &mut UnboundedReceiver<Event>,
+) -> anyhow::Result<()> {
+    state::tokens_in(&state.keepers())?.into_iter().for_each(|keeper| pool.reconnect(keeper));
+    let mut adopted = HashSet::new();
+    let greetings = async {
+        while pool.awaits_greeting()
+            && let Some(event) = inbox.recv().await
+        {
+            if let Event::Heard(_, message) = &event
+                && let FromKeeper::Hello { record: Some(record), .. } = &**message
+            {
+                adopted.insert(record.report.token);
+            }
+            take_news(event, state, pool, holdings);
+        }
+    };
+    if tokio::time::timeout(GREETING_WAIT, greetings).await.is_err() {
+        tracing::warn!("some keepers don't answer, or their processes don't die; what they hold stays booked");
+    }
+    // Read only now: a keeper that said it was idle has stored its last result by then.
+    for token in state::tokens_in(&state.runs())?.into_iter().filter(|token| !adopted.contains(token)) {
+        match state.record(token) {
+            Some(record) => adopt_stored(record, pool, holdings),
+            None => state.forget(token),
+        }
+    }
+    match holdings.running().count() {
+        0 => {}
+        count => tracing::info!("adopted {}", text::count(count as u64, "running task")),
+    }
+    Ok(())
+}
+
+fn adopt_stored(Record { keeper, serial, booking, mut report }: Record, pool: &mut Pool, holdings: &mut Holdings) {
+    let (token, is_running) = (report.token, !report.is_final());
+    if is_running && !pool.is_alive(keeper) {
+        report.revision += UNSTORED_REVISIONS;
+    }
+    holdings.adopt(serial, booking.clone(), report);
+    if is_running && !pool.mark_busy(keeper, token, booking) {
+        lose(token, holdings);
+    }
+}
+
+/// Handles an event that is about a keeper, and ignores any other.
+pub fn take_news(event: Event, state: &StateDir, pool: &mut Pool, holdings: &mut Holdings) -> Option<Action> {
+    match event {
+        Event::Heard(keeper, message) => match *message {
+            FromKeeper::Hello { record, warm, .. } => {
+                let was_known = record.as_ref().is_some_and(|record| pool.live().contains(&record.report.token));
+                pool.greet(keeper, record.as_ref(), warm);
+                let Record { serial, booking, report, .. } = record?;
+                if was_known {
+                    return holdings.update(report);
+                }
+                holdings.adopt(serial, booking, report);
+                None
+            }
+            FromKeeper::Report { report, warm } => {
+                if report.is_final() {
+                    pool.run_ended(keeper, warm);
+                }
+                holdings.update(report)
+            }
+        },
+        Event::HungUp(keeper) => {
+            pool.hung_up(keeper);
+            None
+        }
+        Event::Gone(keeper) => {
+            let token = pool.remove(keeper)?;
+            // It may have stored more than it lived to send.
+            let stored = state.record(token).and_then(|record| holdings.update(record.report));
+            stored.or_else(|| lose(token, holdings))
+        }
+        Event::Connected(_) | Event::Sent | Event::Orders(_) => None,
+    }
+}
+
+fn lose(token: Token, holdings: &mut Holdings) -> Option<Action> {
+    if holdings.running().any(|(running, _)| running == token) {
+        tracing::warn!(%token, "an allocation's keeper died; its processes are gone, and its task is lost");
+    }
+    holdings.lose(token, Reason::new("keeper_lost", "the process that kept the task was killed, or its host restarted"))
+}

@@ -1,0 +1,312 @@
+//! The worker's daemon: one loop that joins the scheduler's orders, the keepers' news and signals
+//! to [`Holdings`].
+//!
+//! The loop itself never waits for the broker, a keeper or a log. It may be killed at any moment:
+//! all that matters is in the keepers and the state directory.
+
+mod adoption;
+mod broker;
+mod commands;
+mod follow;
+mod invocation;
+mod janitor;
+mod keepers;
+mod pool;
+mod sweep;
+
+use std::collections::HashSet;
+use std::time::Duration;
+
+use anyhow::bail;
+use fairq_common::protocol::{End, Orders, Phase, Token};
+use fairq_common::{Endpoint, Reason, text, units};
+use rustix::process::{WaitOptions, wait};
+use tokio::signal::unix::{Signal, SignalKind, signal};
+use tokio::sync::{mpsc, watch};
+
+use self::broker::Broker;
+use self::invocation::Invocation;
+use self::pool::Pool;
+use crate::clock::{self, Moment, ms};
+use crate::holdings::{Action, Holdings};
+use crate::state::StateDir;
+use crate::wire::{FromKeeper, Setup, Start};
+use crate::{Options, cgroup, offer};
+
+const FIRST_HEARTBEAT_INTERVAL: Duration = ms(1000);
+/// How long a drained worker waits for the scheduler to confirm its last results.
+const CONFIRMATION_WAIT: Duration = ms(3000);
+/// Lets the assignments that are on their way be handed back, so that none is lost in a restart.
+const RESTART_NOTICE: Duration = ms(300);
+
+enum Event {
+    /// The consumer is live, or no longer is.
+    Connected(bool),
+    /// The broker task can take another message.
+    Sent,
+    Orders(Vec<Orders>),
+    Heard(Token, Box<FromKeeper>),
+    /// A keeper has ended. Its processes may not have.
+    HungUp(Token),
+    /// A keeper and all its processes are gone.
+    Gone(Token),
+}
+
+type Events = mpsc::UnboundedSender<Event>;
+/// The allocations that run and the keepers that live. Their files must not be deleted.
+type Live = watch::Receiver<HashSet<Token>>;
+
+#[derive(Clone, Copy, PartialEq)]
+enum Course {
+    Serve,
+    Restart {
+        at: Moment,
+    },
+    /// `give_up_at` is set once nothing runs.
+    Drain {
+        give_up_at: Option<Moment>,
+    },
+}
+
+struct Daemon {
+    state: StateDir,
+    holdings: Holdings,
+    pool: Pool,
+    broker: Broker,
+    invocation: Invocation,
+    live: watch::Sender<HashSet<Token>>,
+    course: Course,
+    is_connected: bool,
+    heartbeat_interval: Duration,
+    last_beat: Moment,
+}
+
+struct Signals {
+    terminate: Signal,
+    interrupt: Signal,
+    hang_up: Signal,
+    child: Signal,
+}
+
+pub fn run(options: Options, endpoint: Endpoint, functions: Vec<String>) -> anyhow::Result<()> {
+    let invocation = Invocation::take_and_hide();
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let served = runtime.block_on(start(options, endpoint, functions, invocation));
+    runtime.shutdown_background();
+    served
+}
+
+async fn start(
+    options: Options,
+    endpoint: Endpoint,
+    functions: Vec<String>,
+    invocation: Invocation,
+) -> anyhow::Result<()> {
+    let signals = Signals {
+        terminate: signal(SignalKind::terminate())?,
+        interrupt: signal(SignalKind::interrupt())?,
+        hang_up: signal(SignalKind::hangup())?,
+        child: signal(SignalKind::child())?,
+    };
+    let name = options.name.clone().unwrap_or_else(offer::host_name);
+    let path = options.state_dir.clone().unwrap_or_else(|| StateDir::default_path(endpoint.namespace(), &name));
+    let (state, _lock, incarnation) = StateDir::open(&path)?;
+    let offer = offer::detect(&options, &name, incarnation.home, functions)?;
+    let setup = Setup {
+        worker: name.clone(),
+        commands: options.function.iter().map(|(name, line)| (name.clone(), commands::prepare(line))).collect(),
+        max_log: options.max_log,
+        cgroup: cgroup::claim(),
+    };
+    tracing::info!(
+        state_dir = %state.0.display(),
+        memory_limits = %if setup.cgroup.is_some() { "cgroup" } else { "watched" },
+        "worker {name} offers {} cores, {} of memory and {}",
+        units::cores(offer.cpus),
+        units::size(offer.memory),
+        text::count(offer.cards.len() as u64, if options.fake_gpus.is_empty() { "card" } else { "fake card" }),
+    );
+
+    let (events, mut inbox) = mpsc::unbounded_channel();
+    let mut pool = Pool::new(state.clone(), setup, offer.clone(), events.clone());
+    let mut holdings = Holdings::new(name.clone(), incarnation, offer);
+    adoption::adopt(&state, &mut pool, &mut holdings, &mut inbox).await?;
+    let live = watch::Sender::new(pool.live());
+    janitor::start(&state, &options, live.subscribe())?;
+    let broker = Broker::start(endpoint, &name, incarnation.id, events);
+    let daemon = Daemon {
+        state,
+        holdings,
+        pool,
+        broker,
+        invocation,
+        live,
+        course: Course::Serve,
+        is_connected: false,
+        heartbeat_interval: FIRST_HEARTBEAT_INTERVAL,
+        last_beat: clock::now(),
+    };
+    daemon.serve(inbox, signals).await
+}
+
+impl Daemon {
+    async fn serve(mut self, mut inbox: mpsc::UnboundedReceiver<Event>, mut signals: Signals) -> anyhow::Result<()> {
+        reap();
+        while !self.is_done() {
+            tokio::select! {
+                Some(event) = inbox.recv() => self.handle(event)?,
+                _ = signals.terminate.recv() => self.terminate(),
+                _ = signals.interrupt.recv() => self.terminate(),
+                _ = signals.hang_up.recv() => self.prepare_restart(),
+                _ = signals.child.recv() => reap(),
+                () = tokio::time::sleep(self.next_step().saturating_sub(clock::now())) => {}
+            }
+            // An order that is already here may stop what would otherwise start.
+            while let Ok(event) = inbox.try_recv() {
+                self.handle(event)?;
+            }
+            self.step()?;
+        }
+        self.leave(inbox).await;
+        Ok(())
+    }
+
+    fn handle(&mut self, event: Event) -> anyhow::Result<()> {
+        let mut actions = Vec::new();
+        match event {
+            Event::Connected(is_connected) => {
+                self.is_connected = is_connected;
+                self.holdings.beat();
+            }
+            Event::Sent => {}
+            Event::Orders(all) => actions.extend(all.into_iter().flat_map(|orders| self.holdings.obey(orders))),
+            news => actions.extend(adoption::take_news(news, &self.state, &mut self.pool, &mut self.holdings)),
+        }
+        actions.into_iter().try_for_each(|action| self.act(action))
+    }
+
+    fn act(&mut self, action: Action) -> anyhow::Result<()> {
+        match action {
+            Action::Start { assignment, sent_at } => {
+                self.live.send_modify(|live| live.extend([assignment.token]));
+                self.pool.queue(Start { assignment, sent_at, received_at: clock::now() });
+            }
+            Action::Steer(steer) => self.pool.steer(steer),
+            Action::Abort(token) => {
+                tracing::info!(%token, "stopping an allocation that the scheduler no longer holds");
+                self.pool.stop(|run| run == token, &End::Stopped);
+            }
+            Action::Forget(token) => self.state.forget(token),
+            Action::NewTerms(terms) => {
+                tracing::info!("joined the cluster");
+                self.heartbeat_interval = ms(terms.heartbeat_ms);
+                self.pool.set_timeout(terms.timeout_ms);
+            }
+            Action::ReadLog(request) => {
+                tokio::spawn(follow::answer(request, self.state.clone(), self.live.subscribe(), self.broker.logs()));
+            }
+            Action::Exit(reason) => bail!("the scheduler refused this worker: {reason}"),
+        }
+        Ok(())
+    }
+
+    fn next_step(&self) -> Moment {
+        let beat = self.last_beat + self.heartbeat_interval;
+        match self.course {
+            Course::Restart { at } | Course::Drain { give_up_at: Some(at) } => at.min(beat),
+            _ => beat,
+        }
+    }
+
+    fn step(&mut self) -> anyhow::Result<()> {
+        let now = clock::now();
+        if now >= self.last_beat + self.heartbeat_interval {
+            self.last_beat = now;
+            self.holdings.beat();
+            self.pool.dismiss_idle();
+        }
+        for report in self.pool.dispatch() {
+            self.holdings.update(report).into_iter().try_for_each(|action| self.act(action))?;
+        }
+        let live = self.pool.live();
+        self.live.send_if_modified(|known| std::mem::replace(known, live) != *known);
+        if self.is_connected {
+            self.broker.send_from(&mut self.holdings);
+        }
+        match &mut self.course {
+            Course::Restart { at } if now >= *at => self.restart(),
+            Course::Drain { give_up_at } if self.holdings.running().next().is_none() => {
+                give_up_at.get_or_insert(now + CONFIRMATION_WAIT);
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn terminate(&mut self) {
+        if let Course::Drain { .. } = self.course {
+            tracing::info!("stopping the running tasks, which will be requeued");
+            let reason = Reason::new("worker_stopped", "the worker was stopped while the task ran");
+            return self.pool.stop(|_| true, &End::Interrupted(reason));
+        }
+        match self.holdings.running().count() {
+            0 => tracing::info!("stopping"),
+            count => {
+                tracing::info!("draining: waiting for {}; signal again to stop now", text::count(count as u64, "task"))
+            }
+        }
+        self.course = Course::Drain { give_up_at: None };
+        self.holdings.set_phase(Phase::Draining);
+    }
+
+    fn prepare_restart(&mut self) {
+        match self.course {
+            Course::Serve => {
+                self.course = Course::Restart { at: clock::now() + RESTART_NOTICE };
+                self.holdings.set_phase(Phase::Draining);
+            }
+            Course::Restart { .. } => {}
+            Course::Drain { .. } => tracing::warn!("ignoring SIGHUP, since the worker is shutting down"),
+        }
+    }
+
+    fn restart(&mut self) {
+        tracing::info!("restarting; running tasks carry on");
+        let error = self.invocation.execute_again();
+        tracing::error!("can't restart, so carrying on as before: {error:#}");
+        self.course = Course::Serve;
+        self.holdings.set_phase(Phase::Serving);
+    }
+
+    fn is_done(&self) -> bool {
+        matches!(self.course, Course::Drain { give_up_at: Some(at) } if self.holdings.is_empty() || clock::now() >= at)
+    }
+
+    async fn leave(mut self, mut inbox: mpsc::UnboundedReceiver<Event>) {
+        // Warm processes go first, since a successor may be given their cards.
+        self.pool.dismiss_all();
+        let keepers_gone = async {
+            while !self.pool.is_empty()
+                && let Some(event) = inbox.recv().await
+            {
+                adoption::take_news(event, &self.state, &mut self.pool, &mut self.holdings);
+            }
+        };
+        if tokio::time::timeout(ms(5000), keepers_gone).await.is_err() {
+            tracing::warn!("some keepers have not ended yet");
+        }
+        if self.holdings.is_empty() {
+            self.holdings.set_phase(Phase::Leaving);
+        } else {
+            tracing::warn!("no scheduler has confirmed the last results; they are sent at the next start");
+        }
+        if self.is_connected {
+            self.broker.close(self.holdings.next_message()).await;
+        }
+    }
+}
+
+/// Keepers, also those from before a restart, and every orphan when the worker is process 1.
+fn reap() {
+    while let Ok(Some(_)) = wait(WaitOptions::NOHANG) {}
+}

@@ -1,0 +1,313 @@
+//! The daemon's keepers, and which of them gets each assignment.
+//!
+//! The scheduler doesn't know of warm processes, and books their cards and memory for other work.
+//! Such an assignment waits here until the warm process in its way is gone.
+
+use std::collections::{BTreeMap, HashSet};
+use std::time::Duration;
+
+use fairq_common::Reason;
+use fairq_common::protocol::{Assignment, Booking, End, Offer, Outcome, Report, Steer, Token, Trouble};
+use fairq_common::units::CORE;
+
+use super::Events;
+use super::keepers::{Keepers, Mailbox};
+use crate::clock::{self, Moment, ms};
+use crate::state::{StateDir, random_token};
+use crate::wire::{DEFAULT_TIMEOUT_MS, Record, Setup, Shape, Start, ToKeeper};
+
+const IDLE_LIFE: Duration = ms(30_000);
+const WARM_LIFE: Duration = ms(600_000);
+/// After this, an assignment that waits for a process that won't die is handed back.
+const LONGEST_WAIT: Duration = ms(30_000);
+
+pub struct Pool {
+    keepers: Keepers,
+    setup: Setup,
+    offer: Offer,
+    timeout_ms: u64,
+    members: BTreeMap<Token, Member>,
+    waiting: Vec<Waiting>,
+    /// The final reports of assignments that reached no keeper.
+    unstarted: Vec<Report>,
+}
+
+struct Member {
+    mailbox: Mailbox,
+    state: State,
+    /// What its processes may be holding.
+    booking: Booking,
+    /// A keeper of an earlier daemon may be an older program, or have other flags.
+    is_inherited: bool,
+    has_hung_up: bool,
+}
+
+enum State {
+    /// Inherited, and not heard from yet.
+    Unknown,
+    Idle {
+        since: Moment,
+        warm: Option<Shape>,
+    },
+    Busy(Token),
+    Leaving,
+}
+
+struct Waiting {
+    start: Start,
+    steers: Vec<Steer>,
+}
+
+impl Pool {
+    pub fn new(state: StateDir, setup: Setup, offer: Offer, events: Events) -> Self {
+        let keepers = Keepers { state, cgroup: setup.cgroup.clone(), events };
+        let (members, waiting, unstarted) = Default::default();
+        Self { keepers, setup, offer, timeout_ms: DEFAULT_TIMEOUT_MS, members, waiting, unstarted }
+    }
+
+    /// It starts at a later [`Pool::dispatch`].
+    pub fn queue(&mut self, start: Start) {
+        self.waiting.push(Waiting { start, steers: Vec::new() });
+    }
+
+    pub fn steer(&mut self, steer: Steer) {
+        let token = steer.token;
+        if let Some(member) = self.members.values().find(|member| member.run() == Some(token)) {
+            member.mailbox.send(&ToKeeper::Steer(steer));
+        } else if !steer.stop.is_empty() {
+            self.stop(|run| run == token, &End::Stopped);
+        } else if let Some(waiting) = self.waiting.iter_mut().find(|waiting| waiting.token() == token) {
+            waiting.steers.push(steer);
+        }
+    }
+
+    /// Stops the chosen allocations. Those that have not started are handed back whole.
+    pub fn stop(&mut self, is_chosen: impl Fn(Token) -> bool, end: &End) {
+        for member in self.members.values().filter(|member| member.run().is_some_and(&is_chosen)) {
+            member.mailbox.send(&ToKeeper::Stop(end.clone()));
+        }
+        let dropped = self.waiting.extract_if(.., |waiting| is_chosen(waiting.token()));
+        self.unstarted.extend(dropped.map(|waiting| handed_back(waiting.token())));
+    }
+
+    /// Starts what can start. Returns the final reports of the assignments that never will.
+    pub fn dispatch(&mut self) -> Vec<Report> {
+        // Those with a warm process go first, so that no other assignment evicts it.
+        let mut cold = Vec::new();
+        for waiting in std::mem::take(&mut self.waiting) {
+            match self.find_warm(&waiting.start.assignment) {
+                Some(keeper) => self.start(keeper, waiting),
+                None => cold.push(waiting),
+            }
+        }
+        for waiting in cold {
+            if self.make_room(&waiting.start.assignment.booking) {
+                self.start_cold(waiting);
+            } else if clock::now() > waiting.start.received_at + LONGEST_WAIT {
+                let reason = Reason::new("overbooked", "a function's process that holds what was booked doesn't die");
+                self.unstarted.push(Report { trouble: Some(Trouble::Refused(reason)), ..handed_back(waiting.token()) });
+            } else {
+                self.waiting.push(waiting);
+            }
+        }
+        std::mem::take(&mut self.unstarted)
+    }
+
+    fn find_warm(&self, assignment: &Assignment) -> Option<Token> {
+        let leg = assignment.legs.first()?;
+        self.latest_idle(|warm| warm.is_some_and(|shape| shape.serves(assignment, leg)))
+    }
+
+    /// The most recently used, so that keepers which aren't needed grow old and leave.
+    fn latest_idle(&self, suits: impl Fn(Option<&Shape>) -> bool) -> Option<Token> {
+        self.idle().filter(|(_, _, warm)| suits(*warm)).max_by_key(|(_, since, _)| *since).map(|(id, ..)| id)
+    }
+
+    fn idle(&self) -> impl Iterator<Item = (Token, Moment, Option<&Shape>)> {
+        self.members.iter().filter_map(|(id, member)| match &member.state {
+            State::Idle { since, warm } => Some((*id, *since, warm.as_ref())),
+            _ => None,
+        })
+    }
+
+    /// Dismisses the warm processes that are in the way, oldest first. True once they are gone.
+    fn make_room(&mut self, wanted: &Booking) -> bool {
+        let mut warm: Vec<_> =
+            self.idle().filter(|(.., warm)| warm.is_some()).map(|(id, since, _)| (since, id)).collect();
+        warm.sort_unstable();
+        for (_, id) in warm {
+            let staying = self.members.values().filter(|member| !matches!(member.state, State::Leaving));
+            let promised = self.waiting.iter().map(|waiting| &waiting.start.assignment.booking);
+            let held: Vec<&Booking> = staying.map(|member| &member.booking).chain(promised).collect();
+            if is_in_the_way(&self.members[&id].booking, wanted, &held, &self.offer) {
+                self.dismiss(id);
+            }
+        }
+        let held: Vec<&Booking> = self.members.values().map(|member| &member.booking).collect();
+        let mut leaving = self.members.values().filter(|member| matches!(member.state, State::Leaving));
+        !leaving.any(|member| is_in_the_way(&member.booking, wanted, &held, &self.offer))
+    }
+
+    fn start_cold(&mut self, waiting: Waiting) {
+        match self.latest_idle(|warm| warm.is_none()).map_or_else(|| self.spawn(), Ok) {
+            Ok(keeper) => self.start(keeper, waiting),
+            Err(error) => {
+                let message = format!("can't start a keeper in {}: {error}", self.keepers.state.keepers().display());
+                tracing::error!("{message}");
+                let outcome = Outcome { end: End::Faulted(Reason::new("spawn_failed", message)), ..Outcome::default() };
+                self.unstarted.push(Report { keep: 1, outcomes: vec![outcome], ..handed_back(waiting.token()) });
+            }
+        }
+    }
+
+    fn spawn(&mut self) -> std::io::Result<Token> {
+        let id = random_token();
+        let mailbox = self.keepers.spawn(id)?;
+        mailbox.send(&ToKeeper::Setup(self.setup.clone()));
+        mailbox.send(&ToKeeper::TimeoutMs(self.timeout_ms));
+        self.members.insert(id, Member::new(mailbox, false));
+        Ok(id)
+    }
+
+    fn start(&mut self, keeper: Token, Waiting { start, steers }: Waiting) {
+        self.mark_busy(keeper, start.assignment.token, start.assignment.booking.clone());
+        let mailbox = &self.members[&keeper].mailbox;
+        mailbox.send(&ToKeeper::Start(start));
+        steers.into_iter().for_each(|steer| mailbox.send(&ToKeeper::Steer(steer)));
+    }
+
+    /// False if there is no such keeper, or it has since gone on to something else.
+    pub fn mark_busy(&mut self, keeper: Token, run: Token, booking: Booking) -> bool {
+        let is_free = |member: &&mut Member| matches!(member.state, State::Unknown | State::Idle { .. });
+        let member = self.members.get_mut(&keeper).filter(is_free);
+        member.map(|member| (member.state, member.booking) = (State::Busy(run), booking)).is_some()
+    }
+
+    pub fn run_ended(&mut self, keeper: Token, warm: Option<Shape>) {
+        let Some(member) = self.members.get_mut(&keeper) else { return };
+        member.booking = warm.as_ref().map(|shape| shape.booking.clone()).unwrap_or_default();
+        member.state = State::Idle { since: clock::now(), warm };
+        if member.is_inherited {
+            self.dismiss(keeper);
+        }
+        let warm = || self.idle().filter(|(.., warm)| warm.is_some());
+        if warm().count() as u64 > (2 * self.offer.cpus / CORE).max(4)
+            && let Some((oldest, ..)) = warm().min_by_key(|(_, since, _)| *since)
+        {
+            self.dismiss(oldest);
+        }
+    }
+
+    pub fn reconnect(&mut self, keeper: Token) {
+        self.members.insert(keeper, Member::new(self.keepers.reconnect(keeper), true));
+    }
+
+    pub fn greet(&mut self, keeper: Token, record: Option<&Record>, warm: Option<Booking>) {
+        let Some(member) = self.members.get_mut(&keeper).filter(|member| member.is_inherited) else { return };
+        match record {
+            Some(record) if !record.report.is_final() => {
+                (member.state, member.booking) = (State::Busy(record.report.token), record.booking.clone());
+            }
+            // A keeper that was adopted by its record has ended that run since. It stays busy until
+            // it is gone, and then its result is read.
+            _ if member.run().is_some() => member.mailbox.send(&ToKeeper::Leave),
+            _ => {
+                member.booking = warm.unwrap_or_default();
+                self.dismiss(keeper);
+            }
+        }
+    }
+
+    pub fn awaits_greeting(&self) -> bool {
+        self.members.values().any(|member| matches!(member.state, State::Unknown))
+    }
+
+    pub fn hung_up(&mut self, keeper: Token) {
+        if let Some(member) = self.members.get_mut(&keeper) {
+            member.has_hung_up = true;
+            if let State::Idle { .. } = member.state {
+                member.state = State::Leaving;
+            }
+        }
+    }
+
+    pub fn is_alive(&self, keeper: Token) -> bool {
+        self.members.get(&keeper).is_some_and(|member| !member.has_hung_up)
+    }
+
+    /// Returns the allocation that it was running.
+    pub fn remove(&mut self, keeper: Token) -> Option<Token> {
+        self.members.remove(&keeper)?.run()
+    }
+
+    pub fn set_timeout(&mut self, timeout_ms: u64) {
+        self.timeout_ms = timeout_ms;
+        self.members.values().for_each(|member| member.mailbox.send(&ToKeeper::TimeoutMs(timeout_ms)));
+    }
+
+    /// Only the daemon retires a keeper, so none can leave just as it is given a run.
+    pub fn dismiss_idle(&mut self) {
+        let now = clock::now();
+        let old =
+            self.idle().filter(|(_, since, warm)| now > *since + if warm.is_some() { WARM_LIFE } else { IDLE_LIFE });
+        old.map(|(id, ..)| id).collect::<Vec<_>>().into_iter().for_each(|id| self.dismiss(id));
+    }
+
+    pub fn dismiss_all(&mut self) {
+        self.members.keys().copied().collect::<Vec<_>>().into_iter().for_each(|id| self.dismiss(id));
+    }
+
+    fn dismiss(&mut self, keeper: Token) {
+        if let Some(member) = self.members.get_mut(&keeper) {
+            member.mailbox.send(&ToKeeper::Leave);
+            member.state = State::Leaving;
+        }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.members.is_empty()
+    }
+
+    /// The keepers, and the allocations that have not ended.
+    pub fn live(&self) -> HashSet<Token> {
+        let runs = self.members.values().filter_map(Member::run).chain(self.waiting.iter().map(Waiting::token));
+        self.members.keys().copied().chain(runs).collect()
+    }
+}
+
+impl Member {
+    fn new(mailbox: Mailbox, is_inherited: bool) -> Self {
+        Self { mailbox, state: State::Unknown, booking: Booking::default(), is_inherited, has_hung_up: false }
+    }
+
+    fn run(&self) -> Option<Token> {
+        if let State::Busy(token) = self.state { Some(token) } else { None }
+    }
+}
+
+impl Waiting {
+    fn token(&self) -> Token {
+        self.start.assignment.token
+    }
+}
+
+fn handed_back(token: Token) -> Report {
+    Report { token, revision: 1, ..Report::default() }
+}
+
+/// Whether `holder` has some of a thing that `wanted` needs, and that `held` leaves too little of.
+/// Cores don't count, since an idle process uses none.
+fn is_in_the_way(holder: &Booking, wanted: &Booking, held: &[&Booking], offer: &Offer) -> bool {
+    let contests = |capacity: u64, amount: &dyn Fn(&Booking) -> u64| {
+        amount(holder) > 0
+            && amount(wanted) > 0
+            && held.iter().map(|booking| amount(booking)).sum::<u64>() + amount(wanted) > capacity
+    };
+    let on_card = |booking: &Booking, uuid: &str| {
+        booking.cards.iter().filter(|(card, _)| card == uuid).map(|(_, bytes)| bytes).sum()
+    };
+    contests(offer.memory, &|booking| booking.memory.unwrap_or(0))
+        || offer.cards.iter().any(|card| contests(card.memory, &|booking| on_card(booking, &card.uuid)))
+        || (offer.resources.iter())
+            .any(|(name, total)| contests(*total, &|booking| booking.resources.get(name).copied().unwrap_or(0)))
+}

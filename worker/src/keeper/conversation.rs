@@ -1,0 +1,119 @@
+//! The keeper's side of the JSON lines that a warm process speaks.
+
+use std::fs::File;
+use std::io::{self, PipeReader};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::process::Stdio;
+
+use fairq_common::protocol::Call;
+use fairq_common::{JobId, Json};
+use rustix::event::PollFlags;
+use serde_json::value::RawValue;
+
+use super::answers::{Answer, Listener};
+use super::line::Outbox;
+use super::tree::drain;
+use crate::functions::Request;
+use crate::logs::Writer;
+use crate::wire;
+
+pub struct Conversation {
+    /// Requests go out here.
+    channel: File,
+    kind: Kind,
+    outbox: Outbox,
+    request_bytes: usize,
+    listener: Listener,
+}
+
+/// The keeper holds a copy of the process's stdin, to see what it left unread.
+enum Kind {
+    /// It answers on stdout, among its other output.
+    Command { stdin: PipeReader },
+    /// It answers on the channel.
+    Rust { peer: UnixStream },
+}
+
+impl Conversation {
+    /// Also gives the stdin for the process.
+    pub fn open(is_rust: bool) -> io::Result<(Self, Stdio)> {
+        let (channel, stdin, kind): (OwnedFd, OwnedFd, _) = if is_rust {
+            let (ours, theirs) = UnixStream::pair()?;
+            (ours.into(), theirs.try_clone()?.into(), Kind::Rust { peer: theirs })
+        } else {
+            let (theirs, ours) = io::pipe()?;
+            (ours.into(), theirs.try_clone()?.into(), Kind::Command { stdin: theirs })
+        };
+        rustix::io::ioctl_fionbio(&channel, true)?;
+        let (outbox, listener) = (Outbox::default(), Listener::new());
+        Ok((Self { channel: channel.into(), kind, outbox, request_bytes: 0, listener }, stdin.into()))
+    }
+
+    pub fn ask(&mut self, job: JobId, Call(task, attempt, input): &Call) {
+        let input = input.as_ref().and_then(|input| serde_json::from_str(input.text()).ok()).unwrap_or(RawValue::NULL);
+        let line = wire::line(&Request { id: self.listener.next_call(), input, job, task: *task, attempt: *attempt });
+        self.request_bytes = line.len();
+        self.outbox.push(line);
+        self.outbox.flush(&self.channel);
+    }
+
+    pub fn watched(&self) -> Option<(BorrowedFd<'_>, PollFlags)> {
+        let mut flags = PollFlags::empty();
+        flags.set(PollFlags::IN, matches!(self.kind, Kind::Rust { .. }));
+        flags.set(PollFlags::OUT, !self.outbox.is_empty());
+        (!flags.is_empty()).then(|| (self.channel.as_fd(), flags))
+    }
+
+    /// Call it when the watched file is ready.
+    pub fn exchange(&mut self, buffer: &mut [u8], log: &mut Writer) {
+        self.outbox.flush(&self.channel);
+        if let Kind::Rust { .. } = self.kind {
+            drain(&self.channel, buffer, |bytes| self.listener.hear(bytes, &mut |other| log.write(other)));
+        }
+    }
+
+    pub fn hear_stdout(&mut self, bytes: &[u8], log: &mut Writer) {
+        match self.kind {
+            Kind::Command { .. } => self.listener.hear(bytes, &mut |other| log.write(other)),
+            Kind::Rust { .. } => log.write(bytes),
+        }
+    }
+
+    pub fn end_call(&mut self, log: &mut Writer, is_gone: bool) {
+        if is_gone {
+            self.listener.hear_end(&mut |other| log.write(other));
+        }
+    }
+
+    pub fn has_answer(&self) -> bool {
+        self.listener.answer.is_some()
+    }
+
+    /// The process can't be trusted with another call.
+    pub fn is_broken(&self) -> bool {
+        matches!(self.listener.answer, Some(Answer::Broken(_)))
+    }
+
+    /// For a process that is gone: whether it had served a call, and never read this one.
+    pub fn ended_between_calls(&self) -> bool {
+        let unread = match &self.kind {
+            Kind::Command { stdin } => rustix::io::ioctl_fionread(stdin),
+            Kind::Rust { peer } => rustix::io::ioctl_fionread(peer),
+        };
+        let is_untouched = unread.is_ok_and(|unread| unread as usize + self.outbox.unsent() >= self.request_bytes);
+        is_untouched && !self.listener.is_first_call() && !self.has_answer()
+    }
+
+    pub fn take_answer(&mut self) -> Option<Answer> {
+        self.listener.answer.take()
+    }
+
+    pub fn take_progress(&mut self) -> Option<Json> {
+        self.listener.progress.take()
+    }
+
+    pub fn take_note(&mut self) -> Option<String> {
+        self.listener.note.take()
+    }
+}

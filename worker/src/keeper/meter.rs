@@ -1,0 +1,135 @@
+//! What a tree of processes uses, and whether that is more memory than it booked.
+//!
+//! The tree is sampled, so without a cgroup a task can be over its limit between two samples.
+
+use std::rc::Rc;
+use std::time::Duration;
+
+use fairq_common::{Reason, units};
+
+use crate::cgroup::Cgroup;
+use crate::clock::{self, Moment, ms};
+use crate::procs::{Descendants, Stat};
+
+/// A task that ends sooner costs no sample.
+const FIRST_SAMPLE: Duration = ms(50);
+const INTERVAL_WITH_LIMIT: Duration = ms(100);
+const INTERVAL: Duration = ms(1000);
+/// Samples take at most about one part in this many of the time, up to the longest interval.
+const THRIFT: u32 = 50;
+const LONGEST_INTERVAL: Duration = ms(5000);
+
+pub struct Meter {
+    limit: Option<u64>,
+    /// The cgroup that enforces the limit too, and its overruns before this tree.
+    cgroup: Option<(Rc<Cgroup>, u64)>,
+    descendants: Descendants,
+    due: Moment,
+    /// The last sample was over the limit.
+    suspected: bool,
+    /// The largest sum of resident sizes that was measured exactly.
+    examined: u64,
+    peak: Option<u64>,
+    reaped_cpu: Duration,
+    /// The CPU time of the living processes, at the last sample.
+    living_cpu_ms: u64,
+    /// The tree's CPU time when the task began, or at the first sample after that.
+    cpu_before_ms: Option<u64>,
+    task_began_at: Option<Moment>,
+}
+
+impl Meter {
+    pub fn new(limit: Option<u64>, cgroup: Option<Rc<Cgroup>>) -> Self {
+        Self {
+            limit,
+            cgroup: cgroup.map(|cgroup| (cgroup.clone(), cgroup.overruns())),
+            descendants: Descendants::default(),
+            due: clock::now() + if limit.is_some() { FIRST_SAMPLE } else { INTERVAL },
+            suspected: false,
+            examined: 0,
+            peak: None,
+            reaped_cpu: Duration::ZERO,
+            living_cpu_ms: 0,
+            cpu_before_ms: Some(0),
+            task_began_at: None,
+        }
+    }
+
+    /// For a warm process, each task after the first counts from its own first sample.
+    pub fn begin_task(&mut self, now: Moment) {
+        if self.task_began_at.replace(now).is_some() {
+            (self.cpu_before_ms, self.peak, self.examined) = (None, None, 0);
+        }
+    }
+
+    pub fn next_sample(&self) -> Moment {
+        let first = self.task_began_at.filter(|_| self.cpu_before_ms.is_none()).map(|began| began + FIRST_SAMPLE);
+        first.map_or(self.due, |first| first.min(self.due))
+    }
+
+    /// Samples if that is due, and gives a reason if the tree must be killed.
+    pub fn check(&mut self, now: Moment) -> Option<Reason> {
+        if now < self.next_sample() {
+            return None;
+        }
+        let used = self.sample();
+        let interval = if self.limit.is_some() { INTERVAL_WITH_LIMIT } else { INTERVAL };
+        let after = clock::now();
+        self.due = after + ((after - now) * THRIFT).clamp(interval, LONGEST_INTERVAL);
+        let exceeded = self.limit.filter(|limit| used > *limit);
+        // Twice in a row, since a child counts its parent's memory again between vfork and exec.
+        if !std::mem::replace(&mut self.suspected, exceeded.is_some()) && self.suspected {
+            self.due = after + ms(10);
+            return None;
+        }
+        exceeded.map(|limit| out_of_memory(&format!("used {}, which is", units::size(used)), limit))
+    }
+
+    /// Whether the kernel has killed the tree, or a part of it, for its memory.
+    pub fn killed_by_cgroup(&self) -> Option<Reason> {
+        let (cgroup, before) = self.cgroup.as_ref()?;
+        self.limit.filter(|_| cgroup.overruns() > *before).map(|limit| out_of_memory("needed", limit))
+    }
+
+    /// Returns the memory in use, or an upper bound of it if that is within the limit.
+    fn sample(&mut self) -> u64 {
+        let processes = self.descendants.find();
+        self.living_cpu_ms = processes.iter().map(|process| process.cpu_ms).sum();
+        self.cpu_before_ms = self.cpu_before_ms.or(Some(self.cpu_ms()));
+        let resident: u64 = processes.iter().map(|process| process.resident).sum();
+        if resident <= self.examined + self.examined / 16 && self.limit.is_none_or(|limit| resident <= limit) {
+            return resident;
+        }
+        self.examined = self.examined.max(resident);
+        let used = processes.iter().map(Stat::proportional_memory).sum();
+        self.peak = self.peak.max(Some(used));
+        used
+    }
+
+    pub fn count_reaped(&mut self, usage: &libc::rusage) {
+        let time = |time: libc::timeval| Duration::new(time.tv_sec as u64, time.tv_usec as u32 * 1000);
+        self.reaped_cpu += time(usage.ru_utime) + time(usage.ru_stime);
+        self.peak = self.peak.max(Some(usage.ru_maxrss as u64 * 1024));
+    }
+
+    fn cpu_ms(&self) -> u64 {
+        self.reaped_cpu.as_millis() as u64 + self.living_cpu_ms
+    }
+
+    /// The task's peak memory and CPU time. A short call of a warm process has neither.
+    pub fn usage(&mut self, is_gone: bool) -> (Option<u64>, Option<u64>) {
+        if is_gone {
+            self.living_cpu_ms = 0;
+        } else if self.task_began_at.is_some_and(|began| clock::now() >= began + FIRST_SAMPLE) {
+            self.sample();
+        } else {
+            return (None, None);
+        }
+        (self.peak, self.cpu_before_ms.map(|before| self.cpu_ms().saturating_sub(before)))
+    }
+}
+
+fn out_of_memory(what: &str, limit: u64) -> Reason {
+    let limit = units::size(limit);
+    Reason::new("out_of_memory", format!("the task {what} more than its memory of {limit}; ask for more"))
+}

@@ -1,0 +1,256 @@
+//! The run that a keeper is executing: its report, when to send that, and how much of it to keep.
+
+use std::collections::BTreeMap;
+use std::rc::Rc;
+use std::time::Duration;
+
+use fairq_common::protocol::{Assignment, End, Leg, Outcome, Report, Started, Steer, Token};
+use fairq_common::time::Millis;
+use fairq_common::{JobId, Json};
+
+use crate::clock::{self, Moment, ms};
+use crate::wire::{Record, Start};
+
+/// A change waits this long for the run's end, so that short tasks cost one report a run.
+const LONE_TASK_DELAY: Duration = ms(5);
+const RUN_DELAY: Duration = ms(100);
+const PROGRESS_INTERVAL: Duration = ms(500);
+/// Beyond any of these, the tasks that have not started are handed back.
+const LONGEST_STAY: Duration = ms(250);
+const HEAVIEST_OUTCOMES: usize = 1 << 20;
+const MOST_FAILURES_IN_A_ROW: u32 = 8;
+
+pub struct Run {
+    pub assignment: Rc<Assignment>,
+    /// The end to give the current task, which must be stopped.
+    pub stop: Option<End>,
+    report: Report,
+    sent_at: Millis,
+    received_at: Moment,
+    began_at: Moment,
+    time_limits_ms: BTreeMap<JobId, Option<u64>>,
+    /// A task is between `begin_task` and `end_task`.
+    in_task: bool,
+    weight: usize,
+    failures_in_a_row: u32,
+    delay: Duration,
+    change_due: Option<Moment>,
+    progress_due: Option<Moment>,
+    progress_sent_at: Moment,
+}
+
+impl Run {
+    pub fn new(Start { assignment, sent_at, received_at }: Start) -> Self {
+        let keep = assignment.tasks().count() as u32;
+        Self {
+            report: Report { token: assignment.token, keep, ..Report::default() },
+            assignment: assignment.into(),
+            stop: None,
+            sent_at,
+            received_at,
+            began_at: clock::now(),
+            time_limits_ms: BTreeMap::new(),
+            in_task: false,
+            weight: 0,
+            failures_in_a_row: 0,
+            delay: if keep == 1 { LONE_TASK_DELAY } else { RUN_DELAY },
+            change_due: None,
+            progress_due: None,
+            progress_sent_at: Moment::ZERO,
+        }
+    }
+
+    pub fn cluster_time(&self, moment: Moment) -> Millis {
+        self.sent_at + moment.saturating_sub(self.received_at).as_millis() as u64
+    }
+
+    pub fn time_limit_ms(&self, leg: &Leg) -> Option<u64> {
+        self.time_limits_ms.get(&leg.job).copied().unwrap_or(leg.time_limit_ms)
+    }
+
+    /// False if the next task has been handed back.
+    pub fn begin_task(&mut self) -> bool {
+        self.hand_back_if_overstaying();
+        self.in_task = !self.report.is_final();
+        self.in_task
+    }
+
+    pub fn task_started(&mut self, started: Started) {
+        self.report.current = Some(started);
+        self.change();
+    }
+
+    pub fn progress(&mut self, progress: Json) {
+        if let Some(current) = &mut self.report.current {
+            current.progress = Some(progress);
+            self.progress_due
+                .get_or_insert_with(|| (self.progress_sent_at + PROGRESS_INTERVAL).max(clock::now() + self.delay));
+        }
+    }
+
+    pub fn end_task(&mut self, outcome: Outcome) {
+        self.weight += outcome.weight();
+        self.failures_in_a_row = if outcome.end == End::Succeeded { 0 } else { self.failures_in_a_row + 1 };
+        let is_faulted = matches!(outcome.end, End::Faulted(_));
+        self.report.outcomes.push(outcome);
+        (self.report.current, self.progress_due, self.in_task) = (None, None, false);
+        self.change();
+        if is_faulted || self.weight > HEAVIEST_OUTCOMES || self.failures_in_a_row >= MOST_FAILURES_IN_A_ROW {
+            self.hand_back();
+        }
+    }
+
+    pub fn steer(&mut self, steer: Steer) {
+        if steer.token != self.report.token {
+            return;
+        }
+        self.time_limits_ms.extend(steer.time_limits_ms);
+        if steer.stop.contains(&(self.report.outcomes.len() as u32)) {
+            self.stop_with(End::Stopped);
+        } else if !steer.stop.is_empty() {
+            self.hand_back();
+        }
+    }
+
+    /// Stops the whole run. The first cause stands.
+    pub fn stop_with(&mut self, end: End) {
+        self.stop.get_or_insert(end);
+        self.hand_back();
+    }
+
+    pub fn hand_back_if_overstaying(&mut self) {
+        if self.overstays_at().is_some_and(|at| clock::now() >= at) {
+            self.hand_back();
+            // Others may be idle, so the rest should reach them without further delay.
+            self.change_due = Some(Moment::ZERO);
+        }
+    }
+
+    /// A run always gets to its first task, or it could travel back and forth for ever.
+    fn overstays_at(&self) -> Option<Moment> {
+        (1..self.report.keep).contains(&self.begun()).then_some(self.began_at + LONGEST_STAY)
+    }
+
+    fn begun(&self) -> u32 {
+        self.report.outcomes.len() as u32 + u32::from(self.in_task)
+    }
+
+    fn hand_back(&mut self) {
+        if self.begun() < self.report.keep {
+            self.report.keep = self.begun();
+            self.change();
+        }
+    }
+
+    fn change(&mut self) {
+        self.change_due.get_or_insert_with(|| clock::now() + self.delay);
+    }
+
+    pub fn next_step(&self, can_report: bool) -> Option<Moment> {
+        clock::earliest([self.overstays_at(), self.report_due().filter(|_| can_report)])
+    }
+
+    /// A final report goes only through `into_final_record`.
+    fn report_due(&self) -> Option<Moment> {
+        clock::earliest([self.change_due, self.progress_due]).filter(|_| !self.report.is_final())
+    }
+
+    pub fn is_report_due(&self) -> bool {
+        self.report_due().is_some_and(|due| clock::now() >= due)
+    }
+
+    /// Whether more than progress has changed since the last record.
+    pub fn has_changed(&self) -> bool {
+        self.change_due.is_some()
+    }
+
+    /// The next revision of the report, which counts as sent.
+    pub fn record(&mut self, keeper: Token) -> Record {
+        self.report.revision += 1;
+        self.change_due = None;
+        if self.progress_due.take().is_some() {
+            self.progress_sent_at = clock::now();
+        }
+        Record {
+            keeper,
+            serial: self.assignment.serial,
+            booking: self.assignment.booking.clone(),
+            report: self.report.clone(),
+        }
+    }
+
+    pub fn into_final_record(mut self, keeper: Token) -> Record {
+        let outcomes = std::mem::take(&mut self.report.outcomes);
+        let mut record = self.record(keeper);
+        record.report.outcomes = outcomes;
+        record
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use fairq_common::Reason;
+    use fairq_common::protocol::Call;
+
+    use super::*;
+
+    /// A run of twenty tasks that won't overstay, however slow the test is.
+    fn run() -> Run {
+        let calls = (0..20).map(|index| Call(index, 1, None)).collect();
+        let legs = vec![Leg { job: 1, spec: Default::default(), time_limit_ms: Some(5), grace_ms: 0, calls }];
+        let (serial, user, booking, vars) = Default::default();
+        let assignment = Box::new(Assignment { token: Token(1), serial, user, booking, vars, legs });
+        let run = Run::new(Start { assignment, sent_at: 0, received_at: clock::now() });
+        Run { began_at: clock::now() + ms(3_600_000), ..run }
+    }
+
+    fn kept(outcome: impl Fn(usize) -> Outcome) -> u32 {
+        let mut run = run();
+        while run.begin_task() {
+            run.end_task(outcome(run.report.outcomes.len()));
+        }
+        run.into_final_record(Token(0)).report.keep
+    }
+
+    fn stop(places: &[u32]) -> Steer {
+        Steer { token: Token(1), serial: Default::default(), stop: places.into(), time_limits_ms: Vec::new() }
+    }
+
+    #[test]
+    fn faults_repeated_failures_and_heavy_results_hand_back_the_rest() {
+        let ending = |end| Outcome { end, ..Outcome::default() };
+        let failed = || ending(End::Failed(Reason::new("exit_code", "")));
+        assert_eq!(kept(|_| Outcome::default()), 20);
+        assert_eq!(kept(|_| failed()), 8);
+        assert_eq!(kept(|place| if place % 7 == 0 { Outcome::default() } else { failed() }), 20);
+        assert_eq!(kept(|_| ending(End::Faulted(Reason::new("log_failed", "")))), 1);
+        assert_eq!(kept(|_| Outcome { result: Some(Json::of(&"x".repeat(400_000))), ..Outcome::default() }), 3);
+    }
+
+    #[test]
+    fn a_run_that_overstays_keeps_only_its_current_task() {
+        let mut run = Run { began_at: Moment::ZERO, ..run() };
+        assert!(run.begin_task());
+        run.hand_back_if_overstaying();
+        assert!(run.is_report_due() && run.stop.is_none());
+        assert_eq!(run.record(Token(0)).report.keep, 1);
+    }
+
+    #[test]
+    fn stopping_a_later_task_lets_the_current_one_finish() {
+        let mut run = run();
+        run.begin_task();
+        run.steer(stop(&[5]));
+        assert_eq!((run.report.keep, &run.stop), (1, &None));
+        run.steer(stop(&[0, 5]));
+        assert_eq!(run.stop, Some(End::Stopped));
+    }
+
+    #[test]
+    fn a_run_that_is_stopped_before_it_begins_starts_nothing() {
+        let mut run = run();
+        run.steer(stop(&[0]));
+        assert!(!run.begin_task());
+        assert_eq!(run.into_final_record(Token(0)).report.keep, 0);
+    }
+}

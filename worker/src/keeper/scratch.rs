@@ -1,0 +1,47 @@
+//! Scratch directories. One that its task left empty is renamed for the next, which costs far less
+//! than removing it and making another.
+
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::{fs, io};
+
+use crate::state;
+
+#[derive(Default)]
+pub struct Scratch {
+    in_use: Option<PathBuf>,
+    spare: Option<PathBuf>,
+    /// The mode that a new directory has here.
+    mode: u32,
+}
+
+impl Scratch {
+    pub fn make(&mut self, path: &Path) -> io::Result<()> {
+        if self.spare.take().is_none_or(|spare| fs::rename(spare, path).is_err()) {
+            state::in_folder(path, || fs::create_dir(path))?;
+            self.mode = fs::metadata(path)?.mode();
+        }
+        self.in_use = Some(path.into());
+        Ok(())
+    }
+
+    /// Call it when the task's processes are gone.
+    pub fn release(&mut self) {
+        let Some(path) = self.in_use.take() else { return };
+        let is_as_new = fs::symlink_metadata(&path).is_ok_and(|found| found.mode() == self.mode)
+            && fs::read_dir(&path).is_ok_and(|mut entries| entries.next().is_none());
+        if is_as_new {
+            self.spare = Some(path);
+        } else {
+            state::touch(&path);
+        }
+    }
+}
+
+impl Drop for Scratch {
+    fn drop(&mut self) {
+        if let Some(spare) = &self.spare {
+            let _ = fs::remove_dir(spare);
+        }
+    }
+}

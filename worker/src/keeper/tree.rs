@@ -1,0 +1,176 @@
+//! The tree of processes below a keeper: its output, its exit status, and how it is stopped.
+
+use std::collections::BTreeSet;
+use std::io::{self, PipeReader, Read};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::process::{Command, ExitStatus};
+use std::time::Duration;
+
+use fairq_common::protocol::Stream;
+use rustix::event::PollFlags;
+use rustix::process::{Pid, Signal, getpgrp, kill_process_group};
+
+use super::meter::Meter;
+use crate::clock::{self, Moment, ms};
+use crate::procs::Descendants;
+
+/// How long what is left gets to end by itself: a `tee` or a `gzip` at the end of a pipe.
+const LINGER: Duration = ms(100);
+
+pub struct Tree {
+    pub pid: u32,
+    pub cwd: String,
+    pub meter: Meter,
+    /// Of the main process, once it has ended.
+    pub status: Option<ExitStatus>,
+    pipes: [PipeReader; 2],
+    /// It holds the pipes' other ends, so that they never wake the keeper just to close.
+    _command: Command,
+    stage: Stage,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Stage {
+    Running,
+    Lingering { until: Moment, grace: Duration },
+    Terminated { until: Moment },
+    Killed { again: Moment, pause: Duration },
+    Gone,
+}
+
+impl Tree {
+    /// Without `pre_exec` and with a path to the program, this takes the fast `posix_spawn`.
+    pub fn spawn(mut command: Command, cwd: String, meter: Meter) -> io::Result<Self> {
+        let ((stdout, stdout_end), (stderr, stderr_end)) = (io::pipe()?, io::pipe()?);
+        rustix::io::ioctl_fionbio(&stdout, true)?;
+        rustix::io::ioctl_fionbio(&stderr, true)?;
+        // Its own group, so that a script's `kill 0` spares the keeper.
+        let pid = command.stdout(stdout_end).stderr(stderr_end).process_group(0).spawn()?.id();
+        Ok(Self { pid, cwd, meter, status: None, pipes: [stdout, stderr], _command: command, stage: Stage::Running })
+    }
+
+    /// The main process lives, and has not been told to stop.
+    pub fn is_running(&self) -> bool {
+        self.status.is_none() && self.stage == Stage::Running
+    }
+
+    pub fn is_gone(&self) -> bool {
+        self.stage == Stage::Gone
+    }
+
+    pub fn watched(&self) -> Vec<(BorrowedFd<'_>, PollFlags)> {
+        self.pipes.iter().map(|pipe| (pipe.as_fd(), PollFlags::IN)).collect()
+    }
+
+    /// Empties the pipes that are `ready`, in the order of `watched`.
+    pub fn read_output(&self, ready: &[bool], buffer: &mut [u8], mut take: impl FnMut(Stream, &[u8])) {
+        for ((pipe, stream), ready) in self.pipes.iter().zip([Stream::Stdout, Stream::Stderr]).zip(ready) {
+            if *ready {
+                drain(pipe, buffer, |bytes| take(stream, bytes));
+            }
+        }
+    }
+
+    /// Collects the processes that have ended.
+    pub fn reap(&mut self) {
+        loop {
+            match wait_for_any() {
+                Ok(Some((pid, status, usage))) => {
+                    self.meter.count_reaped(&usage);
+                    self.status = self.status.or((pid == self.pid).then_some(status));
+                }
+                Ok(None) => return,
+                Err(_no_children) => return self.stage = Stage::Gone,
+            }
+        }
+    }
+
+    /// TERM now, and KILL after the grace.
+    pub fn stop(&mut self, grace: Duration) {
+        if matches!(self.stage, Stage::Running | Stage::Lingering { .. }) {
+            // A process that was suspended handles TERM only once it continues.
+            signal_all(&[Signal::TERM, Signal::CONT]);
+            self.stage = Stage::Terminated { until: clock::now() + grace };
+        }
+    }
+
+    /// Like `stop` after a moment, for what the main process left behind.
+    pub fn stop_leftovers(&mut self, grace: Duration) {
+        if self.stage == Stage::Running {
+            self.stage = Stage::Lingering { until: clock::now() + LINGER, grace };
+        }
+    }
+
+    pub fn kill(&mut self) {
+        // Repeated, for those that were forked meanwhile, and ever slower, for one that can't die.
+        let pause = match self.stage {
+            Stage::Gone => return,
+            Stage::Killed { pause, .. } => (pause * 2).min(ms(2000)),
+            _ => ms(10),
+        };
+        signal_all(&[Signal::KILL]);
+        self.stage = Stage::Killed { again: clock::now() + pause, pause };
+    }
+
+    pub fn next_step(&self) -> Option<Moment> {
+        match self.stage {
+            Stage::Lingering { until, .. } | Stage::Terminated { until } => Some(until),
+            Stage::Killed { again, .. } => Some(again),
+            Stage::Running | Stage::Gone => None,
+        }
+    }
+
+    /// Sends the signal that is due, if one is.
+    pub fn step(&mut self) {
+        match self.stage {
+            _ if self.next_step().is_none_or(|due| clock::now() < due) => {}
+            Stage::Lingering { grace, .. } => self.stop(grace),
+            _ => self.kill(),
+        }
+    }
+}
+
+/// Reads what a pipe or socket holds. Bounded, since a writer may be as fast as this reader.
+pub fn drain(mut from: impl Read, buffer: &mut [u8], mut take: impl FnMut(&[u8])) {
+    // A pipe holds at most 1 MiB.
+    for _ in 0..=(1 << 20) / buffer.len() {
+        let Ok(count) = from.read(buffer) else { return };
+        take(&buffer[..count]);
+        if count < buffer.len() {
+            return;
+        }
+    }
+}
+
+/// Signals whole groups, which reaches a child that is forked after the scan. The keeper has its
+/// own session, so those groups hold nobody else's processes.
+fn signal_all(signals: &[Signal]) {
+    let own_group = getpgrp().as_raw_pid();
+    let (in_own_group, others): (Vec<_>, Vec<_>) =
+        Descendants::default().find().into_iter().partition(|process| process.group == own_group);
+    let groups: BTreeSet<i32> = others.iter().map(|process| process.group).filter(|group| *group > 1).collect();
+    for signal in signals {
+        in_own_group.iter().for_each(|process| process.signal(*signal));
+        for group in groups.iter().filter_map(|group| Pid::from_raw(*group)) {
+            let _ = kill_process_group(group, *signal);
+        }
+    }
+}
+
+/// An error means that there are no children. Only `wait4` tells what a child used.
+#[allow(unsafe_code)]
+fn wait_for_any() -> io::Result<Option<(u32, ExitStatus, libc::rusage)>> {
+    let mut status = 0;
+    // SAFETY: `rusage` is plain integers, for which zero is valid, and both pointers are to locals
+    // that outlive the call.
+    let (pid, usage) = unsafe {
+        let mut usage: libc::rusage = std::mem::zeroed();
+        (libc::wait4(-1, &mut status, libc::WNOHANG | libc::__WALL, &mut usage), usage)
+    };
+    match pid {
+        ..0 => Err(io::Error::last_os_error()),
+        0 => Ok(None),
+        pid => Ok(Some((pid as u32, ExitStatus::from_raw(status), usage))),
+    }
+}

@@ -1,0 +1,90 @@
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::path::PathBuf;
+
+use fairq_common::protocol::Tail;
+use fairq_common::{Reason, limits};
+
+use super::{LATEST, OLDER, PART_HEADER, part};
+use crate::state;
+
+/// Writes one stream. It makes no file until there is output.
+pub struct Writer {
+    path: PathBuf,
+    cap: u64,
+    file: Option<File>,
+    /// The offset at which `file` is full.
+    full_at: u64,
+    tail: Tail,
+    fault: Option<Reason>,
+}
+
+impl Writer {
+    pub fn new(path: PathBuf, cap: u64) -> Self {
+        Self { path, cap, file: None, full_at: 0, tail: Tail::default(), fault: None }
+    }
+
+    /// After a fault only the tail is kept.
+    pub fn write(&mut self, bytes: &[u8]) {
+        if self.fault.is_none()
+            && let Err(error) = self.store(bytes)
+        {
+            let message = format!("can't write the log {}: {error}", self.path.display());
+            self.fault = Some(Reason::new("log_failed", message));
+        }
+        self.tail.size += bytes.len() as u64;
+        self.tail.bytes.extend(&bytes[bytes.len().saturating_sub(limits::TAIL_BYTES)..]);
+        self.tail.bytes.drain(..self.tail.bytes.len().saturating_sub(limits::TAIL_BYTES));
+    }
+
+    pub fn fault(&self) -> Option<&Reason> {
+        self.fault.as_ref()
+    }
+
+    /// `is_old` says that the files may have been written long before the task's end.
+    pub fn finish(self, is_old: bool) -> Tail {
+        if is_old && self.file.is_some() {
+            for path in [part(&self.path, OLDER), part(&self.path, LATEST), self.path] {
+                state::touch(&path);
+            }
+        }
+        self.tail
+    }
+
+    fn store(&mut self, mut bytes: &[u8]) -> io::Result<()> {
+        let mut offset = self.tail.size;
+        while !bytes.is_empty() {
+            let file = match &mut self.file {
+                Some(file) if offset < self.full_at => file,
+                _ => {
+                    let file = self.next_file(offset)?;
+                    self.file.insert(file)
+                }
+            };
+            let (now, rest) = bytes.split_at((self.full_at - offset).min(bytes.len() as u64) as usize);
+            file.write_all(now)?;
+            offset += now.len() as u64;
+            bytes = rest;
+        }
+        Ok(())
+    }
+
+    fn next_file(&mut self, offset: u64) -> io::Result<File> {
+        if offset == 0 {
+            self.full_at = self.cap / 2;
+            return state::in_folder(&self.path, || File::create(&self.path));
+        }
+        self.full_at = offset + self.cap.div_ceil(4);
+        let (older, latest) = (part(&self.path, OLDER), part(&self.path, LATEST));
+        // ext4 flushes a file that is renamed over another, which would hold up the task.
+        let _ = fs::remove_file(&older);
+        if let Err(error) = fs::rename(&latest, older)
+            && error.kind() != io::ErrorKind::NotFound
+        {
+            return Err(error);
+        }
+        let mut file = state::in_folder(&latest, || File::create(&latest))?;
+        file.write_all(format!("{PART_HEADER}{offset}]\n").as_bytes())?;
+        Ok(file)
+    }
+}

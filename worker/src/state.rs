@@ -1,0 +1,274 @@
+//! A worker's state directory.
+//!
+//! ```text
+//! worker.json   its format, its identity, and how often it was started
+//! lock          locked by the daemon
+//! keepers/ID    a keeper's socket. It stays until none of that keeper's processes is left
+//! runs/TOKEN    an allocation's records, until the scheduler has stored its result
+//! files/        the scripts and large inputs of running tasks
+//! logs/         JOB.TASK.ATTEMPT.TOKEN.stdout, and .stderr
+//! scratch/      JOB.TASK.ATTEMPT.TOKEN
+//! ```
+//!
+//! Records are not synced: they outlive any process, but a power cut may lose the latest.
+
+use std::fs::{self, DirBuilder, File, TryLockError};
+use std::hash::{BuildHasher, RandomState};
+use std::io::{self, Write};
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+use std::thread;
+
+use anyhow::{Context, bail};
+use fairq_common::protocol::{Incarnation, Token};
+use fairq_common::{JobId, endpoint};
+use serde::{Deserialize, Serialize};
+
+use crate::clock::{self, ms};
+use crate::wire::{self, Record};
+
+const FORMAT: u32 = 1;
+
+#[derive(Clone, Debug)]
+pub struct StateDir(pub PathBuf);
+
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+struct Identity {
+    format: u32,
+    home: Token,
+    starts: u64,
+}
+
+impl StateDir {
+    pub fn default_path(namespace: &str, worker: &str) -> PathBuf {
+        let folder = |name: &str| match name.replace('%', "%25").replace('/', "%2F") {
+            dots if dots.starts_with('.') => dots.replacen('.', "%2E", 1),
+            name => name,
+        };
+        endpoint::state_dir().join("workers").join(folder(namespace)).join(folder(worker))
+    }
+
+    /// Makes and locks the directory, and counts a start. The lock lasts as long as the file.
+    pub fn open(path: &Path) -> anyhow::Result<(Self, File, Incarnation)> {
+        let open = || {
+            make_private(path)?;
+            let state = Self(path.canonicalize()?);
+            let lock = state.lock()?;
+            let incarnation = state.count_start()?;
+            for folder in [state.keepers(), state.runs(), state.files(), state.logs(), state.scratch()] {
+                make_private(&folder).with_context(|| folder.display().to_string())?;
+            }
+            anyhow::Ok((state, lock, incarnation))
+        };
+        open().with_context(|| format!("can't use the state directory {}", path.display()))
+    }
+
+    fn lock(&self) -> anyhow::Result<File> {
+        let file = File::options().create(true).append(true).open(self.0.join("lock"))?;
+        // A daemon that has just been killed may take a moment to let go.
+        let deadline = clock::now() + ms(2000);
+        loop {
+            match file.try_lock() {
+                Ok(()) => return Ok(file),
+                Err(TryLockError::WouldBlock) if clock::now() < deadline => thread::sleep(ms(20)),
+                Err(TryLockError::WouldBlock) => {
+                    bail!("another worker is already running in it; give each its own --name or --state-dir")
+                }
+                Err(TryLockError::Error(error)) => return Err(error.into()),
+            }
+        }
+    }
+
+    fn count_start(&self) -> anyhow::Result<Incarnation> {
+        let path = self.0.join("worker.json");
+        let mut identity = match fs::read(&path) {
+            Ok(bytes) => serde_json::from_slice(&bytes).context("worker.json is damaged; delete it to start anew")?,
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {
+                // Old logs and scratch are deleted, so they must not be somebody else's.
+                let has_files = |folder: &PathBuf| fs::read_dir(folder).is_ok_and(|mut all| all.next().is_some());
+                if let Some(folder) = [self.logs(), self.scratch()].into_iter().find(has_files)
+                    && !self.keepers().exists()
+                {
+                    bail!("{} holds files that no worker made; choose an empty directory", folder.display());
+                }
+                Identity { format: FORMAT, home: random_token(), starts: 0 }
+            }
+            Err(error) => return Err(error.into()),
+        };
+        if identity.format != FORMAT {
+            bail!("it has format {}, and this version of fairq reads format {FORMAT}", identity.format);
+        }
+        identity.starts += 1;
+        let draft = path.with_extension("new");
+        let mut file = File::create(&draft)?;
+        file.write_all(&wire::line(&identity))?;
+        file.sync_all()?;
+        fs::rename(draft, path)?;
+        Ok(Incarnation { home: identity.home, count: identity.starts, id: random_token() })
+    }
+
+    pub fn keepers(&self) -> PathBuf {
+        self.0.join("keepers")
+    }
+
+    pub fn runs(&self) -> PathBuf {
+        self.0.join("runs")
+    }
+
+    fn files(&self) -> PathBuf {
+        self.0.join("files")
+    }
+
+    pub fn logs(&self) -> PathBuf {
+        self.0.join("logs")
+    }
+
+    pub fn scratch(&self) -> PathBuf {
+        self.0.join("scratch")
+    }
+
+    pub fn socket(&self, keeper: Token) -> PathBuf {
+        self.keepers().join(keeper.to_string())
+    }
+
+    /// Binds or connects by a path that fits a socket's 108 bytes, however deep the directory is.
+    pub fn with_socket<T>(&self, keeper: Token, act: impl FnOnce(&str) -> io::Result<T>) -> io::Result<T> {
+        let folder = File::open(self.keepers())?;
+        act(&format!("/proc/self/fd/{}/{keeper}", folder.as_raw_fd()))
+    }
+
+    pub fn script_file(&self, keeper: Token) -> PathBuf {
+        self.files().join(format!("{keeper}.script"))
+    }
+
+    pub fn input_file(&self, keeper: Token) -> PathBuf {
+        self.files().join(format!("{keeper}.input"))
+    }
+
+    /// Records that none of a keeper's processes is left.
+    pub fn remove_keeper(&self, keeper: Token) {
+        for path in [self.script_file(keeper), self.input_file(keeper), self.socket(keeper)] {
+            let _ = fs::remove_file(path);
+        }
+    }
+
+    /// Appends, so that a write that is cut short leaves the record before it.
+    pub fn store(&self, record: &Record) -> io::Result<()> {
+        let path = self.runs().join(record.report.token.to_string());
+        let line = [b"\n", &*fairq_common::json::to_bytes(record)].concat();
+        in_folder(&path, || File::options().create(true).append(true).open(&path))?.write_all(&line)
+    }
+
+    /// The latest whole record of an allocation.
+    pub fn record(&self, token: Token) -> Option<Record> {
+        let bytes = fs::read(self.runs().join(token.to_string())).ok()?;
+        bytes.rsplit(|byte| *byte == b'\n').find_map(|line| serde_json::from_slice(line).ok())
+    }
+
+    pub fn forget(&self, token: Token) {
+        let _ = fs::remove_file(self.runs().join(token.to_string()));
+    }
+}
+
+/// The name of an attempt's scratch directory, and the stem of its logs.
+pub fn attempt_name(job: JobId, task: u64, attempt: u32, token: Token) -> String {
+    format!("{job}.{task}.{attempt}.{token}")
+}
+
+/// The allocation or keeper that a log or a scratch directory is named for.
+pub fn owner_of(name: &str) -> Option<Token> {
+    parse_token(name.split('.').nth(3)?)
+}
+
+pub fn parse_token(text: &str) -> Option<Token> {
+    u64::from_str_radix(text, 16).ok().filter(|_| text.len() == 16).map(Token)
+}
+
+/// The tokens that name the entries of `keepers/` or `runs/`.
+pub fn tokens_in(folder: &Path) -> anyhow::Result<Vec<Token>> {
+    let entries = fs::read_dir(folder).with_context(|| format!("can't read {}", folder.display()))?;
+    Ok(entries.flatten().filter_map(|entry| parse_token(entry.file_name().to_str()?)).collect())
+}
+
+pub fn random_token() -> Token {
+    Token(RandomState::new().hash_one(clock::now()))
+}
+
+/// Creates `path`, first restoring its folder if someone has deleted that to free space.
+pub fn in_folder<T>(path: &Path, create: impl Fn() -> io::Result<T>) -> io::Result<T> {
+    match (create(), path.parent()) {
+        (Err(error), Some(folder)) if error.kind() == io::ErrorKind::NotFound => {
+            make_private(folder).and_then(|()| create())
+        }
+        (result, _) => result,
+    }
+}
+
+/// Starts the retention of a log or a scratch directory from now.
+pub fn touch(path: &Path) {
+    let now = rustix::fs::Timespec { tv_sec: 0, tv_nsec: rustix::fs::UTIME_NOW };
+    let times = rustix::fs::Timestamps { last_access: now, last_modification: now };
+    let _ = rustix::fs::utimensat(rustix::fs::CWD, path, &times, rustix::fs::AtFlags::SYMLINK_NOFOLLOW);
+}
+
+fn make_private(folder: &Path) -> io::Result<()> {
+    DirBuilder::new().recursive(true).mode(0o700).create(folder)
+}
+
+#[cfg(test)]
+mod tests {
+    use fairq_common::protocol::Report;
+
+    use super::*;
+
+    fn refusal(path: &Path) -> String {
+        format!("{:#}", StateDir::open(path).unwrap_err())
+    }
+
+    #[test]
+    fn each_start_keeps_the_home_and_is_a_new_incarnation() {
+        let dir = tempfile::tempdir().unwrap();
+        let start = || StateDir::open(dir.path()).unwrap().2;
+        let (first, second) = (start(), start());
+        assert_eq!((first.home, first.count, second.count), (second.home, 1, 2));
+        assert_ne!(first.id, second.id);
+    }
+
+    #[test]
+    fn a_newer_format_is_refused() {
+        let dir = tempfile::tempdir().unwrap();
+        fs::write(dir.path().join("worker.json"), r#"{"format": 2}"#).unwrap();
+        assert!(refusal(dir.path()).contains("it has format 2"));
+    }
+
+    #[test]
+    fn somebody_elses_scratch_is_not_taken_over() {
+        let dir = tempfile::tempdir().unwrap();
+        fs::create_dir_all(dir.path().join("scratch/thesis")).unwrap();
+        assert!(refusal(dir.path()).contains("files that no worker made"));
+    }
+
+    #[test]
+    fn a_torn_record_costs_only_itself() {
+        let dir = tempfile::tempdir().unwrap();
+        let (state, ..) = StateDir::open(dir.path()).unwrap();
+        let store = |revision| {
+            let report = Report { token: Token(7), revision, ..Report::default() };
+            let record = Record { keeper: Token(1), serial: Default::default(), booking: Default::default(), report };
+            state.store(&record).unwrap();
+        };
+        store(1);
+        let mut file = File::options().append(true).open(state.runs().join(Token(7).to_string())).unwrap();
+        file.write_all(b"\n{\"keeper\":1,\"ser").unwrap();
+        assert_eq!(state.record(Token(7)).unwrap().report.revision, 1);
+        store(3);
+        assert_eq!(state.record(Token(7)).unwrap().report.revision, 3);
+    }
+
+    #[test]
+    fn a_name_never_leaves_its_folder() {
+        assert!(StateDir::default_path("..", "../a/b").ends_with("workers/%2E./%2E.%2Fa%2Fb"));
+    }
+}

@@ -1,0 +1,100 @@
+//! What the daemon and its keepers tell each other, as one line of JSON a message.
+//!
+//! After an upgrade a new daemon talks to old keepers. So fields are added with defaults, and both
+//! sides skip a line that they can't read.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use fairq_common::json;
+use fairq_common::protocol::{Assignment, Booking, End, Leg, Report, Serial, Steer, Token};
+use fairq_common::spec::TaskSpec;
+use fairq_common::time::Millis;
+use serde::{Deserialize, Serialize};
+
+use crate::clock::Moment;
+
+/// Until a scheduler has given its terms.
+pub const DEFAULT_TIMEOUT_MS: u64 = 30_000;
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum ToKeeper {
+    /// The first message to a new keeper.
+    Setup(Setup),
+    /// How long to carry on without a daemon.
+    TimeoutMs(u64),
+    /// Only to an idle keeper.
+    Start(Start),
+    Steer(Steer),
+    /// Stop the whole run, and give its current task this end.
+    Stop(End),
+    /// Only to an idle keeper: stop the warm process, if there is one, and exit.
+    Leave,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Setup {
+    pub worker: String,
+    /// The `--function` commands by name. Any other function is built into the program.
+    pub commands: BTreeMap<String, String>,
+    pub max_log: u64,
+    /// The delegated cgroup, if there is one.
+    pub cgroup: Option<PathBuf>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Start {
+    pub assignment: Box<Assignment>,
+    /// One moment, on the cluster's clock and on the host's.
+    pub sent_at: Millis,
+    pub received_at: Moment,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum FromKeeper {
+    /// The first message to each daemon. `record` is the current run, or an ended one that could
+    /// not be stored.
+    Hello { pid: i32, record: Option<Record>, warm: Option<Booking> },
+    /// `warm` comes with a final report: the process that the run leaves behind.
+    Report { report: Report, warm: Option<Shape> },
+}
+
+/// All that a daemon needs to take over an allocation.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Record {
+    pub keeper: Token,
+    pub serial: Serial,
+    pub booking: Booking,
+    pub report: Report,
+}
+
+/// The calls that one warm process may serve.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Shape {
+    user: String,
+    vars: BTreeMap<String, String>,
+    spec: Arc<TaskSpec>,
+    pub booking: Booking,
+}
+
+impl Shape {
+    pub fn of(assignment: &Assignment, leg: &Leg) -> Self {
+        let Assignment { user, vars, booking, .. } = assignment;
+        Self { user: user.clone(), vars: vars.clone(), spec: leg.spec.clone(), booking: booking.clone() }
+    }
+
+    pub fn serves(&self, assignment: &Assignment, leg: &Leg) -> bool {
+        (&self.user, &self.vars, &self.booking) == (&assignment.user, &assignment.vars, &assignment.booking)
+            && self.spec == leg.spec
+    }
+}
+
+pub fn line(message: &impl Serialize) -> Vec<u8> {
+    let mut line = json::to_bytes(message);
+    line.push(b'\n');
+    line
+}
