@@ -3,4 +3,8 @@
 #[allow(dead_code, unused_imports, reason = "it is a toolbox, and offers more than today's tests use")]
 mod harness;
 
+mod adoption;
+mod functions;
 mod services;
+mod tasks;
+mod tasks_output;

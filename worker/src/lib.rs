@@ -92,7 +92,7 @@ impl Worker {
     pub fn main(self) -> ExitCode {
         self.serve_if_helper();
         let Flags { amqp, namespace, options } = Flags::parse();
-        let filter = EnvFilter::try_from_env("FAIRQ_LOG").unwrap_or_else(|_| EnvFilter::new("info,lapin=off"));
+        let filter = EnvFilter::try_from_default_env().unwrap_or_else(|_| EnvFilter::new("info,lapin=off"));
         let logs = tracing_subscriber::fmt().with_env_filter(filter).with_target(false).with_writer(io::stderr);
         // A program that has set up its own logging keeps it.
         let _ = logs.with_ansi(io::stderr().is_terminal()).try_init();

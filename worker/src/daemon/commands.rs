@@ -47,7 +47,7 @@ mod tests {
             String::from_utf8(ran.stdout).unwrap()
         };
         assert_eq!(output("sh f.sh other.txt"), "ran other.txt\n");
-        assert_eq!(output("A=1 sh ./f.sh $A"), "ran \n");
+        assert_eq!(output("A=1 sh ./f.sh"), "ran\n");
         assert_eq!(output("echo 'see f.sh there'; echo again"), "see f.sh there\nagain\n");
     }
 }

@@ -198,7 +198,7 @@ impl Daemon {
             }
             Action::Forget(token) => self.state.forget(token),
             Action::NewTerms(terms) => {
-                tracing::info!("joined the cluster");
+                tracing::info!(worker_timeout = %units::duration(terms.timeout_ms), "joined the cluster");
                 self.heartbeat_interval = ms(terms.heartbeat_ms);
                 self.pool.set_timeout(terms.timeout_ms);
             }
