@@ -1,61 +1,188 @@
-//! The `fairq` binary.
+//! The `fairq` binary. Results go to stdout, and everything else to stderr.
 
-use std::io::IsTerminal;
-use std::path::PathBuf;
+mod commands;
+mod dev;
+mod follow;
+mod job;
+mod output;
+mod paging;
+mod progress;
+mod session;
+mod spool;
+mod table;
+
+use std::io::{self, IsTerminal};
 use std::process::ExitCode;
 
+use anyhow::Result;
 use clap::{Parser, Subcommand};
-use fairq_common::Endpoint;
+use fairq_common::{Endpoint, Error, Refusal};
+use fairq_worker::Worker;
+use serde_json::json;
+use tokio::runtime;
 use tracing_subscriber::EnvFilter;
 
+use self::commands::*;
+use self::output::{ClosedPipe, note, print_json};
+
+/// Shares a group's GPU and CPU machines fairly
 #[derive(Parser)]
-#[command(version, about)]
+#[command(name = "fairq", version, max_term_width = 110)]
+#[command(after_help = "To try it, start `fairq dev`, and in another terminal: fairq run -- hostname")]
 struct Cli {
-    #[arg(long, global = true)]
-    amqp: Option<String>,
-    #[arg(long, global = true)]
-    namespace: Option<String>,
     #[command(subcommand)]
     command: Command,
+    #[command(flatten)]
+    globals: Globals,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Global options")]
+struct Globals {
+    /// The broker [default: $FAIRQ_AMQP, else ~/.config/fairq/config.toml, else a running `fairq dev`]
+    #[arg(long, global = true, value_name = "URL")]
+    amqp: Option<String>,
+    /// Tells apart clusters that share a broker [default: $FAIRQ_NAMESPACE, else the config file, else fairq]
+    #[arg(long, global = true, value_name = "NS")]
+    namespace: Option<String>,
+    /// Print the scheduler's answer as JSON
+    #[arg(long, global = true)]
+    json: bool,
+}
+
+impl Globals {
+    fn endpoint(&self) -> Result<Endpoint, Error> {
+        Endpoint::find(self.amqp.as_deref(), self.namespace.as_deref())
+    }
 }
 
 #[derive(Subcommand)]
 enum Command {
-    Scheduler {
-        #[arg(long, env = "FAIRQ_REDIS", hide_env_values = true)]
-        redis: String,
-        #[arg(long)]
-        config: Option<PathBuf>,
-    },
-    Worker(Box<fairq_worker::Options>),
+    /// Submit a job, show its output, and exit with its code
+    Run(run::Args),
+    /// Submit jobs, and print their ids
+    Submit(submit::Args),
+    /// Show a job, with its attempts
+    Status(status::Args),
+    /// List jobs, newest first
+    Jobs(jobs::Args),
+    /// List a job's tasks and their results
+    Tasks(tasks::Args),
+    /// Print a task's output
+    Logs(logs::Args),
+    /// Wait for jobs to end; exits 0 only if all succeed
+    Wait(wait::Args),
+    /// Stop jobs, or some of their tasks
+    Cancel(cancel::Args),
+    /// Run the failed and cancelled tasks of jobs again
+    Retry(cancel::Args),
+    /// Change a job's priority, queue or time limit, or hold it
+    Update(update::Args),
+    /// Show the cluster at a glance
+    Summary,
+    /// List workers, and what is booked on them
+    Workers(workers::Args),
+    /// List users, in order of who is served next
+    Users,
+    /// Let workers finish their tasks and take no more
+    Drain(drain::Args),
+    /// Let drained workers take tasks again
+    Resume(drain::Workers),
+    /// Run a job for each file that is put in a folder
+    Spool(spool::Args),
+    /// Run a whole cluster on this machine
+    Dev(dev::Args),
+    /// Run a scheduler; one leads, and others stand by
+    Scheduler(scheduler::Args),
+    /// Offer this machine to the cluster
+    Worker(fairq_worker::Options),
+    /// Print a shell's completion script
+    Completions(completions::Args),
 }
 
 fn main() -> ExitCode {
-    let worker = fairq_worker::Worker::new();
+    let worker = Worker::new();
     worker.serve_if_helper();
-    let cli = Cli::parse();
-    let filter = EnvFilter::try_from_default_env().unwrap_or_else(|_| "info,lapin=off".into());
-    tracing_subscriber::fmt()
-        .with_env_filter(filter)
-        .with_writer(std::io::stderr)
-        .with_ansi(std::io::stderr().is_terminal())
-        .init();
-    let run = || {
-        let endpoint = Endpoint::find(cli.amqp.as_deref(), cli.namespace.as_deref())?;
-        match cli.command {
-            Command::Worker(options) => worker.run(*options, endpoint),
-            Command::Scheduler { redis, config } => tokio::runtime::Builder::new_multi_thread()
-                .worker_threads(2)
-                .enable_all()
-                .build()?
-                .block_on(fairq_scheduler::run(fairq_scheduler::Options { endpoint, redis, config })),
-        }
+    let Cli { command, globals } = Cli::parse();
+    start_logging(&command);
+    let result = match command {
+        Command::Worker(options) => globals.endpoint().map_err(Into::into).and_then(|at| done(worker.run(options, at))),
+        command => on_runtime(command, &globals),
     };
-    match run() {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
-            eprintln!("fairq: {error:#}");
-            ExitCode::FAILURE
-        }
+    result.unwrap_or_else(|error| report(&error, &globals))
+}
+
+fn on_runtime(command: Command, globals: &Globals) -> Result<ExitCode> {
+    let threads = if matches!(command, Command::Scheduler(_)) { 2 } else { 1 };
+    let runtime = runtime::Builder::new_multi_thread().worker_threads(threads).enable_all().build()?;
+    let result = runtime.block_on(dispatch(command, globals));
+    // A name lookup that hangs must not hold up the exit.
+    runtime.shutdown_background();
+    result
+}
+
+async fn dispatch(command: Command, globals: &Globals) -> Result<ExitCode> {
+    let session = session::Session::new(globals);
+    let result = match command {
+        Command::Run(args) => run::run(args, &session).await,
+        Command::Submit(args) => done(submit::run(args, &session).await),
+        Command::Status(args) => done(status::run(args, &session).await),
+        Command::Jobs(args) => done(jobs::run(args, &session).await),
+        Command::Tasks(args) => done(tasks::run(args, &session).await),
+        Command::Logs(args) => done(logs::run(args, &session).await),
+        Command::Wait(args) => wait::run(args, &session).await,
+        Command::Cancel(args) => cancel::run("cancel", args, &session).await,
+        Command::Retry(args) => cancel::run("retry", args, &session).await,
+        Command::Update(args) => done(update::run(args, &session).await),
+        Command::Summary => done(summary::run(&session).await),
+        Command::Workers(args) => done(workers::run(args, &session).await),
+        Command::Users => done(users::run(&session).await),
+        Command::Drain(args) => done(drain::drain(args, &session).await),
+        Command::Resume(args) => done(drain::resume(args, &session).await),
+        Command::Spool(args) => done(spool::run(args, &session).await),
+        Command::Dev(args) => done(dev::run(args, globals).await),
+        Command::Scheduler(args) => done(scheduler::run(args, globals).await),
+        Command::Completions(args) => done(completions::run(&args)),
+        Command::Worker(_) => unreachable!("the worker makes its own runtime"),
+    };
+    session.close().await;
+    result
+}
+
+fn done(result: Result<()>) -> Result<ExitCode> {
+    result.map(|()| ExitCode::SUCCESS)
+}
+
+fn start_logging(command: &Command) {
+    let is_daemon = matches!(command, Command::Scheduler(_) | Command::Worker(_) | Command::Dev(_) | Command::Spool(_));
+    // lapin logs each lost connection, which its owner reports in better words.
+    let default = if is_daemon { "info,lapin=off" } else { "off" };
+    tracing_subscriber::fmt()
+        .with_env_filter(EnvFilter::try_from_default_env().unwrap_or_else(|_| default.into()))
+        .with_writer(io::stderr)
+        .with_ansi(io::stderr().is_terminal())
+        .with_target(false)
+        .log_internal_errors(false)
+        .init();
+}
+
+fn report(error: &anyhow::Error, globals: &Globals) -> ExitCode {
+    if error.is::<ClosedPipe>() {
+        return ExitCode::from(ClosedPipe::EXIT_CODE);
     }
+    if globals.json {
+        let refusal = match (error.downcast_ref::<Error>(), error.downcast_ref::<Refusal>()) {
+            (Some(Error::Refused(refusal)), _) | (_, Some(refusal)) => refusal.clone(),
+            (Some(Error::Broker(cause) | Error::NoScheduler(cause)), _) => Refusal::new("unavailable", cause),
+            _ => Refusal::new("client_error", format!("{error:#}")),
+        };
+        print_json(&json!({"ok": false, "error": refusal})).ok();
+    }
+    note(format_args!("{error:#}"));
+    ExitCode::FAILURE
+}
+
+#[test]
+fn the_flags_do_not_clash() {
+    <Cli as clap::CommandFactory>::command().debug_assert();
 }

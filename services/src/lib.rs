@@ -13,7 +13,7 @@ mod redis;
 use std::fs::{self, DirBuilder};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
-use std::process::{Command, ExitStatus};
+use std::process::Command;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
@@ -112,7 +112,7 @@ impl Server {
 
     /// Whether it serves yet. It is an error if it has exited, or has taken too long.
     pub fn is_ready(&mut self) -> Result<bool> {
-        if let Some(status) = self.exit_status() {
+        if let Some(status) = self.processes.last_mut().and_then(Process::exit_status) {
             bail!("{} stopped ({status}). {}", self.name(), self.last_words());
         }
         let ready = match self.kind {
@@ -125,8 +125,8 @@ impl Server {
         Ok(ready)
     }
 
-    pub fn exit_status(&mut self) -> Option<ExitStatus> {
-        self.processes.last_mut()?.exit_status()
+    pub fn is_running(&mut self) -> bool {
+        self.processes.last_mut().is_some_and(|process| process.exit_status().is_none())
     }
 
     pub fn signal(&mut self, signal: Signal) {
@@ -156,9 +156,14 @@ impl Server {
     }
 
     fn last_words(&self) -> String {
-        let log = fs::read(self.log_file()).unwrap_or_default();
-        let log = String::from_utf8_lossy(&log).replace(&self.identity.password, "(password)");
-        let lines: Vec<&str> = log.lines().filter(|line| !line.trim().is_empty()).collect();
-        format!("{} ends with:\n{}", self.log_file().display(), lines[lines.len().saturating_sub(30)..].join("\n"))
+        log_tail(&self.log_file()).replace(&self.identity.password, "(password)")
     }
+}
+
+/// The end of a log, for an error message.
+pub fn log_tail(file: &Path) -> String {
+    let log = fs::read(file).unwrap_or_default();
+    let log = String::from_utf8_lossy(&log);
+    let lines: Vec<&str> = log.lines().filter(|line| !line.trim().is_empty()).collect();
+    format!("{} ends with:\n{}", file.display(), lines[lines.len().saturating_sub(30)..].join("\n"))
 }

@@ -1,0 +1,17 @@
+//! One file for each command. `dev` and `spool` are larger, and have folders of their own.
+
+pub mod cancel;
+pub mod completions;
+pub mod drain;
+pub mod jobs;
+pub mod logs;
+pub mod run;
+pub mod scheduler;
+pub mod status;
+pub mod submit;
+pub mod summary;
+pub mod tasks;
+pub mod update;
+pub mod users;
+pub mod wait;
+pub mod workers;

@@ -1,0 +1,152 @@
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::Result;
+use fairq_common::{Job, JobId, Json, State, Task, limits};
+use serde::Deserialize;
+use serde_json::json;
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::Notify;
+
+use crate::follow::{Attempts, Reader, Stream};
+use crate::job::{Flags, Submission};
+use crate::output::{ClosedPipe, job_line, note, print_line};
+use crate::progress::Progress;
+use crate::session::{JobAnswer, Session};
+
+const INTERRUPTED: u8 = 130;
+const TASKS_PERIOD: Duration = Duration::from_millis(250);
+
+#[derive(clap::Args)]
+#[command(after_help = "Ctrl-C cancels the job. Several tasks are shown one after another, in index order.\n\n\
+    Example: fairq run --gpu-memory 12GiB -- python train.py")]
+pub struct Args {
+    /// The program and its arguments; a single argument with spaces is a line for `sh -c`
+    #[arg(trailing_var_arg = true)]
+    command: Vec<String>,
+    #[command(flatten)]
+    flags: Flags,
+}
+
+pub async fn run(args: Args, session: &Session<'_>) -> Result<ExitCode> {
+    let submission = Submission::build(&[], &args.flags, &args.command)?;
+    let is_many = submission.jobs[0].has("array") || submission.jobs[0].has("each");
+    let user = session.user().await?;
+
+    // From here a job may exist, so Ctrl-C must wait for its id.
+    let mut interrupts = signal(SignalKind::interrupt())?;
+    let interrupted = Notify::new();
+    let two_interrupts = async {
+        interrupts.recv().await;
+        interrupted.notify_one();
+        interrupts.recv().await;
+    };
+    let submit_and_attend = async {
+        let id = submission.send(session, user).await?.ids[0];
+        attend(session, id, is_many, &interrupted).await.inspect_err(|error| {
+            if error.is::<ClosedPipe>() {
+                note(format_args!("stdout was closed; job {id} goes on"));
+            }
+        })
+    };
+    tokio::select! {
+        code = submit_and_attend => code.map(ExitCode::from),
+        () = two_interrupts => {
+            note("left before the job had stopped; check on it with `fairq jobs`");
+            Ok(INTERRUPTED.into())
+        }
+    }
+}
+
+async fn attend(session: &Session<'_>, id: JobId, is_many: bool, interrupted: &Notify) -> Result<u8> {
+    let progress = Progress::new();
+    let output = async {
+        match is_many {
+            _ if session.wants_json() => Ok(()),
+            true => print_tasks(session, id, &progress).await,
+            false => {
+                tokio::try_join!(follow(session, id, Stream::Stdout), follow(session, id, Stream::Stderr)).map(drop)
+            }
+        }
+    };
+    let mut end = std::pin::pin!(async { tokio::try_join!(progress.wait(session, id), output) });
+    let ((answer, ()), was_interrupted) = tokio::select! {
+        end = &mut end => (end?, false),
+        () = interrupted.notified() => {
+            progress.suspend(|| note(format_args!("cancelling job {id}; Ctrl-C again leaves without waiting")));
+            let cancel = async { Ok(session.persist(async |client| client.cancel(id).await).await?) };
+            (tokio::try_join!(end, cancel)?.0, true)
+        }
+    };
+    let JobAnswer { job } = answer.parse()?;
+    session.show(&answer, |_: Json| job.tasks.iter().filter(|_| !is_many).try_for_each(print_result))?;
+    if job.state != State::Succeeded {
+        note(job_line(&job));
+    }
+    Ok(if was_interrupted { INTERRUPTED } else { exit_code(&job) })
+}
+
+/// 0 only on success: a task that was stopped may well exit 0.
+pub fn exit_code(job: &Job) -> u8 {
+    let failures = job.tasks.iter().filter(|task| task.state != State::Succeeded);
+    match job.state {
+        State::Succeeded => 0,
+        _ => failures.filter_map(|task| u8::try_from(task.exit_code?).ok()).find(|code| *code != 0).unwrap_or(1),
+    }
+}
+
+async fn follow(session: &Session<'_>, id: JobId, stream: Stream) -> Result<()> {
+    Reader::new(id, None, stream).follow(session, Attempts::All, |chunk| chunk.print(stream)).await
+}
+
+/// Prints each task once it and all before it have ended.
+async fn print_tasks(session: &Session<'_>, id: JobId, progress: &Progress) -> Result<()> {
+    #[derive(Deserialize)]
+    struct Page {
+        tasks: Vec<Task>,
+        next: Option<String>,
+    }
+    let (mut cursor, mut printed, mut is_final) = (None, None, false);
+    loop {
+        let request = json!({"op": "tasks", "job": id, "cursor": cursor, "limit": 200});
+        let page: Page = session.persist(async |client| client.request(&request).await).await?;
+        let ended = page.tasks.iter().take_while(|task| task.state.is_final()).count();
+        for task in &page.tasks[..ended] {
+            if Some(task.index) > printed {
+                print_task(session, id, task, progress).await?;
+                printed = Some(task.index);
+            }
+        }
+        if ended == page.tasks.len() && page.next.is_some() {
+            cursor = page.next;
+        } else if is_final {
+            return Ok(());
+        } else {
+            is_final = session.status(id).await?.state.is_final();
+            tokio::time::sleep(if is_final { Duration::ZERO } else { TASKS_PERIOD }).await;
+        }
+    }
+}
+
+async fn print_task(session: &Session<'_>, id: JobId, task: &Task, progress: &Progress) -> Result<()> {
+    // A tail that is short and was valid text is the whole output, which saves asking the worker.
+    let is_whole = |tail: &str| tail.len() < limits::TAIL_BYTES / 2 && !tail.contains(char::REPLACEMENT_CHARACTER);
+    for (stream, tail) in [(Stream::Stdout, &task.stdout_tail), (Stream::Stderr, &task.stderr_tail)] {
+        match tail {
+            None => {}
+            Some(tail) if is_whole(tail) => progress.suspend(|| stream.print(tail.as_bytes()))?,
+            Some(_) => {
+                let mut reader = Reader::new(id, Some(task.index), stream);
+                reader.follow(session, Attempts::FromLatest, |chunk| progress.suspend(|| chunk.print(stream))).await?;
+            }
+        }
+    }
+    if let (State::Failed, Some(reason)) = (task.state, &task.reason) {
+        progress.suspend(|| note(format_args!("task {} failed: {reason}", task.index)));
+    }
+    task.result.as_ref().map_or(Ok(()), |_| progress.suspend(|| print_result(task)))
+}
+
+fn print_result(task: &Task) -> Result<()> {
+    task.result.as_ref().map_or(Ok(()), |result| print_line(result.text()))
+}

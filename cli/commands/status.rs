@@ -1,0 +1,108 @@
+use anyhow::Result;
+use fairq_common::{Job, State, Task, text, units};
+use serde_json::json;
+
+use super::tasks;
+use crate::output::{elapsed, local_time, note, number, print_line, seconds, tally, task_count};
+use crate::session::{JobAnswer, JobName, Session};
+use crate::table::{Table, brief, optional, print_facts};
+
+const TASKS_SHOWN: usize = 20;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Its id, or its key
+    job: JobName,
+}
+
+pub async fn run(args: Args, session: &Session<'_>) -> Result<()> {
+    let answer = session.ask(&json!({"op": "status", "job": session.id_of(&args.job).await?})).await?;
+    session.show(&answer, |JobAnswer { job }| print(&job))
+}
+
+fn print(job: &Job) -> Result<()> {
+    let mut facts = job_facts(job);
+    if let (Some(1), [task]) = (task_count(job), &job.tasks[..]) {
+        facts.extend(task_facts(task));
+        print_facts(&facts)?;
+        return print_attempts(job.tasks.iter());
+    }
+    let counts = job.counts;
+    let counts = [counts.pending, 0, counts.running, counts.succeeded, counts.failed, counts.cancelled];
+    let endless = if job.endless { ", and more without end" } else { "" };
+    facts.push(("Tasks", tally(counts.into_iter().zip(State::NAMED.map(|(name, _)| name))) + endless));
+    print_facts(&facts)?;
+    print_line("")?;
+    let shown = &job.tasks[..job.tasks.len().min(TASKS_SHOWN)];
+    tasks::print(shown)?;
+    print_attempts(shown.iter().filter(|task| task.attempts.len() > 1))?;
+    if task_count(job) != Some(shown.len() as u64) {
+        note(format_args!("`fairq tasks {}` lists the other tasks", job.id));
+    }
+    Ok(())
+}
+
+fn job_facts(job: &Job) -> Vec<(&'static str, String)> {
+    let key = optional(job.key.as_ref());
+    vec![
+        ("Job", job.id.to_string()),
+        ("Name", job.name.clone()),
+        ("Key", key),
+        ("State", job.state.to_string()),
+        ("Reason", optional(job.reason.as_ref())),
+        ("Held", optional(job.hold.then(|| format!("until `fairq update {} --release`", job.id)))),
+        ("User", job.user.clone()),
+        ("Queue", format!("{}, priority {}", job.queue, job.priority)),
+        ("Needs", needs(job)),
+        ("Time limit", optional(job.time_limit.map(seconds))),
+        ("Submitted", local_time(job.submitted_at)),
+        ("Started", optional(job.started_at.map(local_time))),
+        ("Finished", optional(job.finished_at.map(local_time))),
+        ("Elapsed", optional(elapsed(job.started_at, job.finished_at))),
+    ]
+}
+
+fn task_facts(task: &Task) -> [(&'static str, String); 10] {
+    [
+        ("Worker", optional(task.worker.as_ref())),
+        ("Pid", optional(task.pid)),
+        ("GPUs", task.gpus.join(", ")),
+        ("Directory", optional(task.cwd.as_ref())),
+        ("Input", brief(task.input.as_ref().map(|input| input.text()))),
+        ("Progress", brief(task.progress.as_ref().map(|progress| progress.text()))),
+        ("Result", brief(task.result.as_ref().map(|result| result.text()))),
+        ("Exit code", optional(task.exit_code)),
+        ("Peak memory", optional(task.peak_memory.map(units::size))),
+        ("CPU time", optional(task.cpu_time.map(seconds))),
+    ]
+}
+
+fn print_attempts<'a>(tasks: impl Iterator<Item = &'a Task>) -> Result<()> {
+    let attempts: Vec<_> = tasks.flat_map(|task| task.attempts.iter().map(|attempt| (task.index, attempt))).collect();
+    if attempts.is_empty() {
+        return Ok(());
+    }
+    let mut table = Table::new(&["TASK", "ATTEMPT", "STATE", "WORKER", "STARTED", "ELAPSED", "EXIT", "REASON"]);
+    for (index, attempt) in attempts {
+        table.row([
+            index.to_string(),
+            attempt.attempt.to_string(),
+            attempt.state.to_string(),
+            attempt.worker.clone(),
+            optional(attempt.started_at.map(local_time)),
+            optional(elapsed(attempt.started_at, attempt.finished_at)),
+            optional(attempt.exit_code),
+            optional(attempt.reason.as_ref()),
+        ]);
+    }
+    print_line("")?;
+    table.print()
+}
+
+/// What each task books: `4 CPUs, 16GiB, 1 GPU (12GiB)`.
+pub fn needs(job: &Job) -> String {
+    let cpus = format!("{} CPU{}", number(job.cpus), if job.cpus == 1.0 { "" } else { "s" });
+    let share = optional(job.gpu_memory.map(|bytes| format!(" ({})", units::size(bytes))));
+    let gpus = (job.gpus > 0).then(|| text::count(job.gpus.into(), "GPU") + &share);
+    [Some(cpus), job.memory.map(units::size), gpus].into_iter().flatten().collect::<Vec<_>>().join(", ")
+}

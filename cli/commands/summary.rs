@@ -1,0 +1,24 @@
+use anyhow::Result;
+use fairq_common::view::Summary;
+use serde_json::json;
+
+use super::workers::resources;
+use crate::output::{number, tally};
+use crate::session::Session;
+use crate::table::{optional, print_facts};
+
+pub async fn run(session: &Session<'_>) -> Result<()> {
+    session.show(&session.ask(&json!({"op": "summary"})).await?, |summary: Summary| {
+        let Summary { gpus, cpus, workers, .. } = summary;
+        let fake = optional((gpus.fake > 0).then(|| format!(" ({} fake)", gpus.fake)));
+        print_facts(&[
+            ("Cluster", optional(summary.name)),
+            ("Leader", summary.leader),
+            ("Workers", tally([(workers.ready, "ready"), (workers.draining, "draining"), (workers.lost, "lost")])),
+            ("GPUs", format!("{}{fake}: {} in use, {} free", gpus.total, gpus.in_use, gpus.free)),
+            ("CPUs", format!("{}: {} in use, {} free", number(cpus.total), number(cpus.in_use), number(cpus.free))),
+            ("Resources", resources(&summary.resources)),
+            ("Jobs", tally(summary.jobs.into_iter().map(|(state, count)| (count, state)))),
+        ])
+    })
+}

@@ -1,0 +1,53 @@
+use anyhow::Result;
+use fairq_common::{Json, Task, text, units};
+use serde_json::json;
+
+use super::jobs::states;
+use crate::output::{elapsed, seconds};
+use crate::paging::{Limit, List};
+use crate::session::{JobName, Session};
+use crate::table::{Table, brief, optional};
+
+const DEFAULT_LIMIT: u64 = 1000;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Its id, or its key
+    job: JobName,
+    /// Only the tasks in this state
+    #[arg(long, short, value_parser = states(), ignore_case = true)]
+    state: Option<String>,
+    #[command(flatten)]
+    limit: Limit,
+}
+
+pub async fn run(args: Args, session: &Session<'_>) -> Result<()> {
+    let request = json!({"op": "tasks", "job": session.id_of(&args.job).await?, "state": args.state});
+    let list = List::fetch(session, request, args.limit.or(DEFAULT_LIMIT)).await?;
+    list.show(session, |tasks: Vec<Task>| print(&tasks))
+}
+
+pub fn print(tasks: &[Task]) -> Result<()> {
+    let mut table = Table::new(&[
+        "TASK", "STATE", "ATTEMPT", "WORKER", "ELAPSED", "CPU", "MEMORY", "EXIT", "INPUT", "PROGRESS", "RESULT",
+        "REASON",
+    ]);
+    let value = |json: &Option<Json>| optional(json.as_ref().map(|json| text::excerpt(json.text())));
+    for task in tasks {
+        table.row([
+            task.index.to_string(),
+            task.state.to_string(),
+            optional((task.attempt > 0).then_some(task.attempt)),
+            optional(task.worker.as_ref()),
+            optional(elapsed(task.started_at, task.finished_at)),
+            optional(task.cpu_time.map(seconds)),
+            optional(task.peak_memory.map(units::size)),
+            optional(task.exit_code),
+            value(&task.input),
+            value(&task.progress),
+            value(&task.result),
+            brief(task.reason.as_ref()),
+        ]);
+    }
+    table.print()
+}

@@ -1,0 +1,29 @@
+use anyhow::Result;
+use fairq_common::view::User;
+use serde_json::json;
+
+use crate::output::{number, seconds};
+use crate::paging::List;
+use crate::session::Session;
+use crate::table::{Table, optional};
+
+pub async fn run(session: &Session<'_>) -> Result<()> {
+    List::fetch(session, json!({"op": "users"}), None).await?.show(session, |users: Vec<User>| {
+        let mut table =
+            Table::new(&["USER", "GROUP", "WEIGHT", "SHARE", "USAGE", "GPUS", "CPUS", "RUNNING", "PENDING"]);
+        for user in users {
+            table.row([
+                user.name,
+                optional(user.group),
+                user.weight.to_string(),
+                format!("{:.0}%", user.share * 100.0),
+                seconds(user.usage),
+                number(user.gpus),
+                number(user.cpus),
+                user.running_jobs.to_string(),
+                user.pending_jobs.to_string(),
+            ]);
+        }
+        table.print()
+    })
+}

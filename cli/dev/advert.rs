@@ -1,0 +1,76 @@
+//! Tells people and programs how to reach a running `fairq dev`.
+
+use std::fs::{self, File};
+use std::io::{self, IsTerminal, Write};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use fairq_common::endpoint::{self, Settings};
+use fairq_common::{Endpoint, text};
+
+use super::Parts;
+use crate::output::print_line;
+
+/// Other commands find the cluster for as long as this lives.
+pub struct Advert {
+    _locked: Option<File>,
+}
+
+impl Advert {
+    pub fn publish(dir: &Path, parts: &Parts) -> Result<Self> {
+        let (url, namespace) = (parts.amqp_url(), parts.endpoint.namespace());
+        let env_file = dir.join("env");
+        let variables = format!("export FAIRQ_AMQP={url}\nexport FAIRQ_NAMESPACE={namespace}\n");
+        open_private(&env_file).and_then(|file| replace(&file, &variables)).context(env_file.display().to_string())?;
+
+        let settings = toml::to_string(&Settings { amqp: Some(url.clone()), namespace: Some(namespace.into()) })?;
+        let locked = claim(&endpoint::dev_file(), &settings).context(endpoint::dev_file().display().to_string())?;
+
+        let is_found =
+            Endpoint::find(None, None).is_ok_and(|found| format!("{found:?}") == format!("{:?}", parts.endpoint));
+        let source = format!(". '{}'", env_file.display());
+        let first = match is_found {
+            true => String::new(),
+            false => format!("{source}    # or your commands would reach another cluster\n  "),
+        };
+        // A log is read by more people than a terminal is.
+        let url = if io::stdout().is_terminal() {
+            url
+        } else {
+            format!("{}, with the password in that file", parts.endpoint)
+        };
+        print_line(format_args!(
+            "fairq is ready, with {}. In another terminal:\n\n  {first}fairq run -- hostname\n\n\
+             Other AMQP clients publish to the exchange {namespace:?} with the routing key \"submit\".\n  \
+             Variables  {source}\n  Broker     {url}\n  Logs       {}\n\nCtrl-C stops everything.",
+            text::count(parts.worker_names.len() as u64, "worker"),
+            dir.display(),
+        ))?;
+        Ok(Self { _locked: locked })
+    }
+}
+
+/// `None` if another `fairq dev` has the file.
+fn claim(path: &Path, settings: &str) -> io::Result<Option<File>> {
+    path.parent().map(fs::create_dir_all).transpose()?;
+    let file = open_private(path)?;
+    // A command that looks for the cluster holds the lock for a moment too.
+    for _ in 0..20 {
+        if file.try_lock().is_ok() {
+            return replace(&file, settings).map(|()| Some(file));
+        }
+        std::thread::sleep(Duration::from_millis(10));
+    }
+    Ok(None)
+}
+
+fn open_private(path: &Path) -> io::Result<File> {
+    File::options().write(true).create(true).truncate(false).mode(0o600).open(path)
+}
+
+fn replace(mut file: &File, text: &str) -> io::Result<()> {
+    file.set_len(0)?;
+    file.write_all(text.as_bytes())
+}

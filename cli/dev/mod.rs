@@ -1,0 +1,115 @@
+//! `fairq dev`: RabbitMQ, Redis, a scheduler and workers, as children of one process.
+//!
+//! A part that ends before the cluster is ready is an error. Later it is started again.
+
+mod advert;
+mod parts;
+mod worker_flags;
+
+use std::fs::{DirBuilder, File, TryLockError};
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use fairq_common::view::{Worker, WorkerState};
+use fairq_common::{Client, Endpoint, endpoint};
+use serde::Deserialize;
+use serde_json::json;
+use tokio::signal::unix::{Signal, SignalKind, signal};
+use tokio::time::sleep;
+use tracing::info;
+
+use self::advert::Advert;
+use self::parts::Parts;
+use self::worker_flags::WorkerFlags;
+use crate::Globals;
+
+const POLL: Duration = Duration::from_millis(50);
+const SUPERVISION_PERIOD: Duration = Duration::from_millis(250);
+
+#[derive(clap::Args)]
+#[command(after_help = "Ctrl-C stops everything. Tasks that were running start again with the next `fairq dev`.")]
+pub struct Args {
+    /// Where its data and logs are kept [default: ~/.local/state/fairq/dev]
+    #[arg(long)]
+    dir: Option<PathBuf>,
+    /// Workers to start, for trials: each offers the whole machine, and only the first its real cards
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..=64))]
+    workers: u16,
+    /// A cluster.toml, applied whenever it has changed
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+    #[command(flatten, next_help_heading = "For each worker")]
+    worker: WorkerFlags,
+}
+
+pub async fn run(args: Args, globals: &Globals) -> Result<()> {
+    ensure!(globals.amqp.is_none(), "fairq dev starts a broker of its own, so it takes no --amqp");
+    let dir = std::path::absolute(args.dir.clone().unwrap_or_else(|| endpoint::state_dir().join("dev")))?;
+    let _lock = lock(&dir)?;
+    let mut stop = Stop::listen()?;
+    let mut parts = Parts::new(&dir, &args, globals.namespace.as_deref())?;
+    let result = tokio::select! {
+        result = serve(&mut parts, &dir) => result,
+        () = stop.asked() => Ok(()),
+    };
+    info!("stopping; Ctrl-C again kills the tasks at once");
+    parts.stop(stop.asked()).await;
+    result
+}
+
+async fn serve(parts: &mut Parts, dir: &Path) -> Result<()> {
+    info!("starting RabbitMQ and Redis in {}", dir.display());
+    parts.start_servers()?;
+    while !parts.servers_are_ready()? {
+        sleep(POLL).await;
+    }
+    parts.start_daemons()?;
+    while !workers_are_ready(&parts.endpoint, &parts.worker_names).await {
+        parts.check_daemons()?;
+        sleep(POLL).await;
+    }
+    parts.check_daemons()?;
+    let _advert = Advert::publish(dir, parts)?;
+    loop {
+        sleep(SUPERVISION_PERIOD).await;
+        parts.restart_the_dead();
+    }
+}
+
+async fn workers_are_ready(endpoint: &Endpoint, names: &[String]) -> bool {
+    #[derive(Deserialize)]
+    struct Answer {
+        workers: Vec<Worker>,
+    }
+    let Ok(client) = Client::connect(endpoint).await else { return false };
+    let answer = client.request_within(&json!({"op": "workers", "limit": 1000}), Duration::from_secs(1)).await;
+    client.close().await;
+    // One that was drained in an earlier run stays so, and must not hold up the start.
+    let is_there = |worker: &Worker, name: &String| worker.name == *name && worker.state != WorkerState::Lost;
+    answer.is_ok_and(|Answer { workers }| names.iter().all(|name| workers.iter().any(|worker| is_there(worker, name))))
+}
+
+fn lock(dir: &Path) -> Result<File> {
+    let open =
+        || DirBuilder::new().recursive(true).mode(0o700).create(dir).and_then(|()| File::create(dir.join("lock")));
+    let file = open().with_context(|| format!("can't write to {}", dir.display()))?;
+    match file.try_lock() {
+        Err(TryLockError::WouldBlock) => bail!("another fairq dev is running in {}", dir.display()),
+        other => other.map(|()| file).with_context(|| format!("can't lock {}", dir.display())),
+    }
+}
+
+/// Ctrl-C, `kill`, or a closed terminal.
+struct Stop([Signal; 3]);
+
+impl Stop {
+    fn listen() -> Result<Self> {
+        Ok(Self([signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?, signal(SignalKind::hangup())?]))
+    }
+
+    async fn asked(&mut self) {
+        futures_util::future::select_all(self.0.iter_mut().map(|signal| Box::pin(signal.recv()))).await;
+    }
+}

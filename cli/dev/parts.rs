@@ -1,0 +1,186 @@
+//! Starting, restarting and stopping the processes of `fairq dev`.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::time::{Duration, Instant};
+use std::{env, fs};
+
+use anyhow::{Context, Result, bail};
+use fairq_common::Endpoint;
+use fairq_services::{Kind, Process, Server, log_tail};
+use rustix::process::{Pid, Signal, WaitOptions, getpid, kill_process, set_child_subreaper, waitpid};
+use tokio::time::sleep;
+use tracing::{info, warn};
+
+use super::{Args, POLL};
+
+/// A part that keeps failing is started no more often than this.
+const RESTART_PAUSE: Duration = Duration::from_secs(2);
+/// More than a task's default grace.
+const WORKER_STOP_TIMEOUT: Duration = Duration::from_secs(40);
+const SCHEDULER_STOP_TIMEOUT: Duration = Duration::from_secs(5);
+
+pub struct Parts {
+    pub endpoint: Endpoint,
+    pub worker_names: Vec<String>,
+    broker: Server,
+    redis: Server,
+    scheduler: Daemon,
+    workers: Vec<Daemon>,
+    last_restart: Instant,
+}
+
+impl Parts {
+    pub fn new(dir: &Path, args: &Args, namespace: Option<&str>) -> Result<Self> {
+        let broker = Server::new(Kind::RabbitMq, &dir.join("rabbitmq"), "")?;
+        let redis = Server::new(Kind::Redis, &dir.join("redis"), "")?;
+        let endpoint = Endpoint::find(Some(&broker.url()), namespace)?;
+        let program = env::current_exe().context("can't find the fairq program")?;
+        // Passwords go in variables, since anyone can read a process's arguments.
+        let daemon = |role: &str, name: String, log: String| {
+            let mut command = Command::new(&program);
+            command.arg(role).env("FAIRQ_AMQP", broker.url()).env("FAIRQ_NAMESPACE", endpoint.namespace());
+            Daemon { name, command, log: dir.join(log), process: None }
+        };
+        let mut scheduler = daemon("scheduler", "the scheduler".into(), "scheduler.log".into());
+        scheduler.command.env("FAIRQ_REDIS", redis.url());
+        scheduler.command.args(args.config.iter().flat_map(|file| [Path::new("--config"), file]));
+        let (worker_names, workers) = (1..=args.workers)
+            .map(|number| {
+                let (name, flags) = args.worker.for_worker(number, args.workers, dir);
+                let mut worker = daemon("worker", format!("worker {name}"), format!("worker-{number}.log"));
+                worker.command.args(flags);
+                (name, worker)
+            })
+            .unzip();
+        Ok(Self { endpoint, worker_names, broker, redis, scheduler, workers, last_restart: Instant::now() })
+    }
+
+    pub fn amqp_url(&self) -> String {
+        self.broker.url()
+    }
+
+    pub fn start_servers(&mut self) -> Result<()> {
+        self.broker.spawn()?;
+        self.redis.spawn()
+    }
+
+    pub fn servers_are_ready(&mut self) -> Result<bool> {
+        Ok(self.redis.is_ready()? && self.broker.is_ready()?)
+    }
+
+    pub fn start_daemons(&mut self) -> Result<()> {
+        self.daemons().try_for_each(Daemon::start)
+    }
+
+    pub fn check_daemons(&mut self) -> Result<()> {
+        for daemon in self.daemons() {
+            if !daemon.is_running() {
+                bail!("{} stopped. {}", daemon.name, log_tail(&daemon.log));
+            }
+        }
+        Ok(())
+    }
+
+    pub fn restart_the_dead(&mut self) {
+        if self.last_restart.elapsed() < RESTART_PAUSE {
+            return;
+        }
+        let mut restarts = Vec::new();
+        for server in [&mut self.broker, &mut self.redis] {
+            if !server.is_running() {
+                restarts.push((server.name().to_owned(), server.log_file(), server.spawn()));
+            }
+        }
+        for daemon in self.daemons() {
+            if !daemon.is_running() {
+                restarts.push((daemon.name.clone(), daemon.log.clone(), daemon.start()));
+            }
+        }
+        for (name, log, result) in restarts {
+            self.last_restart = Instant::now();
+            match result {
+                Ok(()) => warn!("{name} stopped, and is started again; see {}", log.display()),
+                Err(error) => warn!("{name} stopped: {error:#}"),
+            }
+        }
+    }
+
+    /// Stops the workers first, so that the others can still record what became of their tasks.
+    pub async fn stop(mut self, hurry: impl Future<Output = ()>) {
+        // The keepers of a worker that has to be killed then fall to us, and not to init.
+        set_child_subreaper(Some(getpid())).ok();
+        tokio::select! {
+            () = stop_workers(&mut self.workers) => {}
+            () = sleep(WORKER_STOP_TIMEOUT) => {}
+            () = hurry => {}
+        }
+        self.workers.clear();
+        if let Some(mut scheduler) = self.scheduler.process.take() {
+            scheduler.signal(Signal::TERM);
+            scheduler.wait_until(Instant::now() + SCHEDULER_STOP_TIMEOUT);
+        }
+        self.broker.stop();
+        self.redis.stop();
+        kill_orphans();
+        info!("stopped");
+    }
+
+    fn daemons(&mut self) -> impl Iterator<Item = &mut Daemon> {
+        std::iter::once(&mut self.scheduler).chain(&mut self.workers)
+    }
+}
+
+struct Daemon {
+    name: String,
+    command: Command,
+    log: PathBuf,
+    process: Option<Process>,
+}
+
+impl Daemon {
+    fn start(&mut self) -> Result<()> {
+        let process = Process::spawn_logged(&mut self.command, &self.log);
+        self.process = Some(process.with_context(|| format!("can't start {}", self.name))?);
+        Ok(())
+    }
+
+    fn is_running(&mut self) -> bool {
+        self.process.as_mut().is_some_and(|process| process.exit_status().is_none())
+    }
+}
+
+/// The first SIGTERM drains a worker, and the second stops its tasks. Two that are sent at once
+/// can arrive as one, so they are repeated.
+async fn stop_workers(workers: &mut [Daemon]) {
+    while workers.iter_mut().any(Daemon::is_running) {
+        workers
+            .iter_mut()
+            .filter_map(|worker| worker.process.as_mut())
+            .for_each(|process| process.signal(Signal::TERM));
+        sleep(2 * POLL).await;
+    }
+}
+
+/// Kills our remaining children, and then theirs, which fall to us in turn.
+fn kill_orphans() {
+    let is_child = |pid: &Pid| {
+        let status = fs::read(format!("/proc/{}/status", pid.as_raw_nonzero())).unwrap_or_default();
+        String::from_utf8_lossy(&status).contains(&format!("\nPPid:\t{}\n", std::process::id()))
+    };
+    let deadline = Instant::now() + SCHEDULER_STOP_TIMEOUT;
+    while Instant::now() < deadline {
+        let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
+        let pids = entries.filter_map(|entry| Pid::from_raw(entry.file_name().to_str()?.parse().ok()?));
+        let children: Vec<Pid> = pids.filter(is_child).collect();
+        if children.is_empty() {
+            return;
+        }
+        for child in children {
+            kill_process(child, Signal::KILL).ok();
+            waitpid(Some(child), WaitOptions::NOHANG).ok();
+        }
+        std::thread::sleep(Duration::from_millis(10));
+    }
+    warn!("some processes of a task could not be killed");
+}

@@ -1,0 +1,59 @@
+//! What a job takes from the shell that submits it.
+
+use std::collections::BTreeMap;
+use std::env;
+use std::process::Command;
+
+use fairq_common::{Json, text};
+
+use super::Draft;
+
+/// What a virtualenv or a conda environment needs.
+const USUAL: &[&str] = &["PATH", "VIRTUAL_ENV", "CONDA_PREFIX", "CONDA_DEFAULT_ENV", "PYTHONPATH", "LD_LIBRARY_PATH"];
+/// These describe the submitting shell, and would be false in the task.
+const LOCAL: &[&str] = &["PWD", "OLDPWD", "SHLVL", "_", "HOSTNAME", "CUDA_VISIBLE_DEVICES"];
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+pub enum Export {
+    All,
+    None,
+}
+
+/// Fills in the directory and variables that the job doesn't give itself.
+pub fn add(job: &mut Draft, export: Option<Export>) {
+    // A function is the worker's program, and stays warm across callers' shells.
+    let is_function = job.has("function");
+    if !is_function
+        && !job.has("cwd")
+        && let Some(dir) = env::current_dir().ok().and_then(|dir| dir.into_os_string().into_string().ok())
+    {
+        job.set("cwd", &dir);
+        job.set("cwd_optional", &true);
+    }
+    let is_wanted = |name: &str| match export {
+        // FAIRQ_AMQP and FAIRQ_REDIS hold passwords, and the rest is the worker's to set.
+        Some(Export::All) => !name.starts_with("FAIRQ_") && !LOCAL.contains(&name),
+        Some(Export::None) => false,
+        None => !is_function && USUAL.contains(&name),
+    };
+    let mut variables: BTreeMap<String, Json> = env::vars_os()
+        .filter_map(|(name, value)| Some((name.into_string().ok()?, value.into_string().ok()?)))
+        .filter(|(name, value)| is_wanted(name) && text::check_variable(name, value).is_ok())
+        .map(|(name, value)| (name, Json::of(&value)))
+        .collect();
+    match job.get::<Draft>("env") {
+        Some(own) => variables.extend(own.0),
+        // Left as it is, for the parser to refuse.
+        None if job.has("env") => return,
+        None => {}
+    }
+    job.set("env", &variables);
+}
+
+pub fn login_name() -> Option<String> {
+    let from_system = || {
+        let output = Command::new("id").arg("-un").output().ok().filter(|output| output.status.success())?;
+        Some(String::from_utf8(output.stdout).ok()?.trim().to_owned())
+    };
+    ["USER", "LOGNAME"].iter().find_map(|name| env::var(name).ok().filter(|name| !name.is_empty())).or_else(from_system)
+}
