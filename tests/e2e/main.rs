@@ -4,7 +4,13 @@
 mod harness;
 
 mod adoption;
+mod cli;
+mod cli_run;
+mod dev;
+mod examples;
+mod files;
 mod functions;
 mod services;
+mod spool;
 mod tasks;
 mod tasks_output;

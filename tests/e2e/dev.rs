@@ -1,0 +1,98 @@
+//! `fairq dev`. The cluster of the harness only lends it a home and cleans up after it.
+
+use std::fs;
+
+use crate::harness::*;
+
+/// A command that knows of no broker but what it finds.
+fn fairq<'a>(cluster: &'a Cluster, arguments: &[&str]) -> Launch<'a> {
+    cluster.cli(arguments).without_env("FAIRQ_AMQP").without_env("FAIRQ_NAMESPACE")
+}
+
+fn start(cluster: &Cluster, flags: &[&str]) -> Daemon {
+    let dev = fairq(cluster, &["dev", "--dir", "dev"]).args(flags).spawn();
+    eventually("it is ready or has failed", || !dev.is_running() || dev.stdout().contains("Ctrl-C"), |done| *done);
+    assert!(dev.is_running());
+    dev
+}
+
+/// The process of this cluster whose command line holds `text`.
+fn part(cluster: &Cluster, text: &str) -> u32 {
+    let line = |pid: &u32| fs::read_to_string(format!("/proc/{pid}/cmdline")).unwrap_or_default().replace('\0', " ");
+    let find = || cluster.processes().into_iter().find(|pid| line(pid).contains(text));
+    eventually(&format!("{text} runs"), find, Option::is_some).unwrap()
+}
+
+#[test]
+fn dev_is_found_runs_jobs_stops_everything_and_keeps_its_data() {
+    let cluster = Cluster::new();
+    let dev = start(&cluster, &["--workers", "2", "--fake-gpus", "1x8GiB,1x16GiB", "--label", "a=b c"]);
+    let summary = fairq(&cluster, &["summary", "--json"]).run().json();
+    assert_eq!((&summary["workers"]["ready"], &summary["gpus"]["fake"]), (&json!(2), &json!(4)));
+    let first = ["run", "--key", "first", "--gpus", "2", "--label", "a=b c", "echo", "hello"];
+    assert_eq!(fairq(&cluster, &first).run().success(), "hello\n");
+    assert!(fairq(&cluster, &["dev", "--dir", "dev"]).run().failure().contains("another fairq dev"));
+
+    let password = cluster.read("dev/rabbitmq/password");
+    assert!(cluster.read("dev/env").contains(&password) && !(dev.stdout() + &dev.log()).contains(&password));
+
+    let long = "echo $FAIRQ_ATTEMPT >> attempts; [ $FAIRQ_ATTEMPT = 2 ] || { setsid sleep 600 & sleep 600; }";
+    fairq(&cluster, &["submit", "--key", "long", "-c", long]).run().success();
+    eventually("the task runs", || cluster.read("attempts"), |attempts| attempts == "1\n");
+    dev.signal(Signal::INT);
+    dev.finish().success();
+    assert_eq!(cluster.processes(), [0u32; 0]);
+    assert!(fairq(&cluster, &["jobs"]).run().failure().contains("no broker is set"));
+
+    start(&cluster, &["--workers", "2"]);
+    assert_eq!(fairq(&cluster, &["logs", "first"]).run().success(), "hello\n");
+    fairq(&cluster, &["wait", "long"]).run().success();
+    assert_eq!(cluster.read("attempts"), "1\n2\n");
+}
+
+#[test]
+fn dev_restarts_its_parts_and_leaves_no_server_when_it_is_killed() {
+    let cluster = Cluster::new();
+    let dev = start(&cluster, &[]);
+    let run = fairq(&cluster, &["run", "-c", "echo up; until [ -e go ]; do sleep 0.05; done; echo down"]).spawn();
+    run.wait_for_stdout("up");
+    let names = ["beam.smp", "-server 127.0.0.1:", "fairq scheduler", "fairq worker"];
+    for pid in names.map(|name| part(&cluster, name)) {
+        cluster.program("sh").args(["-c", &format!("kill -s KILL {pid}")]).run().success();
+    }
+    cluster.write("go", "");
+    assert_eq!(run.finish().success(), "up\ndown\n");
+
+    let parts = names.map(|name| part(&cluster, name));
+    let epmd = part(&cluster, "epmd");
+    dev.kill();
+    eventually("its parts are gone", || (parts.map(is_alive), is_alive(epmd)), |alive| *alive == ([false; 4], false));
+}
+
+#[test]
+fn a_second_ctrl_c_kills_a_task_that_ignores_the_first() {
+    let cluster = Cluster::new();
+    let dev = start(&cluster, &[]);
+    fairq(&cluster, &["submit", "--grace", "1h", "-c", "trap '' TERM; echo up > up; sleep 600"]).run().success();
+    eventually("the task runs", || cluster.read("up"), |text| !text.is_empty());
+
+    dev.signal(Signal::INT);
+    dev.wait_for_log("stopping");
+    dev.signal(Signal::INT);
+
+    dev.finish().success();
+    assert_eq!(cluster.processes(), [0u32; 0]);
+}
+
+#[test]
+fn dev_says_what_keeps_it_from_starting() {
+    let cluster = Cluster::new();
+    let bare = fairq(&cluster, &["dev"]).env("FAIRQ_SERVICES_PATH", cluster.path("")).run().failure();
+    assert!(bare.contains("rabbitmq-server is not installed"), "{bare}");
+    assert!(fairq(&cluster, &["dev", "--fake-gpus", "2x24"]).run().failure().contains("has no unit"));
+
+    cluster.write("bad.toml", "half_life = '0s'\n");
+    let bad = fairq(&cluster, &["dev", "--config", "bad.toml"]).run().failure();
+    assert!(bad.contains("the scheduler stopped") && bad.contains("half_life"), "{bad}");
+    assert_eq!(cluster.processes(), [0u32; 0]);
+}
