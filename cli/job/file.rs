@@ -1,5 +1,6 @@
 //! Job files and scripts.
 
+use std::fmt::Display;
 use std::fs::File;
 use std::io::{self, Read};
 use std::path::Path;
@@ -39,8 +40,16 @@ pub fn read(path: &Path) -> Result<Submission> {
         }
     };
     let is_list = json.trim_start().starts_with('[');
-    let jobs = if is_list { serde_json::from_str(&json)? } else { vec![serde_json::from_str(&json)?] };
-    Ok(Submission { jobs, is_list })
+    let jobs = if is_list { serde_json::from_str(&json) } else { serde_json::from_str(&json).map(|job| vec![job]) };
+    Ok(Submission { jobs: jobs.map_err(|error| fault(&json, error.line(), error))?, is_list })
+}
+
+/// Quotes the line too, which shows up a comment in JSON or a space that isn't one.
+pub fn fault(text: &str, line: usize, cause: impl Display) -> anyhow::Error {
+    match line.checked_sub(1).and_then(|at| text.lines().nth(at)) {
+        Some(quoted) => anyhow!("{cause}, in {:?}", text::excerpt(quoted)),
+        None => anyhow!("{cause}"),
+    }
 }
 
 /// A file's text, in whatever encoding it was saved.

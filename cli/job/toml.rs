@@ -1,15 +1,17 @@
 //! A TOML job, or a list of them under `[[jobs]]`, as JSON.
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result};
 use fairq_common::text;
 use serde_json::{Value, json};
 use toml::de::{DeTable, DeValue};
 
 use super::TYPED_FIELDS;
+use super::file::fault;
 
 pub fn to_json(text: &str) -> Result<String> {
     let table = DeTable::parse(text).map_err(|error| {
-        anyhow!("line {}: {}", text::line_at(text, error.span().map_or(0, |span| span.start)), error.message())
+        let line = text::line_at(text, error.span().map_or(0, |span| span.start));
+        fault(text, line, format_args!("line {line}: {}", error.message()))
     })?;
     let mut job = value(&DeValue::Table(table.into_inner()), false)?;
     let is_list = job.as_object().is_some_and(|fields| fields.len() == 1) && job["jobs"].is_array();

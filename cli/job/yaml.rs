@@ -11,11 +11,13 @@ use serde_json::{Map, Value};
 use serde_saphyr::Options;
 
 use super::TYPED_FIELDS;
+use super::file::fault;
 
 pub fn to_json(text: &str) -> Result<String> {
     // Without strict booleans `no`, `on` and `y` would not be words.
     let options = || Options { strict_booleans: true, with_snippet: false, ..Options::default() };
-    let shape: Value = serde_saphyr::from_str_with_options(text, options())?;
+    let shape: Value = serde_saphyr::from_str_with_options(text, options())
+        .map_err(|error| fault(text, error.location().map_or(0, |at| at.line() as usize), error))?;
     let jobs = shape.as_array().map_or(std::slice::from_ref(&shape), Vec::as_slice);
     ensure!(jobs.iter().all(Value::is_object), "it is not a job, with lines such as `command: python train.py`");
     let read = serde_saphyr::with_deserializer_from_str_with_options(text, options(), |yaml| {

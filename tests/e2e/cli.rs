@@ -228,3 +228,18 @@ fn the_scheduler_hides_its_redis_password_and_refuses_an_http_address() {
     assert!(help.contains("FAIRQ_REDIS") && !help.contains("hunter2"), "{help}");
     assert!(cluster.scheduler().args(["--http", "127.0.0.1:0"]).run().failure().contains("only `off`"));
 }
+
+#[test]
+fn cancel_and_retry_take_some_of_a_jobs_tasks() {
+    let cluster = Cluster::new();
+    cluster.scheduler().start();
+    let (_, job) = submit(&cluster, &["--array", "0-9", "--", "true"]);
+
+    cluster.run(&["cancel", &job, "--tasks", "2-5"]).success();
+    cluster.run(&["retry", &job, "--tasks", "3-4"]).success();
+
+    let cancelled = cluster.run(&["tasks", &job, "--state", "cancelled"]).success();
+    let indices: Vec<_> = cancelled.lines().skip(1).filter_map(|line| line.split(' ').next()).collect();
+    assert_eq!(indices, ["2", "5"]);
+    assert_eq!(row(&cluster.run(&["status", &job]).success(), "Tasks").join(" "), "Tasks 8 pending, 2 cancelled");
+}
