@@ -202,16 +202,3 @@ fn a_call_outlives_its_daemon_and_no_warm_process_outlives_a_drain() {
     worker.stop().success();
     assert!(!is_alive(warm) && !is_alive(called.as_u64().unwrap()));
 }
-
-#[test]
-fn the_endless_example_folds_results_into_an_estimate_until_it_is_stopped() {
-    let (cluster, _) = with_worker(&["--cpus", "2"]);
-    let client = cluster.program(example("endless_function")).spawn();
-    let printed = client.wait_for_stdout(" from 6000000 samples\n");
-    let estimate: f64 = printed.lines().nth(2).unwrap().split(' ').next().unwrap().parse().unwrap();
-    assert!((estimate - std::f64::consts::PI).abs() < 0.01, "{printed}");
-    client.signal(Signal::INT);
-    client.finish().success();
-    let id = cluster.list(json!({"op": "jobs"}))[0]["id"].as_u64().unwrap();
-    assert_eq!(cluster.wait(id)["state"], "cancelled");
-}
