@@ -75,10 +75,17 @@ impl Values {
     }
 
     pub fn get(&self, index: u64) -> Option<Json> {
-        let index = usize::try_from(index).ok()?;
-        let end = *self.ends.get(index)? as usize;
-        let start = index.checked_sub(1).map_or(0, |before| self.ends[before] as usize);
-        Some(Json::from_valid(self.lines[start..end - 1].to_owned()))
+        let end = *self.ends.get(usize::try_from(index).ok()?)? as usize;
+        Some(Json::from_valid(self.lines[self.start_of(index)..end - 1].to_owned()))
+    }
+
+    /// The length of the text of these values.
+    pub fn bytes_of(&self, indices: std::ops::Range<u64>) -> usize {
+        self.start_of(indices.end) - self.start_of(indices.start)
+    }
+
+    fn start_of(&self, index: u64) -> usize {
+        (index.min(self.count()) as usize).checked_sub(1).map_or(0, |before| self.ends[before] as usize)
     }
 }
 

@@ -107,6 +107,13 @@ pub struct Assignment {
 }
 
 impl Assignment {
+    /// Roughly its size in a message, in bytes.
+    pub fn weight(&self) -> usize {
+        let vars: usize = self.vars.iter().map(|(name, value)| name.len() + value.len()).sum();
+        let calls: usize = self.tasks().map(|(_, call)| call.weight()).sum();
+        300 + vars + calls + self.legs.iter().map(|leg| leg.spec.weight()).sum::<usize>()
+    }
+
     /// The run's tasks, in order. Reports and orders name a task by its place here.
     pub fn tasks(&self) -> impl Iterator<Item = (&Leg, &Call)> {
         self.legs.iter().flat_map(|leg| leg.calls.iter().map(move |call| (leg, call)))
@@ -144,6 +151,12 @@ pub struct Leg {
 /// A task's index, the number of this attempt, and its input.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Call(pub u64, pub u32, pub Option<Json>);
+
+impl Call {
+    pub fn weight(&self) -> usize {
+        20 + self.2.as_ref().map_or(0, |input| input.text().len())
+    }
+}
 
 /// Everything that has changed for an allocation since it was assigned.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

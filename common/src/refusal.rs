@@ -24,6 +24,10 @@ impl Refusal {
         Self { code: code.into(), field: None, index: None, message: message.into() }
     }
 
+    pub fn no_job(id: crate::JobId) -> Self {
+        Self::new("not_found", format!("there is no job {id}; it never existed, or is past its retention")).at("job")
+    }
+
     #[must_use]
     pub fn at(mut self, field: &str) -> Self {
         self.field = Some(field.into());

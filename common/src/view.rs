@@ -91,13 +91,11 @@ pub struct Job {
     pub state: State,
     pub priority: i32,
     /// Held by `update`: no further task starts.
-    #[serde(skip_serializing_if = "is_default")]
     pub hold: bool,
     /// It has tasks without end.
     #[serde(skip_serializing_if = "is_default")]
     pub endless: bool,
     /// In seconds, for each attempt.
-    #[serde(skip_serializing_if = "is_default")]
     pub time_limit: Option<f64>,
     /// Cores for each task.
     pub cpus: f64,

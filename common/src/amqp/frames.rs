@@ -100,8 +100,7 @@ fn rewrite_header(direction: Direction, frame: &[u8], output: &mut Vec<u8>) -> O
             table = values[CORRELATION_ID].filter(is_binary).map(private_table);
             values[HEADERS] = table.as_deref();
             // It is only ever compared with other ids, so any faithful text will do.
-            message_id =
-                values[MESSAGE_ID].filter(is_binary).map(|id| format!("{:032x}", twox_hash::XxHash3_128::oneshot(id)));
+            message_id = values[MESSAGE_ID].filter(is_binary).map(crate::text::fingerprint);
             values[MESSAGE_ID] = message_id.as_deref().map(str::as_bytes).or(values[MESSAGE_ID]);
             for (value, kind) in values.iter_mut().zip(KINDS) {
                 value.take_if(|bytes| kind == Kind::Short && is_binary(bytes));

@@ -100,6 +100,18 @@ pub enum Program {
     Function(String),
 }
 
+impl TaskSpec {
+    /// Roughly its size in a message, in bytes.
+    pub fn weight(&self) -> usize {
+        let program = match &self.program {
+            Program::Shell(text) | Program::Script(text) | Program::Function(text) => text.len(),
+            Program::Argv(argv) => argv.iter().map(|word| word.len() + 3).sum(),
+        };
+        let env: usize = self.env.iter().map(|(name, value)| name.len() + value.len() + 6).sum();
+        100 + program + env + self.cwd.as_ref().map_or(0, String::len)
+    }
+}
+
 impl Default for Program {
     fn default() -> Self {
         Self::Argv(Vec::new())
@@ -231,6 +243,13 @@ impl JobSpec {
         }
     }
 
+    /// Roughly what the tasks at these positions add to a message, in bytes.
+    pub fn weight_of(&self, positions: std::ops::Range<u64>) -> usize {
+        let each = 20 + self.input.as_ref().map_or(0, |input| input.text().len());
+        let values = if let Tasks::Each(values) = &self.tasks { values.bytes_of(positions.clone()) } else { 0 };
+        (positions.end - positions.start) as usize * each + values
+    }
+
     /// The given name, or one from the program. Arguments are left out, since events carry the
     /// name to everyone and commands can hold secrets.
     pub fn label(&self) -> String {
@@ -259,6 +278,6 @@ impl JobSpec {
 
     /// Tells a repeat under one `key` from a different job.
     pub fn fingerprint(&self) -> String {
-        format!("{:032x}", twox_hash::XxHash3_128::oneshot(&crate::json::to_bytes(self)))
+        text::fingerprint(&crate::json::to_bytes(self))
     }
 }

@@ -1,0 +1,124 @@
+//! The state of a cluster. The other modules each add the methods of one concern.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+
+use fairq_common::JobId;
+use fairq_common::config::Config;
+use fairq_common::protocol::Token;
+use fairq_common::time::Millis;
+
+use crate::jobs::Job;
+use crate::jobs::dependencies::Dependencies;
+use crate::jobs::receipts::Receipts;
+use crate::policy::backlog::Backlog;
+use crate::policy::fair_share::Accounts;
+use crate::store::Meta;
+use crate::turn::Changes;
+use crate::workers::allocation::Allocation;
+use crate::workers::{WorkerId, Workers};
+
+pub struct Cluster {
+    pub(crate) now: Millis,
+    pub(crate) epoch: u64,
+    pub(crate) random: fastrand::Rng,
+    pub(crate) config: Config,
+    pub(crate) meta: Meta,
+    /// Unfinished jobs, and those that finished in this turn.
+    pub(crate) jobs: BTreeMap<JobId, Box<Job>>,
+    pub(crate) dependencies: Dependencies,
+    pub(crate) receipts: Receipts,
+    pub(crate) allocations: HashMap<Token, Allocation>,
+    pub(crate) workers: Workers,
+    /// What is booked of each cluster-wide resource.
+    pub(crate) shared: BTreeMap<String, u64>,
+    pub(crate) accounts: Accounts,
+    pub(crate) backlog: Backlog,
+    /// Unfinished jobs by queue, then by state: pending, starting, running.
+    pub(crate) tallies: BTreeMap<String, [u64; 3]>,
+    pub(crate) timers: BTreeSet<(Millis, Timer)>,
+    pub(crate) ignored_reports: u64,
+    pub(crate) changes: Changes,
+}
+
+/// A timer only prompts a look at the state, so one that is out of date is harmless.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Timer {
+    Job(JobId),
+    BackedOff(JobId, u64),
+    Worker(WorkerId),
+    Minute,
+}
+
+/// So that one commit stays small, whatever falls due at once.
+pub(crate) const STEPS_PER_TURN: usize = 2000;
+
+impl Cluster {
+    /// An empty cluster. `seed` makes the tokens, so it must differ between leaders.
+    pub fn new(epoch: u64, seed: u64, now: Millis) -> Self {
+        Self {
+            now,
+            epoch,
+            random: fastrand::Rng::with_seed(seed),
+            config: Config::default(),
+            meta: Meta::default(),
+            jobs: BTreeMap::new(),
+            dependencies: Dependencies::default(),
+            receipts: Receipts::default(),
+            allocations: HashMap::new(),
+            workers: Workers::default(),
+            shared: BTreeMap::new(),
+            accounts: Accounts::default(),
+            backlog: Backlog::default(),
+            tallies: BTreeMap::new(),
+            timers: BTreeSet::from([(now + 60_000, Timer::Minute)]),
+            ignored_reports: 0,
+            changes: Changes::default(),
+        }
+    }
+
+    /// Starts a turn.
+    pub fn advance(&mut self, now: Millis) {
+        self.now = self.now.max(now);
+        for _ in 0..STEPS_PER_TURN {
+            let Some(&(at, timer)) = self.timers.first().filter(|(at, _)| *at <= self.now) else { break };
+            self.timers.remove(&(at, timer));
+            match timer {
+                Timer::Job(job) => self.touch(job),
+                Timer::BackedOff(job, position) => self.end_back_off(job, position),
+                Timer::Worker(worker) => self.review_health(worker),
+                Timer::Minute => {
+                    self.charge_holders();
+                    self.forget_long_lost_workers();
+                    self.timers.insert((self.now + 60_000, Timer::Minute));
+                }
+            }
+        }
+    }
+
+    /// When the next turn is due if nothing arrives.
+    pub fn next_turn(&self) -> Millis {
+        let has_chores = self.backlog.is_stirred() || self.dependencies.has_news() || !self.changes.touched.is_empty();
+        if has_chores { self.now } else { self.timers.first().map_or(Millis::MAX, |(at, _)| *at) }
+    }
+
+    pub fn now(&self) -> Millis {
+        self.now
+    }
+
+    pub fn config(&self) -> &Config {
+        &self.config
+    }
+
+    /// The last event's number.
+    pub fn seq(&self) -> u64 {
+        self.meta.seq
+    }
+
+    pub fn job(&self, id: JobId) -> Option<&Job> {
+        self.jobs.get(&id).map(Box::as_ref)
+    }
+
+    pub(crate) fn new_token(&mut self) -> Token {
+        Token(self.random.u64(..))
+    }
+}

@@ -1,0 +1,191 @@
+//! Pages of tasks.
+//!
+//! Unfinished tasks are in memory and finished ones in the store. A [`Peek`] copies the first part,
+//! so that the second can be read and merged away from the scheduling loop.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use fairq_common::json::to_bytes;
+use fairq_common::protocol::Outcome;
+use fairq_common::spec::JobSpec;
+use fairq_common::{JobId, State, limits, view};
+
+use super::Job;
+use super::task::{AttemptRecord, Shelf, TaskRecord};
+use crate::Cluster;
+
+/// How many tasks `status` shows.
+pub const FIRST_TASKS: usize = 100;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Window {
+    pub from: From,
+    pub limit: usize,
+    pub state: Option<State>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum From {
+    Start,
+    Index(u64),
+}
+
+impl Window {
+    pub const STATUS: Self = Self { from: From::Start, limit: FIRST_TASKS, state: None };
+
+    fn shows(&self, state: State) -> bool {
+        self.state.is_none_or(|wanted| wanted == state)
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Peek {
+    pub job: view::Job,
+    pub spec: Arc<JobSpec>,
+    pub window: Window,
+    /// The window's first position.
+    pub start: u64,
+    /// The shelves that may hold more of the window.
+    pub shelves: Vec<Shelf>,
+    /// By position. The last attempt of a task that is starting or running has not ended.
+    pub tasks: BTreeMap<u64, TaskRecord>,
+    /// Nothing from this position on can be shown yet, since a shelf was not read that far.
+    horizon: Option<u64>,
+}
+
+impl Job {
+    /// All that the job itself knows of `window`.
+    pub fn peek(&self, window: Window) -> Peek {
+        let start = match window.from {
+            From::Start => self.record.kept.from,
+            From::Index(index) => self.spec.indices().position_from(index),
+        };
+        let mut tasks = BTreeMap::new();
+        // One more than the limit shows whether there is a next page.
+        let most = window.limit + 1;
+        if window.shows(State::Pending) {
+            tasks.extend(self.record.fresh.from(start).take(most).map(|position| (position, TaskRecord::default())));
+            let waiting = self.due.range(start..).take(most).chain(self.backing_off.range(start..).take(most));
+            tasks.extend(waiting.map(|position| (*position, self.tried[position].clone())));
+        }
+        if window.shows(State::Cancelled) {
+            let task =
+                TaskRecord { state: State::Cancelled, reason: Some(self.cancel_reason()), ..TaskRecord::default() };
+            let dropped = self.finite(&self.record.dropped).flat_map(|range| range.start.max(start)..range.end);
+            tasks.extend(dropped.take(most).map(|position| (position, task.clone())));
+        }
+        let is_wanted =
+            |shelf: &Shelf| self.record.may_use(*shelf) && window.state.is_none_or(|state| Shelf::of(state) == *shelf);
+        let shelves = Shelf::FINAL.into_iter().filter(is_wanted).collect();
+        Peek { job: self.record.view(self.id), spec: self.spec.clone(), window, start, shelves, tasks, horizon: None }
+    }
+}
+
+impl Cluster {
+    /// `None` if the job is not in memory.
+    pub fn peek(&self, id: JobId, window: Window) -> Option<Peek> {
+        let job = self.job(id)?;
+        let mut peek = job.peek(window);
+        peek.job = self.explained(job, &mut Default::default());
+        let mut placed = Vec::new();
+        for allocation in job.allocations.iter().map(|token| &self.allocations[token]) {
+            for (nth, task) in allocation.open_tasks().filter(|task| task.job == id).enumerate() {
+                let state = match nth {
+                    0 if allocation.current_task() == Some(task) => State::Running,
+                    0 => State::Starting,
+                    _ => State::Pending,
+                };
+                placed.extend((task.position >= peek.start && window.shows(state)).then_some((
+                    task.position,
+                    state,
+                    allocation,
+                )));
+            }
+        }
+        placed.sort_unstable_by_key(|(position, ..)| *position);
+        for (position, state, allocation) in placed.into_iter().take(window.limit + 1) {
+            let mut task = job.tried.get(&position).cloned().unwrap_or_default();
+            if state != State::Pending {
+                let started = allocation.current.clone().filter(|_| state == State::Running);
+                let (number, outcome) = (task.attempts_made() + 1, Outcome { started, ..Outcome::default() });
+                task.push(AttemptRecord {
+                    number,
+                    state,
+                    site: allocation.site(),
+                    outcome,
+                    ..AttemptRecord::default()
+                });
+                (task.state, task.reason) = (state, None);
+            }
+            peek.tasks.insert(position, task);
+        }
+        Some(peek)
+    }
+
+    /// The status of a job that has finished in this turn.
+    pub(crate) fn peek_finished(&self, id: JobId) -> Peek {
+        let job = &self.jobs[&id];
+        let mut peek = job.peek(Window::STATUS);
+        let written = Shelf::FINAL.iter().find_map(|shelf| self.changes.tasks.get(&(*shelf, id, 0))?.record.clone());
+        if let Some(task) = written.filter(|_| job.spec.task_count() == 1) {
+            peek.tasks.insert(0, task);
+            peek.shelves.clear();
+        }
+        peek
+    }
+}
+
+impl Peek {
+    /// Adds members of one shelf, in order. `has_more` if the shelf goes on after them.
+    pub fn add(&mut self, members: &[Vec<u8>], has_more: bool) {
+        let (mut end, mut added) = (self.start, 0);
+        for (_, first, bytes) in members.iter().filter_map(|member| Shelf::split(member)) {
+            if added > self.window.limit {
+                return;
+            }
+            end = end.max(first + 1);
+            for (position, task) in
+                (first..).zip(TaskRecord::decode(bytes).unwrap_or_default()).filter(|(at, _)| *at >= self.start)
+            {
+                // What memory said is older, and matches the job's counts.
+                self.tasks.entry(position).or_insert(task);
+                (end, added) = (position + 1, added + 1);
+            }
+        }
+        if has_more {
+            self.horizon = Some(self.horizon.map_or(end, |horizon| horizon.min(end)));
+        }
+    }
+
+    /// The window's tasks as far as they fit a page, and the index at which the next page starts.
+    pub fn page(&self) -> (Vec<view::Task>, Option<u64>) {
+        let (mut tasks, mut bytes) = (Vec::new(), 0);
+        for (position, record) in self.tasks.range(..self.horizon.unwrap_or(u64::MAX)) {
+            let mut task = record.view();
+            task.index = self.spec.index_at(*position);
+            task.member = self.spec.member_at(*position).map(|(member, _)| member.name.clone());
+            task.input = self.spec.input_at(*position);
+            if task.state == State::Pending && task.reason.is_none() && self.job.state == State::Pending {
+                task.reason.clone_from(&self.job.reason);
+            }
+            bytes += to_bytes(&task).len();
+            if tasks.len() == self.window.limit || (bytes > limits::PAGE_BYTES && !tasks.is_empty()) {
+                return (tasks, Some(task.index));
+            }
+            tasks.push(task);
+        }
+        (
+            tasks,
+            self.horizon.filter(|horizon| *horizon < self.spec.task_count()).map(|horizon| self.spec.index_at(horizon)),
+        )
+    }
+
+    /// The job with its first tasks.
+    pub fn status(self) -> view::Job {
+        let (tasks, _) = self.page();
+        let mut job = self.job;
+        job.tasks = tasks;
+        job
+    }
+}

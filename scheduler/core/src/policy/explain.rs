@@ -1,0 +1,193 @@
+//! Why a job waits, from the same checks that planning makes.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+
+use fairq_common::config::Policy;
+use fairq_common::{Reason, State, Timestamp, text, units, view};
+
+use super::backlog::Shape;
+use super::fair_share::CARD;
+use super::fit::{self, Misfit};
+use crate::Cluster;
+use crate::jobs::Job;
+use crate::workers::Used;
+
+/// What the workers make of each shape. A page of jobs has few shapes.
+pub(crate) type Surveys = HashMap<Shape, Option<Reason>>;
+
+/// What rules a worker out.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Obstacle {
+    Busy(Misfit),
+    Unavailable,
+    Never(Misfit),
+}
+
+impl Cluster {
+    /// The job as lists show it: with the main reason for which it waits.
+    pub(crate) fn explained(&self, job: &Job, surveys: &mut Surveys) -> view::Job {
+        let mut view = job.record.view(job.id);
+        if view.state == State::Pending && view.reason.is_none() {
+            view.reason = self.reasons(job, surveys).into_iter().next();
+        }
+        view
+    }
+
+    /// Every reason that keeps the job's next task from starting, the main one first.
+    pub(crate) fn reasons(&self, job: &Job, surveys: &mut Surveys) -> Vec<Reason> {
+        let mut reasons = self.own_reasons(job);
+        if job.ready_tasks() == 0 {
+            return reasons;
+        }
+        let shape = Shape::of(&job.record.queue, &job.spec.task);
+        reasons.extend(self.cap_reason(job, &shape));
+        if let Some((name, free)) = self.lacking_resource(&shape) {
+            let total = self.resource(name).map_or(0, |resource| resource.total);
+            reasons.push(Reason::new(
+                "resource",
+                format!("it needs {} of {name}, and {free} of {total} are free", shape.demand.resources[name]),
+            ));
+        }
+        reasons.extend(surveys.entry(shape).or_insert_with_key(|shape| self.survey(shape)).clone());
+        reasons
+    }
+
+    fn own_reasons(&self, job: &Job) -> Vec<Reason> {
+        let (record, mut reasons) = (&job.record, Vec::new());
+        let mut add = |code, message: String| reasons.push(Reason::new(code, message));
+        if record.hold {
+            add("held", "it is on hold".into());
+        }
+        if !record.after.is_empty() {
+            let ids: Vec<String> = record.after.iter().take(10).map(u64::to_string).collect();
+            let rest = record.after.len() - ids.len();
+            let more = if rest > 0 { format!(" and {rest} more") } else { String::new() };
+            add(
+                "dependency",
+                format!("waiting for job{} {}{more} to succeed", if ids.len() > 1 { "s" } else { "" }, ids.join(", ")),
+            );
+        }
+        if let Some(at) = record.not_before.filter(|at| *at > self.now) {
+            add("not_before", format!("it may not start before {}", Timestamp(at)));
+        }
+        if let Some(task) =
+            job.backing_off.first().map(|position| &job.tried[position]).filter(|_| job.ready_tasks() == 0)
+        {
+            let cause = task.reason.as_ref().map(|reason| format!(": {reason}")).unwrap_or_default();
+            let wait = units::duration(task.not_before.unwrap_or(0).saturating_sub(self.now));
+            add("back_off", format!("it is tried again in {wait}; attempt {} failed{cause}", task.attempts_made()));
+        }
+        if let Some(most) =
+            job.spec.max_parallel.filter(|most| job.allocations.len() as u64 >= *most && job.ready_tasks() > 0)
+        {
+            add("max_parallel", format!("it already runs {}, which is its max_parallel", text::count(most, "task")));
+        }
+        if let Some(queue) = self.config.queues.get(&record.queue) {
+            if queue.paused.0 {
+                add("queue_paused", format!("queue {} is paused", record.queue));
+            }
+            if queue.policy == Policy::External {
+                add("external", format!("queue {} is external, and no program has placed the job", record.queue));
+            }
+        }
+        reasons
+    }
+
+    fn cap_reason(&self, job: &Job, shape: &Shape) -> Option<Reason> {
+        let (user, demand) = (job.listing?.user, &shape.demand);
+        let largest =
+            || self.workers.iter().flat_map(|(_, worker)| &worker.record.offer.cards).map(|card| card.memory).max();
+        let each = demand
+            .gpu_memory
+            .map_or(CARD, |part| (part as f64 / largest().unwrap_or(part) as f64 * CARD as f64) as u64);
+        let (owner, cap, held) = self.accounts.broken_cap(user, u64::from(demand.gpus) * each)?;
+        let held = (held as f64 / CARD as f64 * 100.0).round() / 100.0;
+        Some(Reason::new("max_gpus", format!("{owner} may hold {} at once, and holds {held}", text::count(cap, "GPU"))))
+    }
+
+    /// How many workers are ruled out by what. `None` if one could take the task.
+    fn survey(&self, shape: &Shape) -> Option<Reason> {
+        let mut obstacles: BTreeMap<Obstacle, u64> = BTreeMap::new();
+        let idle = Used::default();
+        for (_, worker) in self.workers.iter().filter(|(_, worker)| !worker.is_lost()) {
+            let room = |used| fit::check_room(&self.config, &shape.demand, worker, used);
+            let verdict = fit::check_traits(&self.config, shape, worker)
+                .and_then(|()| room(&idle))
+                .map_err(Obstacle::Never)
+                .and_then(|()| {
+                    if worker.takes_work() {
+                        room(&worker.used).map_err(Obstacle::Busy)
+                    } else {
+                        Err(Obstacle::Unavailable)
+                    }
+                });
+            *obstacles.entry(verdict.err()?).or_default() += 1;
+        }
+        let parts: Vec<String> = obstacles.iter().map(|(obstacle, count)| describe(shape, *obstacle, *count)).collect();
+        Some(match obstacles.keys().next() {
+            None => Reason::new("no_workers", "no worker is connected"),
+            Some(Obstacle::Never(_)) => {
+                Reason::new("no_fit", format!("no present worker could hold it: {}", parts.join("; ")))
+            }
+            Some(_) => Reason::new("resources", format!("waiting for room: {}", parts.join("; "))),
+        })
+    }
+
+    /// What to tell the submitter of a job that the present cluster could never start.
+    pub(crate) fn warning(&self, job: &Job, seen: &mut HashSet<Shape>) -> Option<String> {
+        let shape = Shape::of(&job.record.queue, &job.spec.task);
+        if !seen.insert(shape.clone()) {
+            return None;
+        }
+        let idle = Used::default();
+        let beyond = |(name, amount): (&String, &u64)| {
+            let total = self.resource(name).map(|resource| resource.total).filter(|total| total < amount)?;
+            Some(format!("it needs {amount} of {name}, and the cluster has {total}"))
+        };
+        let could_fit =
+            self.workers.iter().any(|(_, worker)| !worker.is_lost() && fit::fits(&self.config, &shape, worker, &idle));
+        let message = match shape.demand.resources.iter().find_map(beyond) {
+            None if could_fit => return None,
+            None => self.survey(&shape)?.message,
+            Some(message) => message,
+        };
+        Some(format!("job {} will wait: {message}", job.id))
+    }
+}
+
+fn describe(shape: &Shape, obstacle: Obstacle, count: u64) -> String {
+    let demand = &shape.demand;
+    let (is, has, lacks) = if count == 1 { ("is", "has", "lacks") } else { ("are", "have", "lack") };
+    let (misfit, free) = match obstacle {
+        Obstacle::Unavailable => return format!("{} {is} draining or not answering", text::count(count, "worker")),
+        Obstacle::Busy(misfit) => (misfit, " free"),
+        Obstacle::Never(misfit) => (misfit, ""),
+    };
+    let cause = match misfit {
+        Misfit::Host => format!("{is} not among its hosts ({})", text::excerpt(&demand.hosts.join(", "))),
+        Misfit::QueueHost => format!("{is} not among the hosts of queue {}", shape.queue),
+        Misfit::Labels => {
+            let labels: Vec<String> = demand.labels.iter().map(|(key, value)| format!("{key}={value}")).collect();
+            format!("{lacks} the labels {}", text::excerpt(&labels.join(", ")))
+        }
+        Misfit::Function => format!("{lacks} the function {}", shape.function.as_deref().unwrap_or_default()),
+        Misfit::Containers => format!("{has} containers turned off"),
+        Misfit::Cards => {
+            let model = demand.gpu_model.as_ref().map(|model| format!("{model} ")).unwrap_or_default();
+            let cards = match demand.gpus {
+                1 => format!("no {model}GPU"),
+                gpus => format!("fewer than {gpus} {model}GPUs"),
+            };
+            let memory = demand.gpu_memory.map(|bytes| format!(" with {}", units::size(bytes))).unwrap_or_default();
+            format!("{has} {cards}{memory}{free}")
+        }
+        Misfit::Cores if demand.cpus() == units::CORE => format!("{has} no core{free}"),
+        Misfit::Cores => format!("{has} fewer than {} cores{free}", units::cores(demand.cpus())),
+        Misfit::Memory => format!("{has} less than {} of memory{free}", units::size(demand.memory.unwrap_or(0))),
+        Misfit::Resource(at) => {
+            let wanted = demand.resources.iter().nth(at).map(|(name, amount)| format!("{amount} of {name}"));
+            format!("{has} less than {}{free}", wanted.unwrap_or_default())
+        }
+    };
+    format!("{} {cause}", text::count(count, "worker"))
+}

@@ -1,0 +1,8 @@
+//! Who runs next, where, and in runs of how many. `docs/scheduling.md` explains it for users.
+
+pub(crate) mod backlog;
+pub(crate) mod explain;
+pub(crate) mod fair_share;
+pub(crate) mod fit;
+mod plan;
+pub(crate) mod runs;

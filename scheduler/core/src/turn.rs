@@ -1,0 +1,151 @@
+//! The end of a turn: plan, then gather what changed into one commit.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::mem;
+
+use fairq_common::json::to_bytes;
+use fairq_common::protocol::{Order, Orders, Token};
+use fairq_common::{JobId, State};
+
+use crate::jobs::peek::Peek;
+use crate::jobs::task::{Shelf, TaskRecord};
+use crate::store::{Commit, KeyRecord, Set, Table, index, names};
+use crate::workers::WorkerId;
+use crate::{Caller, Cluster};
+
+/// Nothing else in a turn may be sent until its commit is stored.
+#[derive(Debug)]
+pub struct Turn {
+    pub commit: Commit,
+    pub orders: Vec<Orders>,
+    pub notices: Vec<Notice>,
+    /// The jobs that changed.
+    pub jobs: Vec<JobId>,
+}
+
+/// Something to tell a caller that is stored with a job.
+#[derive(Debug)]
+pub enum Notice {
+    /// The body of the message.
+    Event(Caller, Vec<u8>),
+    Finished(Vec<Caller>, Box<Peek>),
+}
+
+/// What has happened in this turn. Records are written once, as they stand at its end.
+#[derive(Default)]
+pub(crate) struct Changes {
+    pub commit: Commit,
+    /// Jobs whose state and place in the backlog must be worked out again.
+    pub touched: BTreeSet<JobId>,
+    pub jobs: BTreeSet<JobId>,
+    pub tasks: BTreeMap<(Shelf, JobId, u64), TaskWrite>,
+    pub allocations: BTreeSet<Token>,
+    pub workers: BTreeSet<WorkerId>,
+    pub resources: BTreeSet<String>,
+    /// By incarnation, or `None` for every worker.
+    pub orders: BTreeMap<Option<Token>, Vec<Order>>,
+    pub notices: Vec<Notice>,
+    /// The turn's time, as events write it.
+    pub time: Option<String>,
+    /// Keys and final states that were fetched for this turn, and keys that were added in it.
+    pub keys: HashMap<String, KeyRecord>,
+    pub finished: HashMap<JobId, (String, State)>,
+}
+
+pub(crate) struct TaskWrite {
+    /// An earlier record may be stored in this place.
+    pub replaces: bool,
+    /// `None` deletes.
+    pub record: Option<TaskRecord>,
+}
+
+/// An order beyond this goes in a message of its own.
+const ORDERS_BYTES: usize = 4 << 20;
+
+impl Cluster {
+    pub fn finish_turn(&mut self) -> Turn {
+        self.settle();
+        self.plan();
+        self.settle();
+        let jobs: Vec<JobId> = mem::take(&mut self.changes.jobs).into_iter().collect();
+        for id in &jobs {
+            self.write_job(*id);
+        }
+        self.write_workers();
+        self.announce_resources();
+        let Changes { mut commit, touched, tasks, allocations, orders, notices, .. } = mem::take(&mut self.changes);
+        self.changes.touched = touched;
+        for ((shelf, job, position), write) in tasks {
+            let key = shelf.key(job, position);
+            if write.replaces {
+                commit.clear(Set::Tasks, &key);
+            }
+            if let Some(record) = write.record {
+                commit.insert(Set::Tasks, [key.into_bytes(), record.encode()].concat());
+            }
+        }
+        for token in allocations {
+            match self.allocations.get(&token) {
+                Some(allocation) => commit.put(Table::Allocations, token.to_string(), to_bytes(allocation)),
+                None => commit.delete(Table::Allocations, token.to_string()),
+            }
+        }
+        commit.now = self.now;
+        commit.half_life_ms = self.config.half_life.0;
+        commit.event_log_bytes = self.config.event_log_size.0;
+        commit.seq = self.meta.seq;
+        if !commit.is_empty() {
+            self.meta.now = self.now;
+            commit.put(Table::State, names::META.into(), to_bytes(&self.meta));
+        }
+        Turn { commit, orders: self.envelopes(orders), notices, jobs }
+    }
+
+    /// Stores a job that changed, and lets go of it if it is final.
+    fn write_job(&mut self, id: JobId) {
+        self.announce_job(id);
+        let Some(job) = self.jobs.get_mut(&id) else { return };
+        let waiting = if job.record.state.is_final() { mem::take(&mut job.record.waiting) } else { Vec::new() };
+        if job.record.state.is_final() {
+            job.record.following.clear();
+        }
+        let commit = &mut self.changes.commit;
+        let place = index::Place::of(&job.record);
+        if job.indexed != Some(place) {
+            let entries = |place: index::Place| place.entries(id, &job.record.user);
+            job.indexed.into_iter().flat_map(entries).for_each(|entry| commit.remove(Set::Index, entry));
+            entries(place).for_each(|entry| commit.insert(Set::Index, entry.into_bytes()));
+            job.indexed = Some(place);
+        }
+        commit.put(Table::Jobs, id.to_string(), to_bytes(&job.record));
+        if job.record.state.is_final() {
+            if !waiting.is_empty() {
+                self.changes.notices.push(Notice::Finished(waiting, Box::new(self.peek_finished(id))));
+            }
+            self.jobs.remove(&id);
+        }
+    }
+
+    fn envelopes(&self, orders: BTreeMap<Option<Token>, Vec<Order>>) -> Vec<Orders> {
+        let mut envelopes: Vec<Orders> = Vec::new();
+        for (to, orders) in orders {
+            let mut bytes = usize::MAX;
+            for order in orders {
+                let weight = if let Order::Assign(assignment) = &order { assignment.weight() } else { 100 };
+                bytes = bytes.saturating_add(weight);
+                match envelopes.last_mut() {
+                    Some(envelope) if bytes <= ORDERS_BYTES => envelope.orders.push(order),
+                    _ => {
+                        envelopes.push(Orders { epoch: self.epoch, to, sent_at: self.now, orders: vec![order] });
+                        bytes = weight;
+                    }
+                }
+            }
+        }
+        envelopes
+    }
+
+    pub(crate) fn order(&mut self, incarnation: Token, order: Order) {
+        self.changes.orders.entry(Some(incarnation)).or_default().push(order);
+    }
+}

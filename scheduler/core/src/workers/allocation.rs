@@ -1,0 +1,353 @@
+//! Allocations: booking them, steering them, and releasing them exactly once.
+
+use std::collections::BTreeMap;
+
+use fairq_common::json::is_default;
+use fairq_common::protocol::{Assignment, Booking, Call, End, Leg, Order, Outcome, Serial, Started, Steer, Token};
+use fairq_common::spec::DEFAULT_GRACE_MS;
+use fairq_common::time::Millis;
+use fairq_common::{JobId, Reason};
+use serde::{Deserialize, Serialize};
+
+use super::WorkerId;
+use crate::Cluster;
+use crate::jobs::outcome::Ending;
+use crate::jobs::task::Site;
+use crate::policy::fair_share;
+use crate::store::{Entry, Held};
+
+/// Names of the ledger's slots.
+pub mod slot {
+    pub fn cpus(worker: &str) -> String {
+        format!("cpus:{worker}")
+    }
+
+    pub fn memory(worker: &str) -> String {
+        format!("memory:{worker}")
+    }
+
+    /// By UUID alone, so that a card can't be booked twice even under two workers.
+    pub fn card(uuid: &str) -> String {
+        format!("card:{uuid}")
+    }
+
+    pub fn local(worker: &str, resource: &str) -> String {
+        format!("local:{worker}\n{resource}")
+    }
+
+    pub fn shared(resource: &str) -> String {
+        format!("shared:{resource}")
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Allocation {
+    pub token: Token,
+    pub serial: Serial,
+    pub worker: String,
+    pub user: String,
+    pub booking: Booking,
+    /// Of cluster-wide resources.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub shared: BTreeMap<String, u64>,
+    pub held: Held,
+    pub assigned_at: Millis,
+    /// The run: jobs, each with a range of positions.
+    pub legs: Vec<(JobId, u64, u64)>,
+    /// How many of its tasks have been accounted for.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub done: u32,
+    /// The task after those, once it has started.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub current: Option<Started>,
+    /// By place in the run.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub stops: BTreeMap<u32, Stop>,
+    /// A time limit has changed since the assignment.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub retimed: bool,
+    /// See [`kind_of`](crate::policy::runs::kind_of).
+    pub kind: u64,
+    /// Of the last report that this leader applied.
+    #[serde(skip)]
+    pub revision: u64,
+    #[serde(skip)]
+    pub sent_at: Millis,
+    /// The ledger lost it, so there is nothing to release there.
+    #[serde(skip)]
+    pub is_unbooked: bool,
+}
+
+/// Why the scheduler stops a task.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Stop {
+    Cancel,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct RunTask {
+    pub place: u32,
+    pub job: JobId,
+    pub position: u64,
+}
+
+impl Allocation {
+    /// The tasks that have not been accounted for.
+    pub fn open_tasks(&self) -> impl Iterator<Item = RunTask> + '_ {
+        let tasks = self.legs.iter().flat_map(|(job, start, end)| (*start..*end).map(|position| (*job, position)));
+        (0..).zip(tasks).skip(self.done as usize).map(|(place, (job, position))| RunTask { place, job, position })
+    }
+
+    pub fn current_task(&self) -> Option<RunTask> {
+        self.current.as_ref().and_then(|_| self.open_tasks().next())
+    }
+
+    pub fn len(&self) -> u32 {
+        self.legs.iter().map(|(_, start, end)| end - start).sum::<u64>() as u32
+    }
+
+    /// Each leg's job, with the number of its tasks there that are open, if any are.
+    fn open_legs(&self) -> impl Iterator<Item = (JobId, u64)> + '_ {
+        let mut passed = 0;
+        self.legs.iter().filter_map(move |(job, start, end)| {
+            passed += end - start;
+            let open = passed.saturating_sub(u64::from(self.done)).min(end - start);
+            (open > 0).then_some((*job, open))
+        })
+    }
+
+    /// The jobs of its open tasks, in order and without repeats.
+    pub fn open_jobs(&self) -> Vec<JobId> {
+        let mut jobs: Vec<JobId> = self.open_legs().map(|(job, _)| job).collect();
+        jobs.sort_unstable();
+        jobs.dedup();
+        jobs
+    }
+
+    pub fn site(&self) -> Site {
+        Site {
+            worker: self.worker.clone(),
+            token: self.token,
+            gpus: self.booking.cards.iter().map(|(uuid, _)| uuid.clone()).collect(),
+        }
+    }
+
+    pub fn is_steered(&self) -> bool {
+        self.retimed || !self.stops.is_empty()
+    }
+
+    fn amounts(&self) -> Vec<(String, u64)> {
+        let (worker, booking) = (&self.worker, &self.booking);
+        let mut amounts = vec![(slot::cpus(worker), booking.cpus)];
+        amounts.extend(booking.memory.map(|bytes| (slot::memory(worker), bytes)));
+        amounts.extend(booking.cards.iter().map(|(uuid, bytes)| (slot::card(uuid), *bytes)));
+        amounts.extend(booking.resources.iter().map(|(name, amount)| (slot::local(worker, name), *amount)));
+        amounts.extend(self.shared.iter().map(|(name, amount)| (slot::shared(name), *amount)));
+        amounts.retain(|(_, amount)| *amount > 0);
+        amounts
+    }
+}
+
+impl Cluster {
+    /// Books an allocation, of which the caller has filled in the user, the amounts and the run,
+    /// and sends it to its worker.
+    pub(crate) fn book(&mut self, worker: WorkerId, mut allocation: Allocation) -> Token {
+        let record = &self.workers[worker].record;
+        allocation.held = fair_share::held(&allocation.booking, &record.offer);
+        allocation.worker = record.name.clone();
+        allocation.serial = Serial { epoch: self.epoch, number: self.workers.next_serial(&allocation.worker) };
+        (allocation.token, allocation.assigned_at) = (self.new_token(), self.now);
+        let (token, user) = (allocation.token, allocation.user.clone());
+        self.charge(&user);
+        self.changes.commit.ledger.push(Entry::Book {
+            token,
+            user,
+            amounts: allocation.amounts(),
+            held: allocation.held,
+        });
+        self.changes.allocations.insert(token);
+        self.changes.resources.extend(allocation.shared.keys().cloned());
+        self.attach(&allocation);
+        self.announce_allocation("allocation.booked", &allocation);
+        allocation.open_jobs().into_iter().for_each(|job| self.touch(job));
+        self.allocations.insert(token, allocation);
+        self.send_assignment(token);
+        token
+    }
+
+    pub(crate) fn restore_allocation(&mut self, allocation: Allocation) {
+        self.attach(&allocation);
+        self.allocations.insert(allocation.token, allocation);
+    }
+
+    fn attach(&mut self, allocation: &Allocation) {
+        self.count_booking(allocation, true);
+        for (id, open) in allocation.open_legs() {
+            if let Some(job) = self.jobs.get_mut(&id) {
+                job.out += open;
+                job.allocations.insert(allocation.token);
+            }
+        }
+    }
+
+    /// Adds an allocation to what its worker, its user and the cluster hold, or takes it away.
+    fn count_booking(&mut self, allocation: &Allocation, add: bool) {
+        let user = self.accounts.id(&allocation.user, &self.config);
+        self.accounts[user].hold(allocation.held, add);
+        for (name, amount) in &allocation.shared {
+            let used = self.shared.entry(name.clone()).or_default();
+            *used = if add { *used + amount } else { used.saturating_sub(*amount) };
+        }
+        let Some(id) = self.workers.id(&allocation.worker) else { return };
+        let worker = &mut self.workers[id];
+        worker.used.apply(&worker.record.offer, &allocation.booking, add);
+        if add {
+            worker.allocations.insert(allocation.token);
+        } else {
+            worker.allocations.remove(&allocation.token);
+            self.backlog.stir();
+        }
+        self.reconsider(id, !add);
+    }
+
+    pub(super) fn send_assignment(&mut self, token: Token) {
+        let allocation = &self.allocations[&token];
+        let leg = |(id, start, end): &(JobId, u64, u64)| {
+            let job = &self.jobs[id];
+            let call =
+                |position| Call(job.spec.index_at(position), job.attempt_at(position), job.spec.input_at(position));
+            Leg {
+                job: *id,
+                spec: job.spec.task_at(*start).clone(),
+                time_limit_ms: job.record.time_limit_ms,
+                grace_ms: job.spec.grace_ms.unwrap_or(DEFAULT_GRACE_MS),
+                calls: (*start..*end).map(call).collect(),
+            }
+        };
+        let assignment = Assignment {
+            token,
+            serial: allocation.serial,
+            user: allocation.user.clone(),
+            booking: allocation.booking.clone(),
+            vars: self.config.vars.iter().map(|(name, value)| (name.clone(), value.0.clone())).collect(),
+            legs: allocation.legs.iter().map(leg).collect(),
+        };
+        self.order_for(token, Order::Assign(Box::new(assignment)));
+    }
+
+    pub(super) fn send_steer(&mut self, token: Token) {
+        let allocation = &self.allocations[&token];
+        let retimed = if allocation.retimed { allocation.open_jobs() } else { Vec::new() };
+        let steer = Steer {
+            token,
+            serial: allocation.serial,
+            stop: allocation.stops.keys().copied().collect(),
+            time_limits_ms: retimed
+                .into_iter()
+                .filter_map(|id| Some((id, self.jobs.get(&id)?.record.time_limit_ms)))
+                .collect(),
+        };
+        self.order_for(token, Order::Steer(steer));
+    }
+
+    fn order_for(&mut self, token: Token, order: Order) {
+        let Some(allocation) = self.allocations.get_mut(&token) else { return };
+        allocation.sent_at = self.now;
+        if let Some(worker) = self.workers.find(&allocation.worker) {
+            self.order(worker.record.incarnation.id, order);
+        }
+    }
+
+    /// Tells the worker to stop the chosen tasks. They stay booked until it says that they are gone.
+    pub(crate) fn stop_tasks(&mut self, token: Token, stop: &Stop, is_chosen: impl Fn(&RunTask) -> bool) {
+        let Some(allocation) = self.allocations.get_mut(&token) else { return };
+        let is_new = |task: &RunTask| {
+            allocation.stops.get(&task.place).is_none_or(|old| *old != Stop::Cancel && *stop == Stop::Cancel)
+        };
+        let places: Vec<u32> =
+            allocation.open_tasks().filter(|task| is_chosen(task) && is_new(task)).map(|task| task.place).collect();
+        if !places.is_empty() {
+            allocation.stops.extend(places.into_iter().map(|place| (place, stop.clone())));
+            self.changes.allocations.insert(token);
+            self.send_steer(token);
+        }
+    }
+
+    pub(crate) fn retime(&mut self, token: Token) {
+        if let Some(allocation) = self.allocations.get_mut(&token) {
+            allocation.retimed = true;
+            self.changes.allocations.insert(token);
+            self.send_steer(token);
+        }
+    }
+
+    /// Takes back the tasks of a run after its first `keep`. They cost no attempt.
+    pub(super) fn hand_back(&mut self, allocation: &mut Allocation, keep: u32) {
+        let (mut length, keep) = (allocation.len(), keep.max(allocation.done));
+        while length > keep
+            && let Some((id, start, end)) = allocation.legs.pop()
+        {
+            let taken = (end - start).min(u64::from(length - keep));
+            length -= taken as u32;
+            allocation.legs.extend((end - taken > start).then_some((id, start, end - taken)));
+            let stops = allocation.stops.split_off(&length);
+            let Some(job) = self.jobs.get_mut(&id) else { continue };
+            job.out -= taken;
+            let mut from = end - taken;
+            for (place, _) in stops.into_iter().filter(|(_, stop)| *stop == Stop::Cancel) {
+                let cancelled = end - taken + u64::from(place - length);
+                self.job_mut(id).put_back(from..cancelled);
+                self.cancel_unstarted(id, cancelled);
+                from = cancelled + 1;
+            }
+            self.job_mut(id).put_back(from..end);
+        }
+    }
+
+    /// Ends an allocation whose worker can no longer say what became of it.
+    pub(crate) fn lose_allocation(&mut self, token: Token, reason: &Reason) {
+        let Some(mut allocation) = self.allocations.remove(&token) else { return };
+        let jobs = allocation.open_jobs();
+        self.lose_tasks(&mut allocation, reason);
+        self.put_down(allocation, &jobs);
+    }
+
+    /// Any task of the run that has no outcome may have started, so each counts as an attempt.
+    pub(super) fn lose_tasks(&mut self, allocation: &mut Allocation, reason: &Reason) {
+        let mut current = allocation.current.take();
+        let ending = |task: RunTask| {
+            let outcome =
+                Outcome { end: End::Interrupted(reason.clone()), started: current.take(), ..Outcome::default() };
+            Ending { task, outcome, stop: allocation.stops.get(&task.place).cloned(), is_lost: true, was_running: true }
+        };
+        let endings = allocation.open_tasks().map(ending).collect();
+        allocation.done = allocation.len();
+        self.end_attempts(&allocation.site(), endings);
+    }
+
+    /// Returns an allocation that was taken out to be changed, or releases it if its run is over.
+    /// `jobs` had open tasks in it before.
+    pub(super) fn put_down(&mut self, allocation: Allocation, jobs: &[JobId]) {
+        let (token, open) = (allocation.token, allocation.open_jobs());
+        for id in jobs {
+            if let Some(job) = self.jobs.get_mut(id).filter(|_| open.binary_search(id).is_err()) {
+                job.allocations.remove(&token);
+            }
+            self.touch(*id);
+        }
+        self.changes.allocations.insert(token);
+        if !open.is_empty() {
+            self.allocations.insert(token, allocation);
+            return;
+        }
+        self.charge(&allocation.user);
+        self.changes.commit.ledger.extend((!allocation.is_unbooked).then_some(Entry::Release { token }));
+        self.changes.resources.extend(allocation.shared.keys().cloned());
+        self.count_booking(&allocation, false);
+        self.announce_allocation("allocation.released", &allocation);
+        if let Some(incarnation) = self.incarnation_of(&allocation.worker) {
+            self.order(incarnation, Order::Release(token));
+        }
+    }
+}
