@@ -1,8 +1,29 @@
 //! The scheduler daemon: the I/O around [`fairq_core`].
+//!
+//! A scheduler connects to the broker, stands by until it holds the lease, and then leads for one
+//! *term*. A term ends when the lease or a connection to the broker is lost, or when Redis refuses a
+//! commit. Nothing is repaired in place: the next term loads the cluster anew.
+
+mod answers;
+mod broker;
+mod clock;
+mod handle;
+mod leader;
+#[doc(hidden)]
+pub mod store;
+mod term;
 
 use std::path::PathBuf;
 
+use anyhow::Context;
 use fairq_common::Endpoint;
+use fairq_common::amqp::Backoff;
+use fairq_common::config::Config;
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::watch;
+
+use self::store::{Address, Store};
+use self::term::Site;
 
 pub struct Options {
     pub endpoint: Endpoint,
@@ -14,5 +35,65 @@ pub struct Options {
 
 /// Leads or stands by until SIGTERM or SIGINT.
 pub async fn run(options: Options) -> anyhow::Result<()> {
-    anyhow::bail!("the scheduler of {:?} is not built yet", options.endpoint)
+    if let Some(path) = &options.config {
+        read_config(path)?;
+    }
+    let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
+    let site = Site {
+        redis: Address::parse(&options.redis)?,
+        endpoint: options.endpoint,
+        config: options.config,
+        name: format!("{host}:{}", std::process::id()),
+    };
+    let mut stop = stop_signal()?;
+    let store = Store::new(&site.redis, site.endpoint.namespace());
+    // Containers can share a host name and a pid.
+    let holder = format!("{} ({:08x})", site.name, fastrand::u32(..));
+    let mut backoff = Backoff::default();
+    loop {
+        let ready = async {
+            store.check_fitness().await?;
+            loop {
+                let links = broker::Links::open(&site.endpoint).await;
+                tokio::select! {
+                    lease = store::campaign(&store, &holder) => break anyhow::Ok((links, lease?)),
+                    () = links.failed() => {}
+                }
+            }
+        };
+        let (links, lease) = tokio::select! {
+            ready = ready => ready?,
+            _ = stop.wait_for(|stop| *stop) => return Ok(()),
+        };
+        let began = std::time::Instant::now();
+        let ended = term::lead(&site, links, &store, lease, stop.clone()).await;
+        store::resign(&store, lease).await;
+        match ended {
+            Ok(()) => return Ok(()),
+            Err(error) => tracing::warn!("no longer leading: {error:#}"),
+        }
+        if began.elapsed().as_secs() > 5 {
+            backoff.reset();
+        }
+        backoff.wait().await;
+    }
+}
+
+fn read_config(path: &std::path::Path) -> anyhow::Result<Config> {
+    let bytes = std::fs::read(path).with_context(|| path.display().to_string())?;
+    Config::parse(&bytes).with_context(|| path.display().to_string())
+}
+
+fn stop_signal() -> std::io::Result<watch::Receiver<bool>> {
+    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let (sender, receiver) = watch::channel(false);
+    tokio::spawn(async move {
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+        }
+        sender.send_replace(true);
+        sender.closed().await;
+    });
+    Ok(receiver)
 }

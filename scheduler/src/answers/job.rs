@@ -1,0 +1,149 @@
+//! Requests about one job.
+
+use fairq_common::indices::Indices;
+use fairq_common::request::{JobOp, JobRef};
+use fairq_common::spec::Reply;
+use fairq_common::{JobId, Refusal, Timestamp, view};
+use fairq_core::jobs::peek::{FIRST_TASKS, From, Peek, Window};
+use fairq_core::store::key_field;
+use fairq_core::{Caller, Sender};
+use serde_json::json;
+use tokio::sync::oneshot;
+
+use super::{job_answer, logs, not_built, ok, page, unreadable};
+use crate::handle::{Handle, RetryPage, Work, term_ended};
+use crate::store::persist;
+
+pub async fn answer(handle: &Handle, sender: &Sender, job: JobRef, op: JobOp) -> Result<Option<Vec<u8>>, Refusal> {
+    let id = resolve(handle, sender, job).await?;
+    let asker = sender.clone();
+    match op {
+        JobOp::Status => {}
+        JobOp::Wait => {
+            if handle.change(move |cluster| cluster.wait(id, &asker)).await? {
+                return Ok(None);
+            }
+            let job = status(handle, sender, id).await?;
+            let reopened = || Refusal::new("unavailable", format!("job {id} has just been retried; send it again"));
+            return if job.state.is_final() { Ok(Some(job_answer(job))) } else { Err(reopened()) };
+        }
+        JobOp::Tasks { state, page: asked } => {
+            let window = Window {
+                from: asked.number()?.map_or(From::Start, From::Index),
+                limit: asked.limit_or(10 * FIRST_TASKS as u64),
+                state,
+            };
+            let (tasks, next) = peek(handle, sender, id, window).await?.page();
+            return Ok(Some(page("tasks", &tasks, next)));
+        }
+        JobOp::Logs(query) => return Ok(Some(ok(&logs::read(handle, sender, id, query).await?))),
+        JobOp::Cancel(tasks) => handle.change(move |cluster| cluster.cancel(id, tasks.as_ref(), &asker)).await?,
+        JobOp::Retry(tasks) => retry(handle, sender, id, tasks).await?,
+        JobOp::Update(update) => {
+            if !handle.change(move |cluster| cluster.update(id, &update, &asker)).await? {
+                let state = status(handle, sender, id).await?.state;
+                return Err(Refusal::new("conflict", format!("job {id} has ended ({state}), so it can't be updated")));
+            }
+        }
+        JobOp::Why => return Err(not_built("why")),
+        JobOp::Exec { .. } => return Err(not_built("exec")),
+        JobOp::Place { .. } => return Err(not_built("place")),
+    }
+    Ok(Some(job_answer(status(handle, sender, id).await?)))
+}
+
+async fn resolve(handle: &Handle, sender: &Sender, job: JobRef) -> Result<JobId, Refusal> {
+    let (key, user, sender) = match job {
+        JobRef::Id(id) => return Ok(id),
+        JobRef::Key { key, user } => (key, user, sender.clone()),
+    };
+    let user = handle.inspect(move |cluster| sender.user(cluster.config(), user.as_deref()).map(String::from)).await?;
+    let record = handle.store.key_records(&[key_field(&user, &key)]).await.map_err(unreadable)?.pop().flatten();
+    record
+        .map(|record| record.job)
+        .ok_or_else(|| Refusal::new("not_found", format!("{user} has no job with the key {key:?}")).at("key"))
+}
+
+async fn status(handle: &Handle, sender: &Sender, id: JobId) -> Result<view::Job, Refusal> {
+    Ok(peek(handle, sender, id, Window::STATUS).await?.status())
+}
+
+/// A window of a job that the sender may read, from memory and from the store.
+pub async fn peek(handle: &Handle, sender: &Sender, id: JobId, window: Window) -> Result<Peek, Refusal> {
+    let sender = sender.clone();
+    let look = handle
+        .inspect(move |cluster| Ok((sender.scope(cluster.config())?.map(String::from), cluster.peek(id, window))));
+    let (scope, live) = look.await?;
+    let mut peek = match live {
+        Some(peek) => peek,
+        None => stored(handle, id, window).await?,
+    };
+    if scope.is_some_and(|user| user != peek.job.user) {
+        return Err(Refusal::new(
+            "forbidden",
+            format!("job {id} is another user's, and only admins may read or change it"),
+        ));
+    }
+    handle.store.complete(&mut peek).await.map_err(unreadable)?;
+    Ok(peek)
+}
+
+async fn stored(handle: &Handle, id: JobId, window: Window) -> Result<Peek, Refusal> {
+    match handle.store.job(id).await.map_err(unreadable)? {
+        Some(job) => Ok(job.peek(window)),
+        None if handle.store.has_job(id).await.map_err(unreadable)? => {
+            Err(Refusal::new("damaged", format!("job {id}'s stored record is damaged")))
+        }
+        None => Err(Refusal::no_job(id)),
+    }
+}
+
+async fn retry(handle: &Handle, sender: &Sender, job: JobId, tasks: Option<Indices>) -> Result<(), Refusal> {
+    let mut from = None;
+    loop {
+        let (done, next) = oneshot::channel();
+        handle.send(Work::Retry(RetryPage { job, tasks: tasks.clone(), sender: sender.clone(), from, done }));
+        from = next.await.map_err(term_ended)??;
+        if from.is_none() {
+            return Ok(());
+        }
+    }
+}
+
+/// A repeated submission of a job that is final, from a caller who wants its end.
+pub struct Repeat {
+    pub caller: Caller,
+    pub job: JobId,
+    pub reply: Reply,
+}
+
+/// Tells callers of the end of jobs whose tasks must first be read.
+pub async fn tell_finished(handle: Handle, finished: Vec<(Vec<Caller>, Box<Peek>)>, repeats: Vec<Repeat>) {
+    for (callers, peek) in finished {
+        let complete = || async {
+            let mut peek = (*peek).clone();
+            handle.store.complete(&mut peek).await.map(|()| peek)
+        };
+        let body = persist(complete)
+            .await
+            .map_or_else(|error| super::refusal(&unreadable(error)), |peek| job_answer(peek.status()));
+        for caller in callers {
+            handle.outbox.reply(caller, body.clone()).await;
+        }
+    }
+    for Repeat { caller, job, reply } in repeats {
+        let body = async {
+            let mut peek = stored(&handle, job, Window::STATUS).await?;
+            if reply == Reply::Events {
+                let job = peek.job;
+                let time = job.finished_at.unwrap_or(Timestamp(0));
+                return Ok(ok(
+                    &json!({"type": "job.finished", "time": time, "job": job.id, "state": job.state, "reason": job.reason, "counts": job.counts}),
+                ));
+            }
+            handle.store.complete(&mut peek).await.map_err(unreadable)?;
+            Ok(job_answer(peek.status()))
+        };
+        handle.outbox.reply(caller, body.await.unwrap_or_else(|refusal| super::refusal(&refusal))).await;
+    }
+}

@@ -1,0 +1,135 @@
+//! Lists that are read from the store.
+
+use std::collections::BTreeMap;
+
+use fairq_common::request::{JobFilter, Page};
+use fairq_common::{Refusal, limits, view};
+use fairq_core::Sender;
+use fairq_core::jobs::JobRecord;
+use fairq_core::store::{Set, index, split_number};
+use serde_json::json;
+
+use super::cluster::fitting;
+use super::{ok, page, scope, unreadable};
+use crate::handle::Handle;
+use crate::store::Totals;
+
+/// A filter that the index can't serve looks at this many jobs for one page, which may so be short.
+const SCANNED_JOBS: usize = 5000;
+
+/// Newest first.
+pub async fn jobs(handle: &Handle, sender: &Sender, mut filter: JobFilter, asked: &Page) -> Result<Vec<u8>, Refusal> {
+    if let Some(user) = scope(handle, sender).await?
+        && *filter.user.get_or_insert_with(|| user.clone()) != user
+    {
+        return Err(Refusal::new("forbidden", "only admins may list other people's jobs").at("user"));
+    }
+    let search = filter.search.as_deref().map(str::to_lowercase);
+    let is_wanted = |record: &JobRecord| {
+        let mentions = |text: &String| search.as_ref().is_none_or(|search| text.to_lowercase().contains(search));
+        filter.state.is_none_or(|state| state == record.state)
+            && filter.queue.as_ref().is_none_or(|queue| *queue == record.queue)
+            && (mentions(&record.name) || record.key.iter().any(mentions))
+    };
+    let states = filter.state.map_or(index::LISTED_STATES.to_vec(), |state| vec![state]);
+    let (limit, mut before) =
+        (asked.limit_or(100).min(2000), asked.number()?.unwrap_or(limits::INDEX).min(limits::INDEX));
+    let (mut jobs, mut scanned, mut has_more) = (Vec::new(), 0, true);
+    while has_more && jobs.len() <= limit && scanned < SCANNED_JOBS {
+        let most = if scanned == 0 { limit + 1 } else { 1000 };
+        let ids = handle.store.job_ids(&states, filter.user.as_deref(), before, most).await.map_err(unreadable)?;
+        let records = handle.store.job_records(&ids).await.map_err(unreadable)?;
+        jobs.extend(ids.iter().zip(records).filter_map(|(id, record)| Some(record.filter(is_wanted)?.view(*id))));
+        (scanned, has_more, before) = (scanned + ids.len(), ids.len() == most, ids.last().copied().unwrap_or(0));
+    }
+    let next = if jobs.len() > limit { Some(jobs[limit - 1].id) } else { has_more.then_some(before) };
+    jobs.truncate(limit);
+    let explained = handle.inspect(move |cluster| {
+        cluster.explain(&mut jobs);
+        Ok(jobs)
+    });
+    Ok(page("jobs", &explained.await?, next))
+}
+
+/// Newest first.
+pub async fn rejected(handle: &Handle, sender: &Sender, asked: &Page) -> Result<Vec<u8>, Refusal> {
+    let (scope, limit) = (scope(handle, sender).await?, asked.limit_or(100));
+    let members = handle.store.latest(Set::Rejected, asked.number()?, limit + 1).await.map_err(unreadable)?;
+    let read = |member: &Vec<u8>| {
+        split_number(member).and_then(|(number, bytes)| Some((number, serde_json::from_slice(bytes).ok()?)))
+    };
+    let all: Vec<(u64, view::Rejected)> = members.iter().filter_map(read).collect();
+    let shown = fitting(&all, limit);
+    let own: Vec<_> = shown
+        .iter()
+        .map(|(_, rejected)| rejected)
+        .filter(|rejected| scope.is_none() || rejected.user == scope)
+        .collect();
+    Ok(page("rejected", &own, shown.last().filter(|_| shown.len() < all.len()).map(|(number, _)| number)))
+}
+
+pub async fn events(handle: &Handle, sender: &Sender, after: u64, limit: Option<u64>) -> Result<Vec<u8>, Refusal> {
+    let sender = sender.clone();
+    let latest = handle
+        .inspect(move |cluster| sender.check_admin(cluster.config(), "read the event log").map(|()| cluster.seq()))
+        .await?;
+    let gone = |cause: &str| {
+        Refusal::new("gone", format!("the event log {cause} seq {after}; take a new snapshot")).at("after")
+    };
+    if after > latest {
+        return Err(gone("has not reached"));
+    }
+    let last = latest.min(after + limit.unwrap_or(1000));
+    let (mut body, mut seq) = (br#"{"ok":true,"events":["#.to_vec(), after);
+    let mut entries_wanted = 4;
+    while seq < last && body.len() < limits::PAGE_BYTES {
+        let entries = handle.store.events_after(seq, entries_wanted).await.map_err(unreadable)?;
+        entries_wanted = (entries_wanted * 2).min(64);
+        if entries.is_empty() {
+            return Err(gone("no longer reaches back to"));
+        }
+        for (end, lines) in entries {
+            let lines: Vec<&[u8]> = lines.split(|byte| *byte == b'\n').filter(|line| !line.is_empty()).collect();
+            if seq == last || body.len() >= limits::PAGE_BYTES {
+                break;
+            }
+            let skipped =
+                (seq + lines.len() as u64).checked_sub(end).ok_or_else(|| gone("no longer reaches back to"))?;
+            for line in lines.into_iter().skip(skipped as usize).take((last - seq) as usize) {
+                if body.len() < limits::PAGE_BYTES {
+                    body.extend_from_slice(if seq == after { b"" } else { b"," });
+                    body.extend_from_slice(line);
+                    seq += 1;
+                }
+            }
+        }
+    }
+    body.extend(format!(r#"],"seq":{seq}"#).bytes());
+    body.extend(if seq < latest { format!(r#","next":"{seq}"}}"#) } else { "}".into() }.bytes());
+    Ok(body)
+}
+
+pub async fn usage(
+    handle: &Handle,
+    sender: &Sender,
+    from_day: Option<u64>,
+    to_day: Option<u64>,
+    by_group: bool,
+) -> Result<Vec<u8>, Refusal> {
+    let sender = sender.clone();
+    let charged = handle.change(move |cluster| {
+        sender.scope(cluster.config())?;
+        cluster.charge_holders();
+        Ok(cluster.config().clone())
+    });
+    let config = charged.await?;
+    let mut rows: BTreeMap<String, Totals> = BTreeMap::new();
+    for (user, totals) in
+        handle.store.usage(from_day.unwrap_or(0), to_day.unwrap_or(limits::INDEX)).await.map_err(unreadable)?
+    {
+        let group = config.group_of(&user).filter(|_| by_group).map(|(group, _)| group.clone());
+        rows.entry(group.unwrap_or(user)).or_default().add(totals);
+    }
+    let row = |(name, totals): (String, Totals)| json!({"name": name, "gpu_hours": totals.gpu_seconds / 3600.0, "core_hours": totals.cpu_seconds / 3600.0, "jobs": totals.jobs});
+    Ok(ok(&json!({"usage": rows.into_iter().map(row).collect::<Vec<_>>()})))
+}

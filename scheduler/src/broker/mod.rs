@@ -1,0 +1,66 @@
+//! The scheduler's side of RabbitMQ.
+
+mod intake;
+mod outbox;
+mod topology;
+mod workers;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use fairq_common::amqp::{Backoff, Exposure, Link, Names};
+use fairq_common::{Endpoint, Error};
+
+pub use self::intake::{Intake, take_requests, take_submissions};
+pub use self::outbox::{Batch, Outbox};
+pub use self::workers::hear_workers;
+
+/// A connection for each direction and audience. An alarm in the broker blocks only those that
+/// publish, and a flood of submissions delays no report or request.
+pub struct Links {
+    submissions: Link,
+    requests: Link,
+    reports: Link,
+    pub out: Arc<Link>,
+}
+
+impl Links {
+    /// Tries for as long as it takes, and declares the namespace's exchanges and queues.
+    pub async fn open(endpoint: &Endpoint) -> Self {
+        let mut backoff = Backoff::default();
+        loop {
+            match Self::try_open(endpoint).await {
+                Ok(links) => return links,
+                Err(error) if backoff.is_worth_logging() => tracing::warn!("waiting for the broker: {error}"),
+                Err(_) => {}
+            }
+            backoff.wait().await;
+        }
+    }
+
+    async fn try_open(endpoint: &Endpoint) -> Result<Self, Error> {
+        let out = Link::open(endpoint, "scheduler: orders and events", Exposure::Internal).await?;
+        topology::declare(&out, &Names::new(endpoint.namespace())).await?;
+        let (submissions, requests, reports) = tokio::try_join!(
+            Link::open(endpoint, "scheduler: submissions", Exposure::Clients),
+            Link::open(endpoint, "scheduler: requests", Exposure::Clients),
+            Link::open(endpoint, "scheduler: reports", Exposure::Clients),
+        )?;
+        Ok(Self { submissions, requests, reports, out: Arc::new(out) })
+    }
+
+    fn all(&self) -> [&Link; 4] {
+        [&self.submissions, &self.requests, &self.reports, &self.out]
+    }
+
+    /// Returns when one has failed. A scheduler that can't reach the broker must not take the lease.
+    pub async fn failed(&self) {
+        while self.all().iter().all(|link| link.is_open()) {
+            tokio::time::sleep(Duration::from_millis(100)).await;
+        }
+    }
+
+    pub async fn close(self) {
+        futures_util::future::join_all(self.all().map(Link::close)).await;
+    }
+}

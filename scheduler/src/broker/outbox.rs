@@ -1,0 +1,135 @@
+//! What the scheduler sends. It is published off the loop, in order, and only a few turns behind.
+//!
+//! Nothing here waits for a confirm: orders are sent again until a heartbeat shows them obeyed,
+//! events stay in the log, and `wait` recovers a lost answer.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use fairq_common::amqp::{ALL_WORKERS_KEY, Exposure, Link, Names, short, timed, with_correlation};
+use fairq_common::json::to_bytes;
+use fairq_common::protocol::Orders;
+use fairq_common::{Endpoint, Error, limits};
+use fairq_core::Caller;
+use futures_util::future::try_join_all;
+use lapin::options::BasicAckOptions;
+use lapin::{Acker, BasicProperties};
+use tokio::sync::mpsc;
+use tokio::task::JoinSet;
+
+/// How long acknowledgements wait for the answers that should go before them.
+const ANSWERS_FIRST: Duration = Duration::from_secs(1);
+
+#[derive(Default)]
+pub struct Batch {
+    pub orders: Vec<Orders>,
+    /// One a line.
+    pub events: Vec<u8>,
+    pub replies: Vec<(Caller, Vec<u8>)>,
+    /// Of submissions, with their delivery tags.
+    pub acks: Vec<(u64, Acker)>,
+    /// No earlier submission is still open, so the last acknowledgement can stand for all.
+    pub acks_are_in_order: bool,
+}
+
+struct ForClients {
+    replies: Vec<(Caller, Vec<u8>)>,
+    acks: Vec<(u64, Acker)>,
+    acks_are_in_order: bool,
+}
+
+#[derive(Clone)]
+pub struct Outbox {
+    internal: mpsc::Sender<(Vec<Orders>, Vec<u8>)>,
+    clients: mpsc::Sender<ForClients>,
+}
+
+impl Outbox {
+    /// The tasks end when every clone is dropped and all is sent.
+    pub fn start(link: Arc<Link>, endpoint: Endpoint, names: Arc<Names>) -> (Self, JoinSet<anyhow::Result<()>>) {
+        let ((internal, turns), (clients, answers)) = (mpsc::channel(8), mpsc::channel(64));
+        let mut tasks = JoinSet::new();
+        tasks.spawn(publish(link, names, turns));
+        tasks.spawn(answer(endpoint, answers));
+        (Self { internal, clients }, tasks)
+    }
+
+    /// If a task has ended, so has the term.
+    pub async fn send(&self, batch: Batch) {
+        let Batch { orders, events, replies, acks, acks_are_in_order } = batch;
+        if !replies.is_empty() || !acks.is_empty() {
+            self.clients.send(ForClients { replies, acks, acks_are_in_order }).await.ok();
+        }
+        if !orders.is_empty() || !events.is_empty() {
+            self.internal.send((orders, events)).await.ok();
+        }
+    }
+
+    pub async fn reply(&self, caller: Caller, body: Vec<u8>) {
+        self.send(Batch { replies: vec![(caller, body)], ..Batch::default() }).await;
+    }
+}
+
+async fn publish(
+    link: Arc<Link>,
+    names: Arc<Names>,
+    mut turns: mpsc::Receiver<(Vec<Orders>, Vec<u8>)>,
+) -> anyhow::Result<()> {
+    while let Some((orders, events)) = turns.recv().await {
+        let key = |orders: &Orders| orders.to.map_or(ALL_WORKERS_KEY.into(), |incarnation| incarnation.to_string());
+        let mut messages: Vec<_> = orders.iter().map(|orders| (&names.orders, key(orders), to_bytes(orders))).collect();
+        messages.extend(event_messages(&events).map(|body| (&names.events, String::new(), body)));
+        try_join_all(messages.iter().map(|(exchange, key, body)| link.send(exchange, key, body, link.properties())))
+            .await?;
+    }
+    Ok(())
+}
+
+/// Lines of events as `{"events": […]}`, in messages of at most about a page.
+fn event_messages(mut lines: &[u8]) -> impl Iterator<Item = Vec<u8>> {
+    std::iter::from_fn(move || {
+        let least = lines.len().min(limits::PAGE_BYTES).checked_sub(1)?;
+        let end = least + lines[least..].iter().position(|byte| *byte == b'\n')?;
+        let mut body = br#"{"events":["#.to_vec();
+        body.extend(lines[..end].iter().map(|byte| if *byte == b'\n' { b',' } else { *byte }));
+        body.extend(b"]}");
+        lines = &lines[end + 1..];
+        Some(body)
+    })
+}
+
+/// Answers have a link of their own, which is simply reopened, since a client's `reply_to` can make
+/// the broker close it.
+async fn answer(endpoint: Endpoint, mut batches: mpsc::Receiver<ForClients>) -> anyhow::Result<()> {
+    let open = || Link::open(&endpoint, "scheduler: answers", Exposure::Clients);
+    let mut link = open().await?;
+    while let Some(ForClients { replies, acks, acks_are_in_order }) = batches.recv().await {
+        let send = async {
+            if !link.is_open() {
+                link = open().await?;
+            }
+            try_join_all(replies.iter().map(|(caller, body)| link.send("", &caller.reply_to, body, properties(caller))))
+                .await
+        };
+        let mut send = std::pin::pin!(send);
+        let sent = tokio::time::timeout(ANSWERS_FIRST, &mut send).await;
+        acknowledge(&acks, acks_are_in_order).await?;
+        if let Err(error) = if let Ok(sent) = sent { sent } else { send.await } {
+            tracing::warn!("answers may have been lost: {error}");
+        }
+    }
+    link.close().await;
+    Ok(())
+}
+
+fn properties(caller: &Caller) -> BasicProperties {
+    let properties = BasicProperties::default().with_content_type(short("application/json"));
+    caller.correlation.iter().fold(properties, |properties, id| with_correlation(properties, id))
+}
+
+async fn acknowledge(acks: &[(u64, Acker)], are_in_order: bool) -> Result<(), Error> {
+    match acks.iter().max_by_key(|(tag, _)| *tag) {
+        Some((_, last)) if are_in_order => timed(last.ack(BasicAckOptions { multiple: true })).await.map(drop),
+        _ => try_join_all(acks.iter().map(|(_, acker)| timed(acker.ack(BasicAckOptions::default())))).await.map(drop),
+    }
+}

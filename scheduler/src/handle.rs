@@ -1,0 +1,150 @@
+//! How everything outside the loop reaches the cluster.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use fairq_common::indices::Indices;
+use fairq_common::protocol::{FromWorker, LogChunk, Token};
+use fairq_common::{JobId, Refusal};
+use fairq_core::{Cluster, Sender};
+use tokio::sync::{mpsc, oneshot, watch};
+
+use crate::broker::Outbox;
+use crate::store::Store;
+
+/// Runs once the turn's commit is stored.
+pub type Afterwards = Box<dyn FnOnce(&mut Cluster) + Send>;
+
+pub enum Work {
+    /// With its sender's login.
+    Worker(Box<FromWorker>, String),
+    /// Runs in the turn.
+    Change(Box<dyn FnOnce(&mut Cluster) -> Afterwards + Send>),
+    Inspect(Afterwards),
+    Retry(RetryPage),
+}
+
+pub struct RetryPage {
+    pub job: JobId,
+    pub tasks: Option<Indices>,
+    pub sender: Sender,
+    /// `None` for the first page.
+    pub from: Option<u64>,
+    /// Gets the position at which the next page starts, if there is one.
+    pub done: oneshot::Sender<Result<Option<u64>, Refusal>>,
+}
+
+#[derive(Clone)]
+pub struct Handle(Arc<Shared>);
+
+pub struct Shared {
+    work: mpsc::UnboundedSender<Work>,
+    /// A connection of its own, so that reads never queue behind commits.
+    pub store: Store,
+    pub outbox: Outbox,
+    pub leader: String,
+    pub epoch: u64,
+    watchers: Mutex<HashMap<JobId, watch::Sender<()>>>,
+    log_reads: Mutex<HashMap<Token, oneshot::Sender<LogChunk>>>,
+}
+
+impl std::ops::Deref for Handle {
+    type Target = Shared;
+
+    fn deref(&self) -> &Shared {
+        &self.0
+    }
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+pub fn term_ended<E>(_: E) -> Refusal {
+    Refusal::new("unavailable", "the scheduler is handing over; send it again")
+}
+
+impl Handle {
+    pub fn new(work: mpsc::UnboundedSender<Work>, store: Store, outbox: Outbox, leader: String, epoch: u64) -> Self {
+        Self(Arc::new(Shared {
+            work,
+            store,
+            outbox,
+            leader,
+            epoch,
+            watchers: Mutex::default(),
+            log_reads: Mutex::default(),
+        }))
+    }
+
+    /// If the loop has ended, whoever waits for the work is told by its being dropped.
+    pub fn send(&self, work: Work) {
+        self.work.send(work).ok();
+    }
+
+    pub fn has_ended(&self) -> bool {
+        self.work.is_closed()
+    }
+
+    /// Changes the cluster, and gives the result once the change is stored.
+    pub async fn change<T: Send + 'static>(
+        &self,
+        change: impl FnOnce(&mut Cluster) -> Result<T, Refusal> + Send + 'static,
+    ) -> Result<T, Refusal> {
+        let (done, result) = oneshot::channel();
+        self.send(Work::Change(Box::new(move |cluster| {
+            let result = change(cluster);
+            Box::new(move |_| drop(done.send(result)))
+        })));
+        result.await.map_err(term_ended)?
+    }
+
+    /// A change that nobody waits for.
+    pub fn tell(&self, change: impl FnOnce(&mut Cluster) + Send + 'static) {
+        self.send(Work::Change(Box::new(move |cluster| {
+            change(cluster);
+            Box::new(|_| ())
+        })));
+    }
+
+    /// Looks at the cluster when all that it holds is stored, and this scheduler is known to lead.
+    pub async fn inspect<T: Send + 'static>(
+        &self,
+        look: impl FnOnce(&mut Cluster) -> Result<T, Refusal> + Send + 'static,
+    ) -> Result<T, Refusal> {
+        let (done, result) = oneshot::channel();
+        self.send(Work::Inspect(Box::new(move |cluster| drop(done.send(look(cluster))))));
+        result.await.map_err(term_ended)?
+    }
+
+    /// Changes whenever the job does.
+    pub fn watch_job(&self, id: JobId) -> watch::Receiver<()> {
+        lock(&self.watchers).entry(id).or_default().subscribe()
+    }
+
+    pub fn wake_watchers(&self, jobs: &[JobId]) {
+        let watchers = lock(&self.watchers);
+        if !watchers.is_empty() {
+            jobs.iter().filter_map(|id| watchers.get(id)).for_each(|watcher| watcher.send_replace(()));
+        }
+    }
+
+    /// Gives an id for a log request, and its answer.
+    pub fn expect_log(&self) -> (Token, oneshot::Receiver<LogChunk>) {
+        let (id, (sender, answer)) = (Token(fastrand::u64(..)), oneshot::channel());
+        lock(&self.log_reads).insert(id, sender);
+        (id, answer)
+    }
+
+    pub fn deliver_log(&self, chunk: LogChunk) {
+        if let Some(reader) = lock(&self.log_reads).remove(&chunk.id) {
+            reader.send(chunk).ok();
+        }
+    }
+
+    /// Forgets those who have stopped waiting.
+    pub fn tidy(&self) {
+        lock(&self.watchers).retain(|_, watcher| !watcher.is_closed());
+        lock(&self.log_reads).retain(|_, reader| !reader.is_closed());
+    }
+}

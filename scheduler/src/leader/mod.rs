@@ -1,0 +1,165 @@
+//! The scheduling loop.
+//!
+//! A turn takes everything that is waiting, applies it to the core, commits in one round trip, and
+//! only then sends and acknowledges. Under load the batches grow by themselves, and when idle
+//! nothing waits for a tick. While Redis is away, the turn waits and its deliveries stay
+//! unacknowledged, so the broker holds the rest.
+
+mod fetch;
+mod submissions;
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::sync::atomic::AtomicI64;
+use std::time::Duration;
+
+use anyhow::bail;
+use fairq_common::time::Millis;
+use fairq_core::{Cluster, Notice, Turn};
+use tokio::sync::{mpsc, watch};
+
+use crate::answers;
+use crate::broker::{Batch, Intake, Outbox};
+use crate::clock::Clock;
+use crate::handle::{Afterwards, Handle, RetryPage, Work};
+use crate::store::{Outcome, Store, persist};
+
+/// Bounds on one turn.
+const WORK_ITEMS: usize = 5000;
+const REPORT_BYTES: usize = 16 << 20;
+const TIDY_EVERY_MS: u64 = 1000;
+
+pub struct Leader {
+    cluster: Cluster,
+    store: Store,
+    last_commit: u64,
+    clock: Clock,
+    handle: Handle,
+    outbox: Outbox,
+    /// The bytes that Redis can still take for new jobs.
+    room: Arc<AtomicI64>,
+    work: VecDeque<Work>,
+    submissions: VecDeque<Intake>,
+    /// Submissions that have no `reply_to`, and so can't be told that Redis is full.
+    parked: VecDeque<Intake>,
+    retries: VecDeque<RetryPage>,
+    tidy_at: Millis,
+}
+
+impl Leader {
+    pub fn new(
+        cluster: Cluster,
+        store: Store,
+        last_commit: u64,
+        clock: Clock,
+        handle: Handle,
+        outbox: Outbox,
+        room: Arc<AtomicI64>,
+    ) -> Self {
+        let (work, submissions, parked, retries) = Default::default();
+        Self {
+            cluster,
+            store,
+            last_commit,
+            clock,
+            handle,
+            outbox,
+            room,
+            work,
+            submissions,
+            parked,
+            retries,
+            tidy_at: 0,
+        }
+    }
+
+    pub async fn run(
+        mut self,
+        mut inbox: mpsc::UnboundedReceiver<Work>,
+        mut intake: mpsc::UnboundedReceiver<Intake>,
+        mut stop: watch::Receiver<bool>,
+    ) -> anyhow::Result<()> {
+        loop {
+            self.work.extend(std::iter::from_fn(|| inbox.try_recv().ok()));
+            self.submissions.extend(std::iter::from_fn(|| intake.try_recv().ok()));
+            self.turn().await?;
+            let is_behind = !(self.work.is_empty() && self.submissions.is_empty() && self.retries.is_empty());
+            let pause =
+                if is_behind { Duration::ZERO } else { self.clock.until(self.cluster.next_turn().min(self.tidy_at)) };
+            tokio::select! {
+                biased;
+                _ = stop.wait_for(|stop| *stop) => return Ok(()),
+                () = std::future::ready(()), if pause.is_zero() => {}
+                Some(work) = inbox.recv() => self.work.push_back(work),
+                Some(submission) = intake.recv() => self.submissions.push_back(submission),
+                () = tokio::time::sleep(pause) => {}
+            }
+        }
+    }
+
+    async fn turn(&mut self) -> anyhow::Result<()> {
+        let mut afterwards: Vec<Afterwards> = Vec::new();
+        let mut batch = Batch::default();
+        let submissions = self.next_submissions(&mut batch);
+        // Everything is fetched before anything changes, so that it is still true when it is used.
+        let retry = self.fetch_retry().await?;
+        self.fetch_lookups(&submissions).await?;
+        let expired = self.fetch_expired().await?;
+
+        self.cluster.advance(self.clock.now());
+        afterwards.extend(retry.map(|retry| retry.apply(&mut self.cluster)));
+        self.take_work(&mut afterwards);
+        let repeats = self.admit(submissions, &mut batch);
+        for (entry, record) in expired {
+            self.cluster.expire(entry, record.as_ref());
+        }
+        let Turn { commit, orders, notices, jobs } = self.cluster.finish_turn();
+
+        let number = (!commit.is_empty()).then_some(self.last_commit + 1);
+        let encoded = self.store.encode(self.handle.epoch, number, &commit);
+        match persist(|| self.store.commit(&encoded)).await? {
+            Outcome::Stored => self.last_commit = number.unwrap_or(self.last_commit),
+            Outcome::Fenced => bail!("another scheduler has taken over"),
+            Outcome::Refused { code, detail } => bail!("Redis refused a commit ({code}: {detail})"),
+        }
+
+        (batch.orders, batch.events) = (orders, commit.events);
+        let mut unread = Vec::new();
+        for notice in notices {
+            match notice {
+                Notice::Event(caller, body) => batch.replies.push((caller, body)),
+                Notice::Finished(callers, peek) if peek.shelves.is_empty() => {
+                    let body = answers::job_answer(peek.status());
+                    batch.replies.extend(callers.into_iter().map(|caller| (caller, body.clone())));
+                }
+                Notice::Finished(callers, peek) => unread.push((callers, peek)),
+            }
+        }
+        self.outbox.send(batch).await;
+        if !unread.is_empty() || !repeats.is_empty() {
+            tokio::spawn(answers::tell_finished(self.handle.clone(), unread, repeats));
+        }
+        self.handle.wake_watchers(&jobs);
+        afterwards.into_iter().for_each(|afterwards| afterwards(&mut self.cluster));
+        Ok(())
+    }
+
+    fn take_work(&mut self, afterwards: &mut Vec<Afterwards>) {
+        let mut bytes = 0;
+        for _ in 0..WORK_ITEMS {
+            match self.work.pop_front() {
+                Some(Work::Worker(message, login)) => {
+                    bytes += message.reports.iter().map(|report| report.weight()).sum::<usize>();
+                    self.cluster.hear(*message, &login);
+                }
+                Some(Work::Change(change)) => afterwards.push(change(&mut self.cluster)),
+                Some(Work::Inspect(look)) => afterwards.push(look),
+                Some(Work::Retry(page)) => self.retries.push_back(page),
+                None => break,
+            }
+            if bytes > REPORT_BYTES {
+                break;
+            }
+        }
+    }
+}

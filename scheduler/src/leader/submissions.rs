@@ -1,0 +1,80 @@
+//! The submissions of one turn.
+
+use std::sync::atomic::Ordering;
+
+use fairq_common::Refusal;
+
+use super::Leader;
+use crate::answers::{self, Repeat};
+use crate::broker::{Batch, Intake};
+
+/// Bounds on one turn. A single larger message still goes whole.
+const JOBS: usize = 2000;
+const BYTES: usize = 8 << 20;
+/// Roughly what a job costs Redis besides its own text.
+const JOB_OVERHEAD: usize = 1000;
+
+impl Leader {
+    /// Takes the submissions that this turn will judge. While Redis is nearly full, their senders
+    /// are told so, or they wait.
+    pub(super) fn next_submissions(&mut self, batch: &mut Batch) -> Vec<Intake> {
+        let (mut taken, mut jobs, mut bytes) = (Vec::new(), 0, 0);
+        while jobs < JOBS && bytes < BYTES {
+            let is_full = self.room.load(Ordering::Relaxed) <= 0;
+            let parked = if is_full { None } else { self.parked.pop_front() };
+            let Some(mut intake) = parked.or_else(|| self.submissions.pop_front()) else { break };
+            match &intake.submission {
+                Ok(_) if is_full && intake.sender.caller.is_none() => {
+                    self.parked.push_back(intake);
+                    continue;
+                }
+                // A message that came back may have been admitted, so it can't be told otherwise.
+                Ok(_) if is_full && !intake.is_redelivered => {
+                    intake.submission =
+                        Err(Refusal::new("busy", "Redis is nearly full, so no new job is taken; send it again later"));
+                }
+                Ok(submission) => {
+                    jobs += submission.jobs.len();
+                    self.room.fetch_sub(
+                        (intake.body.len() + submission.jobs.len() * JOB_OVERHEAD) as i64,
+                        Ordering::Relaxed,
+                    );
+                }
+                Err(_) => jobs += 1,
+            }
+            bytes += intake.body.len();
+            taken.push(intake);
+        }
+        batch.acks_are_in_order = self.parked.is_empty();
+        taken
+    }
+
+    /// Gives the repeated jobs that are already final, and whose end a caller wants.
+    pub(super) fn admit(&mut self, submissions: Vec<Intake>, batch: &mut Batch) -> Vec<Repeat> {
+        let mut repeats = Vec::new();
+        for Intake { submission, sender, delivery, body, ack, .. } in submissions {
+            let admitted =
+                submission.and_then(|submission| self.cluster.submit(submission, &sender, delivery.as_ref()));
+            if let Err(refusal) = &admitted
+                && !(refusal.is_temporary() && sender.caller.is_some())
+            {
+                tracing::info!(user = sender.login, code = refusal.code, field = refusal.field, "refused a submission");
+                self.cluster.reject(&sender, refusal, &body);
+            }
+            batch.acks.push(ack);
+            let Some(caller) = sender.caller else { continue };
+            match admitted {
+                Ok(admission) => {
+                    repeats.extend(admission.finished.iter().map(|(job, reply)| Repeat {
+                        caller: caller.clone(),
+                        job: *job,
+                        reply: *reply,
+                    }));
+                    batch.replies.extend(admission.wants_acceptance.then(|| (caller, answers::acceptance(&admission))));
+                }
+                Err(refusal) => batch.replies.push((caller, answers::refusal(&refusal))),
+            }
+        }
+        repeats
+    }
+}

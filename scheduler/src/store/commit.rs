@@ -1,0 +1,108 @@
+//! A commit, as `commit.lua` takes it.
+
+use fairq_common::json::to_bytes;
+use fairq_core::store::{Commit, Entry};
+use redis::{RedisResult, ScriptInvocation};
+use serde::Serialize;
+
+use super::{COMMIT, Store, set_name, table_name};
+
+/// Lua unpacks about 8,000 values at most.
+const ARGUMENTS: usize = 4000;
+
+#[derive(Debug, PartialEq)]
+pub enum Outcome {
+    Stored,
+    /// Another scheduler leads.
+    Fenced,
+    /// Nothing was written: the scheduler's memory and Redis disagree.
+    Refused {
+        code: String,
+        detail: String,
+    },
+}
+
+/// Ready to send, and to send again.
+pub struct Encoded(ScriptInvocation<'static>);
+
+#[derive(Serialize)]
+struct Head<'a> {
+    epoch: u64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    number: Option<u64>,
+    now: u64,
+    half_life_ms: u64,
+    ledger: &'a [Entry],
+    commands: Vec<(&'static str, &'static str, usize)>,
+    sweeps: Vec<String>,
+    seq: u64,
+    event_log_bytes: u64,
+}
+
+#[derive(Default)]
+struct Commands<'a> {
+    heads: Vec<(&'static str, &'static str, usize)>,
+    arguments: Vec<&'a [u8]>,
+}
+
+impl<'a> Commands<'a> {
+    fn add(&mut self, command: &'static str, key: &'static str, arguments: impl IntoIterator<Item = &'a [u8]>) {
+        let start = self.arguments.len();
+        self.arguments.extend(arguments);
+        self.heads.extend(self.arguments[start..].chunks(ARGUMENTS).map(|chunk| (command, key, chunk.len())));
+    }
+}
+
+impl Store {
+    /// `number` follows the last commit's. An empty commit takes none, and only checks the lease.
+    pub fn encode(&self, epoch: u64, number: Option<u64>, commit: &Commit) -> Encoded {
+        let bounds: Vec<[String; 2]> =
+            commit.clearings.iter().map(|(_, from, to)| [format!("[{from}"), format!("({to}")]).collect();
+        let mut commands = Commands::default();
+        for (table, fields) in &commit.deletions {
+            commands.add("HDEL", table_name(*table), fields.iter().map(String::as_bytes));
+        }
+        for (set, members) in &commit.removals {
+            commands.add("ZREM", set_name(*set), members.iter().map(String::as_bytes));
+        }
+        for ((set, ..), bounds) in commit.clearings.iter().zip(&bounds) {
+            commands.add("ZREMRANGEBYLEX", set_name(*set), bounds.iter().map(String::as_bytes));
+        }
+        for (table, records) in &commit.puts {
+            commands.add(
+                "HSET",
+                table_name(*table),
+                records.iter().flat_map(|(field, record)| [field.as_bytes(), record]),
+            );
+        }
+        for (set, members) in &commit.insertions {
+            commands.add("ZADD", set_name(*set), members.iter().flat_map(|member| [b"0", member.as_slice()]));
+        }
+        let head = Head {
+            epoch,
+            number,
+            now: commit.now,
+            half_life_ms: commit.half_life_ms,
+            ledger: &commit.ledger,
+            commands: commands.heads,
+            sweeps: commit.sweeps.iter().map(|(from, to)| format!("{from} {to}")).collect(),
+            seq: commit.seq,
+            event_log_bytes: commit.event_log_bytes,
+        };
+        let events =
+            if commit.events.is_empty() { Vec::new() } else { lz4_flex::compress_prepend_size(&commit.events) };
+        let mut call = self.call(&COMMIT);
+        call.arg(to_bytes(&head)).arg(events).arg(commands.arguments);
+        Encoded(call)
+    }
+
+    pub async fn commit(&self, encoded: &Encoded) -> RedisResult<Outcome> {
+        let mut words = self.connection.script::<Vec<String>>(&encoded.0).await?.into_iter();
+        let (code, detail) = (words.next().unwrap_or_default(), words.next().unwrap_or_default());
+        Ok(match code.as_str() {
+            "ok" | "repeat" => Outcome::Stored,
+            "fenced" => Outcome::Fenced,
+            _ => Outcome::Refused { code, detail },
+        })
+    }
+}

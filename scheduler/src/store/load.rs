@@ -1,0 +1,92 @@
+//! Reads a whole cluster, at the start of a leader's term. The epoch keeps every other writer out,
+//! so the pages fit together.
+
+use std::collections::BTreeMap;
+
+use anyhow::anyhow;
+use fairq_common::{JobId, State};
+use fairq_core::Cluster;
+use fairq_core::jobs::task::Shelf;
+use fairq_core::store::{Loader, Set, Table, index, names, past};
+
+use super::{Lease, Store, set_name, table_name};
+
+const PAGE: usize = 2000;
+
+impl Store {
+    /// Gives the cluster, and the number of its last commit.
+    pub async fn load(&self, lease: Lease) -> anyhow::Result<(Cluster, u64)> {
+        let last: Option<u64> =
+            self.connection.command(redis::cmd("HGET").arg(self.key("store")).arg("commit")).await?;
+        let state = self.records(Table::State, &[names::META, names::CONFIG]).await?;
+        let mut loader =
+            Loader::new(lease.epoch, fastrand::u64(..), lease.acquired_at, state[0].as_deref(), state[1].as_deref())
+                .map_err(|cause| anyhow!("{cause}; restore {} from a backup", self.key(table_name(Table::State))))?;
+        for (user, account) in self.whole_hash("accounts").await? {
+            loader.account(&user, serde_json::from_slice(&account).unwrap_or_default());
+        }
+        self.whole_hash("bookings").await?.keys().for_each(|token| loader.booking(token));
+        for (name, record) in self.whole_hash(table_name(Table::Workers)).await? {
+            loader.worker(&name, &record);
+        }
+        let mut ids: Vec<JobId> = Vec::new();
+        for state in [State::Running, State::Pending] {
+            self.each_member(Set::Index, &index::list(state, None), |entry| ids.extend(index::job_of(entry))).await?;
+        }
+        ids.sort_unstable();
+        ids.dedup();
+        for page in ids.chunks(PAGE / 4) {
+            let (records, specs) = tokio::try_join!(self.records(Table::Jobs, page), self.records(Table::Specs, page))?;
+            for ((id, record), spec) in page.iter().zip(records).zip(specs) {
+                loader.job(*id, record.as_deref(), spec.as_deref());
+            }
+        }
+        self.each_member(Set::Tasks, Shelf::Tried.prefix(), |member| loader.tried_task(member)).await?;
+        for (token, record) in self.whole_hash(table_name(Table::Allocations)).await? {
+            loader.allocation(&token, &record);
+        }
+        self.each_member(Set::Receipts, "", |member| loader.receipt(member)).await?;
+        let awaited = loader.finished_dependencies();
+        for (id, record) in awaited.iter().zip(self.job_records(&awaited).await?) {
+            loader.finished_dependency(*id, record.as_ref());
+        }
+        let (cluster, damage) = loader.finish();
+        for damage in damage {
+            tracing::error!("a damaged record is set aside in {}: {damage}", self.key(table_name(Table::Damaged)));
+        }
+        Ok((cluster, last.unwrap_or(0)))
+    }
+
+    pub(super) async fn whole_hash(&self, name: &str) -> redis::RedisResult<BTreeMap<String, Vec<u8>>> {
+        let (mut all, mut cursor) = (BTreeMap::new(), 0);
+        loop {
+            let mut scan = redis::cmd("HSCAN");
+            scan.arg(self.key(name)).arg(cursor).arg("COUNT").arg(PAGE);
+            let (next, page): (u64, BTreeMap<Vec<u8>, Vec<u8>>) = self.connection.command(&scan).await?;
+            all.extend(page.into_iter().map(|(field, value)| (String::from_utf8_lossy(&field).into_owned(), value)));
+            if next == 0 {
+                return Ok(all);
+            }
+            cursor = next;
+        }
+    }
+
+    async fn each_member(&self, set: Set, prefix: &str, mut take: impl FnMut(&[u8])) -> redis::RedisResult<()> {
+        let mut from = format!("[{prefix}").into_bytes();
+        loop {
+            let mut range = redis::cmd("ZRANGE");
+            range
+                .arg(self.key(set_name(set)))
+                .arg(&from)
+                .arg(format!("({}", past(prefix)))
+                .arg(&["BYLEX", "LIMIT", "0"])
+                .arg(PAGE);
+            let page: Vec<Vec<u8>> = self.connection.command(&range).await?;
+            page.iter().for_each(|member| take(member));
+            match page.last().filter(|_| page.len() == PAGE) {
+                Some(last) => from = [b"(", last.as_slice()].concat(),
+                None => return Ok(()),
+            }
+        }
+    }
+}

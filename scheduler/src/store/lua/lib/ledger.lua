@@ -1,0 +1,57 @@
+-- Occupancy. A slot is anything with a capacity: a worker's cores or memory, a card's memory, a
+-- named resource. Each function takes one entry of a commit, and gives a refusal or nothing.
+
+local function open_ledger(accounts)
+  local capacity, booked, bookings = open_numbers('capacity'), open_numbers('booked'), open_objects('bookings')
+  local ledger = {}
+
+  local function add(slot, amount)
+    local total = (booked.get(slot) or 0) + amount
+    booked.set(slot, total > 0 and total)
+    return total
+  end
+
+  function ledger.capacity(entry)
+    capacity.set(entry.slot, entry.total > 0 and entry.total)
+  end
+
+  function ledger.book(entry)
+    if bookings.get(entry.token) then
+      return { 'double_booking', entry.token }
+    end
+    for _, part in ipairs(entry.amounts) do
+      local slot, amount = part[1], part[2]
+      if amount <= 0 or add(slot, amount) > (capacity.get(slot) or 0) then
+        return { 'overbooked', slot }
+      end
+    end
+    bookings.set(entry.token, { user = entry.user, amounts = entry.amounts, held = entry.held })
+    accounts.hold(entry.user, entry.held, 1)
+  end
+
+  function ledger.release(entry)
+    local booking = bookings.get(entry.token)
+    if booking then
+      for _, part in ipairs(booking.amounts) do
+        add(part[1], -part[2])
+      end
+      accounts.hold(booking.user, booking.held, -1)
+    elseif not bookings.is_unreadable(entry.token) then
+      return { 'stale_token', entry.token }
+    end
+    bookings.set(entry.token, false)
+  end
+
+  function ledger.charge(entry)
+    accounts.charge(entry.user, entry.jobs)
+  end
+
+  function ledger.write()
+    capacity.write()
+    booked.write()
+    bookings.write()
+    accounts.write()
+  end
+
+  return ledger
+end

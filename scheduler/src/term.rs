@@ -1,0 +1,110 @@
+//! One term as leader: loads the cluster, then runs the loop and its duties until one fails.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::AtomicI64;
+use std::time::{Duration, Instant};
+
+use anyhow::anyhow;
+use fairq_common::Endpoint;
+use fairq_common::amqp::Names;
+use tokio::sync::{mpsc, watch};
+use tokio::task::JoinSet;
+use tokio::time::{sleep, timeout};
+
+use crate::broker::{self, Links};
+use crate::clock::Clock;
+use crate::handle::Handle;
+use crate::leader::Leader;
+use crate::store::{self, Address, Lease, Store};
+
+const CONFIG_CHECK: Duration = Duration::from_secs(1);
+/// How long a scheduler that is told to stop spends on finishing its turn.
+const LAST_TURN: Duration = Duration::from_secs(2);
+
+/// What stays the same from term to term.
+pub struct Site {
+    pub endpoint: Endpoint,
+    pub redis: Address,
+    pub config: Option<PathBuf>,
+    pub name: String,
+}
+
+/// Ends well only on `stop`.
+pub async fn lead(
+    site: &Site,
+    links: Links,
+    lease_store: &Store,
+    lease: Lease,
+    mut stop: watch::Receiver<bool>,
+) -> anyhow::Result<()> {
+    let (began, clock) = (Instant::now(), Clock::starting_at(lease.acquired_at));
+    let new_store = || Store::new(&site.redis, site.endpoint.namespace());
+    let room = Arc::new(AtomicI64::new(lease_store.info(&["memory"]).await?.room()));
+    let mut duties: JoinSet<anyhow::Result<()>> = JoinSet::new();
+    let (renewer, shared_room) = (lease_store.clone(), room.clone());
+    duties.spawn(async move { store::keep(&renewer, lease, &shared_room).await });
+
+    let store = new_store();
+    let (mut cluster, last_commit) = store.load(lease).await?;
+    if let Some(path) = &site.config {
+        log_config(path, crate::read_config(path).and_then(|config| Ok(cluster.apply_config_file(config)?)));
+    }
+    let names = Arc::new(Names::new(site.endpoint.namespace()));
+    let (work, inbox) = mpsc::unbounded_channel();
+    let (submit, submissions) = mpsc::unbounded_channel();
+    let (outbox, mut publisher) = broker::Outbox::start(links.out.clone(), site.endpoint.clone(), names.clone());
+    let handle = Handle::new(work, new_store(), outbox.clone(), site.name.clone(), lease.epoch);
+    // Reports are listened for before the first turn asks the workers for them.
+    duties.spawn(broker::hear_workers(&links, &names, handle.clone()).await?);
+    duties.spawn(broker::take_submissions(&links, names.clone(), submit).await?);
+    duties.spawn(broker::take_requests(&links, names.clone(), handle.clone()).await?);
+    if let Some(path) = site.config.clone() {
+        duties.spawn(watch_config(path, handle.clone()));
+    }
+    tracing::info!(name = site.name, epoch = lease.epoch, loaded_in = ?began.elapsed(), "leading");
+
+    let clock = clock.at_least(cluster.now());
+    let leader = Leader::new(cluster, store, last_commit, clock, handle, outbox, room);
+    let mut turns = JoinSet::new();
+    turns.spawn(leader.run(inbox, submissions, stop.clone()));
+    let ended = tokio::select! {
+        Some(ended) = turns.join_next() => ended?,
+        Some(ended) = duties.join_next() => ended?.and(Err(anyhow!("the broker ended a subscription"))),
+        Some(ended) = publisher.join_next() => ended?,
+        () = async { drop(stop.wait_for(|stop| *stop).await); sleep(LAST_TURN).await } => Ok(()),
+    };
+    // What has been committed should be acknowledged, or a message without a key is admitted twice.
+    turns.shutdown().await;
+    duties.shutdown().await;
+    timeout(LAST_TURN, publisher.join_all()).await.ok();
+    links.close().await;
+    if *stop.borrow() { Ok(()) } else { ended }
+}
+
+async fn watch_config(path: PathBuf, handle: Handle) -> anyhow::Result<()> {
+    let mut known = tokio::fs::read(&path).await.ok();
+    let mut previous = known.clone();
+    loop {
+        sleep(CONFIG_CHECK).await;
+        let bytes = tokio::fs::read(&path).await.ok();
+        // A file that is being written may be empty or cut short, and still be valid.
+        if bytes != known && bytes == previous {
+            known.clone_from(&bytes);
+            let applied = async {
+                let config = crate::read_config(&path)?;
+                Ok(handle.change(|cluster| cluster.apply_config_file(config)).await?)
+            };
+            log_config(&path, applied.await);
+        }
+        previous = bytes;
+    }
+}
+
+fn log_config(path: &std::path::Path, applied: anyhow::Result<bool>) {
+    match applied {
+        Ok(true) => tracing::info!(file = %path.display(), "configuration applied"),
+        Ok(false) => {}
+        Err(error) => tracing::error!("the configuration stays as it was: {error:#}"),
+    }
+}
