@@ -81,6 +81,7 @@ impl Cluster {
     }
 
     fn on(services: Arc<Services>) -> Self {
+        processes::let_children_be_interrupted();
         let namespace = format!("t{:012x}", fastrand::u64(..1 << 48));
         let dir = services::scratch().join(&namespace);
         for part in ["home", "work", "logs"] {
