@@ -120,6 +120,7 @@ fn a_task_that_cannot_start_names_the_path_and_the_cause_and_the_worker_carries_
     };
     fails(json!({"command": ["/no/such/program"]}), "spawn_failed", ["/no/such/program", "No such file"]);
     fails(json!({"command": ["no-such-program"]}), "spawn_failed", ["no-such-program", "PATH is"]);
+    fails(json!({"command": ["plain.txt"], "cwd": cluster.path("")}), "spawn_failed", ["no such", "./plain.txt"]);
     fails(json!({"command": [plain]}), "spawn_failed", ["plain.txt", "Permission denied"]);
     fails(json!({"script": "#!/no/python\n"}), "spawn_failed", ["/no/python", "No such file"]);
     fails(json!({"command": "true", "cwd": "/no/such/dir"}), "cwd_missing", ["/no/such/dir", "No such file"]);

@@ -168,10 +168,12 @@ impl Launcher {
         let path = given.or(env::var_os("PATH")).unwrap_or(DEFAULT_PATH.into());
         let mut places = env::split_paths(&path).map(|folder| cwd.join(folder).join(program));
         places.find(|place| access(place, Access::EXEC_OK).is_ok() && place.is_file()).ok_or_else(|| {
-            let (program, error) =
-                (text::shorten(&program.to_string_lossy(), 255), io::Error::from(rustix::io::Errno::NOENT));
-            let path = text::shorten(&path.to_string_lossy(), 1024);
-            spawn_failed(format!("can't start {program:?} on {}: {error}; PATH is {path}", self.setup.worker))
+            let name = text::shorten(&program.to_string_lossy(), 255);
+            let hint = match cwd.join(program).is_file() {
+                true => format!("for the file in the task's directory, write ./{name}"),
+                false => format!("PATH is {}", text::shorten(&path.to_string_lossy(), 1024)),
+            };
+            spawn_failed(format!("can't start {name:?} on {}: no such program; {hint}", self.setup.worker))
         })
     }
 
