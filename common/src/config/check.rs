@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use serde::Deserialize;
 use toml::de::{DeTable, DeValue};
 
 use super::{Config, Text};
@@ -23,7 +24,9 @@ impl Config {
             let field = path.join(".");
             refusal(format!("line {}: {field}: {cause}", text::line_at(&text, offset))).at(&field)
         };
-        let mut config: Self = toml::from_str(&text).map_err(|error| {
+        let mut as_written = table.clone();
+        as_written.get_mut().iter_mut().for_each(|(_, value)| quote_floats(value.get_mut()));
+        let mut config = Self::deserialize(toml::de::Deserializer::from(as_written)).map_err(|error| {
             let offset = offset_of(&error);
             refuse(offset, &path_at(table.get_ref(), offset), error.message())
         })?;
@@ -78,6 +81,16 @@ impl Config {
     }
 }
 
+/// So that a variable or a name of `3.10` doesn't turn into `3.1`.
+fn quote_floats(value: &mut DeValue<'_>) {
+    match value {
+        DeValue::Float(number) => *value = DeValue::String(number.as_str().to_owned().into()),
+        DeValue::Array(items) => items.iter_mut().for_each(|item| quote_floats(item.get_mut())),
+        DeValue::Table(table) => table.iter_mut().for_each(|(_, item)| quote_floats(item.get_mut())),
+        _ => {}
+    }
+}
+
 fn fault(path: &[&str], cause: &str) -> Fault {
     (path.iter().map(|key| (*key).to_owned()).collect(), cause.into())
 }
@@ -116,4 +129,12 @@ fn offset_at(table: &DeTable<'_>, path: &[String]) -> Option<usize> {
         DeValue::Table(inner) => offset_at(inner, rest).or(Some(key.span().start)),
         _ => Some(key.span().start),
     }
+}
+
+#[test]
+fn numbers_keep_their_spelling() {
+    let config = Config::parse(b"admins = [1.50]\n[vars]\nPY = 3.10\nLR = 1e-4\n[users.ci]\nweight = 0.50").unwrap();
+    assert_eq!([&config.admins.0[0], &config.vars["PY"].0, &config.vars["LR"].0], ["1.50", "3.10", "1e-4"]);
+    assert_eq!(config.users["ci"].weight.0, 0.5);
+    assert_eq!(Config::parse(b"[resources]\na = 4.00").unwrap().resources["a"].0, 4);
 }

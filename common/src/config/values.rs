@@ -133,8 +133,15 @@ impl Default for Weight {
     }
 }
 
+/// Drops a fraction of zeros.
+fn whole(text: &str) -> &str {
+    text.split_once('.')
+        .filter(|(_, fraction)| fraction.bytes().all(|digit| digit == b'0'))
+        .map_or(text, |(whole, _)| whole)
+}
+
 fn count(text: &str) -> Result<u64, String> {
-    let count = text.trim_end_matches(".0").parse().ok().filter(|count| *count <= limits::COUNT);
+    let count = whole(text).parse().ok().filter(|count| *count <= limits::COUNT);
     count.ok_or_else(|| format!("is not a whole number from 0 to {}", limits::COUNT))
 }
 
@@ -146,7 +153,7 @@ fn weight(text: &str) -> Result<f64, String> {
 }
 
 fn rank(text: &str) -> Result<i32, String> {
-    text.trim_end_matches(".0").parse().map_err(|_| "is not a whole number of 32 bits".into())
+    whole(text).parse().map_err(|_| "is not a whole number of 32 bits".into())
 }
 
 fn flag(text: &str) -> Result<bool, String> {
