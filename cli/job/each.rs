@@ -7,18 +7,28 @@ use fairq_common::{Json, text};
 
 use super::file;
 
-/// One value for each line that isn't blank: its text, or in a JSON Lines file its JSON.
+/// The items of a JSON list, or one value for each line that isn't blank: its text, or in a JSON
+/// Lines file its JSON.
 pub fn read(path: &Path) -> Result<Vec<Json>> {
-    let is_json = ["jsonl", "ndjson"].contains(&file::extension(path).as_str());
-    let value = |(at, line): (usize, &str)| match is_json {
-        true => serde_json::from_str(line).map_err(|error| {
-            anyhow!("line {}, column {} is not JSON: {}", at + 1, error.column(), text::excerpt(line))
-        }),
-        false => Ok(Json::of(&line)),
-    };
     let text = text::unix_lines(&file::text(path)?);
-    let lines = text.lines().enumerate().filter(|(_, line)| !line.trim().is_empty());
-    let values: Vec<Json> = lines.map(value).collect::<Result<_>>()?;
-    ensure!(!values.is_empty(), "it has no lines, so there would be no task");
+    let values = match file::extension(path).as_str() {
+        "json" if text.trim_start().starts_with('[') => {
+            serde_json::from_str(&text).map_err(|error| file::fault(&text, error.line(), error))?
+        }
+        "json" | "jsonl" | "ndjson" => lines(&text).map(json_line).collect::<Result<_>>()?,
+        _ => lines(&text).map(|(_, line)| Json::of(&line)).collect::<Vec<_>>(),
+    };
+    ensure!(!values.is_empty(), "it has no values, so there would be no task");
     Ok(values)
+}
+
+/// Without what an editor doesn't show: spaces at the ends, and the byte order marks of joined files.
+fn lines(text: &str) -> impl Iterator<Item = (usize, &str)> {
+    let trimmed = text.lines().map(|line| line.trim_matches(|c: char| c == ' ' || c == '\u{feff}'));
+    (1..).zip(trimmed).filter(|(_, line)| !line.trim().is_empty())
+}
+
+fn json_line((number, line): (usize, &str)) -> Result<Json> {
+    serde_json::from_str(line)
+        .map_err(|error| anyhow!("line {number}, column {} is not JSON: {}", error.column(), text::excerpt(line)))
 }

@@ -45,7 +45,7 @@ pub struct Flags {
     #[arg(long, visible_alias = "label", value_name = "KEY=VALUE", help_heading = "Needs")]
     labels: Vec<String>,
 
-    /// One task for each line, which is its input; in a .jsonl file each line is JSON
+    /// One task for each line, which is its input; a .jsonl file has JSON lines, and a .json file a list
     #[arg(long, value_name = "FILE", help_heading = "Many tasks")]
     each: Option<PathBuf>,
 

@@ -6,6 +6,7 @@
 mod each;
 mod file;
 mod flags;
+mod place;
 mod surroundings;
 mod toml;
 mod yaml;
@@ -23,10 +24,6 @@ pub use self::flags::Flags;
 pub use self::surroundings::login_name;
 use crate::output::note;
 use crate::session::Session;
-
-/// Fields in which 1 and "1" differ. In all others a number is sent as it was written, so that
-/// `3.10` in `env` doesn't turn into `3.1`.
-const TYPED_FIELDS: &[&str] = &["input", "each", "after", "array"];
 
 /// A job's fields, not yet checked.
 #[derive(Clone, Default, Serialize)]

@@ -1,42 +1,42 @@
 //! A TOML job, or a list of them under `[[jobs]]`, as JSON.
 
+use std::collections::BTreeMap;
+
 use anyhow::{Context, Result};
-use fairq_common::text;
-use serde_json::{Value, json};
+use fairq_common::{Json, text};
 use toml::de::{DeTable, DeValue};
 
-use super::TYPED_FIELDS;
 use super::file::fault;
+use super::place::Place;
 
 pub fn to_json(text: &str) -> Result<String> {
     let table = DeTable::parse(text).map_err(|error| {
         let line = text::line_at(text, error.span().map_or(0, |span| span.start));
         fault(text, line, format_args!("line {line}: {}", error.message()))
     })?;
-    let mut job = value(&DeValue::Table(table.into_inner()), false)?;
-    let is_list = job.as_object().is_some_and(|fields| fields.len() == 1) && job["jobs"].is_array();
-    Ok(if is_list { job["jobs"].take() } else { job }.to_string())
+    let table = table.into_inner();
+    let list = table.get("jobs").map(|jobs| jobs.get_ref()).filter(|jobs| jobs.is_array() && table.len() == 1);
+    Ok(value(list.unwrap_or(&DeValue::Table(table.clone())), Place::Job)?.text().into())
 }
 
-fn value(toml: &DeValue, typed: bool) -> Result<Value> {
+fn value(toml: &DeValue, place: Place) -> Result<Json> {
     Ok(match toml {
-        DeValue::String(text) => json!(text),
-        DeValue::Boolean(flag) => json!(flag),
-        DeValue::Datetime(time) => json!(time.to_string()),
+        DeValue::String(text) => Json::of(text),
+        DeValue::Boolean(flag) => Json::of(flag),
+        DeValue::Datetime(time) => Json::of(&time.to_string()),
         DeValue::Integer(number) => {
-            json!(i64::from_str_radix(number.as_str(), number.radix()).with_context(|| number.to_string())?)
+            Json::of(&i64::from_str_radix(number.as_str(), number.radix()).with_context(|| number.to_string())?)
         }
-        DeValue::Float(number) => match number.as_str().parse::<f64>() {
-            Ok(number) if typed && number.is_finite() => json!(number),
-            _ => json!(number.as_str()),
-        },
-        DeValue::Array(items) => items.iter().map(|item| value(item.get_ref(), typed)).collect::<Result<_>>()?,
+        DeValue::Float(number) => place.number(number.as_str()),
+        DeValue::Array(items) => {
+            Json::of(&items.iter().map(|item| value(item.get_ref(), place)).collect::<Result<Vec<_>>>()?)
+        }
         DeValue::Table(table) => {
             let entries = table.iter().map(|(key, item)| {
                 let key: &str = key.get_ref();
-                Ok((key, value(item.get_ref(), typed || TYPED_FIELDS.contains(&key))?))
+                Ok((key, value(item.get_ref(), place.inside(key))?))
             });
-            entries.collect::<Result<_>>()?
+            Json::of(&entries.collect::<Result<BTreeMap<_, _>>>()?)
         }
     })
 }

@@ -2,68 +2,79 @@
 //!
 //! The text is read twice: once for its shape, and then for its scalars as they were written.
 
+use std::collections::BTreeMap;
 use std::fmt;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, anyhow, ensure};
+use fairq_common::Json;
 use serde::Deserialize;
 use serde::de::{DeserializeSeed, Deserializer, MapAccess, SeqAccess, Visitor};
-use serde_json::{Map, Value};
+use serde_json::Value;
 use serde_saphyr::Options;
 
-use super::TYPED_FIELDS;
 use super::file::fault;
+use super::place::Place;
 
 pub fn to_json(text: &str) -> Result<String> {
     // Without strict booleans `no`, `on` and `y` would not be words.
     let options = || Options { strict_booleans: true, with_snippet: false, ..Options::default() };
-    let shape: Value = serde_saphyr::from_str_with_options(text, options())
-        .map_err(|error| fault(text, error.location().map_or(0, |at| at.line() as usize), error))?;
+    let shape: Value = serde_saphyr::from_str_with_options(text, options()).map_err(|error| {
+        let line = error.location().map_or(0, |at| at.line() as usize);
+        match error.to_string() {
+            // The parser's own advice is for programmers.
+            cause if cause.starts_with("multiple YAML documents") => {
+                anyhow!("line {line} is in a second document; write several jobs as a list, each starting with `- `")
+            }
+            cause => fault(text, line, cause),
+        }
+    })?;
     let jobs = shape.as_array().map_or(std::slice::from_ref(&shape), Vec::as_slice);
     ensure!(jobs.iter().all(Value::is_object), "it is not a job, with lines such as `command: python train.py`");
     let read = serde_saphyr::with_deserializer_from_str_with_options(text, options(), |yaml| {
-        AsWritten(&shape).deserialize(yaml)
+        AsWritten(&shape, Place::Job).deserialize(yaml)
     });
-    Ok(read?.to_string())
+    Ok(read?.text().into())
 }
 
-/// Reads a value of this shape, with its numbers and booleans as text.
-struct AsWritten<'a>(&'a Value);
+/// Reads a value of this shape, with its scalars as they were written.
+struct AsWritten<'a>(&'a Value, Place);
 
 impl<'de> DeserializeSeed<'de> for AsWritten<'_> {
-    type Value = Value;
+    type Value = Json;
 
-    fn deserialize<D: Deserializer<'de>>(self, yaml: D) -> Result<Value, D::Error> {
+    fn deserialize<D: Deserializer<'de>>(self, yaml: D) -> Result<Json, D::Error> {
         match self.0 {
-            Value::Null => Value::deserialize(yaml),
+            Value::Null => Value::deserialize(yaml).map(|null| Json::of(&null)),
             Value::Array(_) => yaml.deserialize_seq(self),
             Value::Object(_) => yaml.deserialize_map(self),
-            _ => String::deserialize(yaml).map(Value::String),
+            Value::Bool(_) if self.1 == Place::Typed => bool::deserialize(yaml).map(|flag| Json::of(&flag)),
+            Value::Number(_) => String::deserialize(yaml).map(|written| self.1.number(&written)),
+            _ => String::deserialize(yaml).map(|text| Json::of(&text)),
         }
     }
 }
 
 impl<'de> Visitor<'de> for AsWritten<'_> {
-    type Value = Value;
+    type Value = Json;
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("a list or a mapping")
     }
 
-    fn visit_seq<S: SeqAccess<'de>>(self, mut list: S) -> Result<Value, S::Error> {
+    fn visit_seq<S: SeqAccess<'de>>(self, mut list: S) -> Result<Json, S::Error> {
         let mut items = Vec::new();
-        while let Some(item) = list.next_element_seed(AsWritten(&self.0[items.len()]))? {
+        while let Some(item) = list.next_element_seed(AsWritten(&self.0[items.len()], self.1))? {
             items.push(item);
         }
-        Ok(items.into())
+        Ok(Json::of(&items))
     }
 
-    fn visit_map<M: MapAccess<'de>>(self, mut map: M) -> Result<Value, M::Error> {
-        let mut fields = Map::new();
+    fn visit_map<M: MapAccess<'de>>(self, mut map: M) -> Result<Json, M::Error> {
+        let mut fields = BTreeMap::new();
         while let Some(key) = map.next_key::<String>()? {
-            let typed = TYPED_FIELDS.contains(&key.as_str());
-            let value = if typed { map.next_value()? } else { map.next_value_seed(AsWritten(&self.0[&key]))? };
+            let value = map.next_value_seed(AsWritten(&self.0[&key], self.1.inside(&key)))?;
             fields.insert(key, value);
         }
-        Ok(fields.into())
+        Ok(Json::of(&fields))
     }
 }

@@ -73,12 +73,31 @@ fn a_list_goes_in_one_message_and_flags_override_it() {
 #[test]
 fn each_takes_a_value_from_every_line() {
     let cluster = Cluster::start();
-    for bytes in as_saved("a b\n\n007\n$(é)\n") {
-        cluster.write("values.txt", bytes);
-        let (id, _) = submit(&cluster, &["--each", "values.txt", "--function", "echo"]);
+    for (name, bytes) in
+        as_saved("a b\n\n007  \n\u{feff}$(é)\n").map(|bytes| ("values.txt", bytes)).into_iter().chain([
+            ("list.json", "[\n  \"a b\",\n  \"007\", \"$(é)\"\n]".into()),
+            ("lines.jsonl", "\"a b\"\n\"007\"\n\"$(é)\"".into()),
+        ])
+    {
+        cluster.write(name, bytes);
+        let (id, _) = submit(&cluster, &["--each", name, "--function", "echo"]);
         let results: Vec<_> =
             cluster.wait(id)["tasks"].as_array().unwrap().iter().map(|task| task["result"].clone()).collect();
         assert_eq!(results, ["a b", "007", "$(é)"]);
+    }
+}
+
+#[test]
+fn an_input_reaches_its_task_as_it_was_spelled() {
+    let cluster = Cluster::start();
+    cluster.write("a.json", r#"{"each": [3.10, 1e-4, "007", true, {"n": 2.50}], "env": {"input": 1.10}}"#);
+    cluster.write("a.toml", "each = [3.10, 1e-4, '007', true, {n = 2.50}]\nenv = {input = 1.10}");
+    cluster.write("a.yaml", "each: [3.10, 1e-4, 007, true, {n: 2.50}]\nenv: {input: 1.10}");
+    for file in ["a.json", "a.toml", "a.yaml"] {
+        let (id, _) = submit(&cluster, &[file, "-c", "printf '%s ' $FAIRQ_INPUT $input"]);
+        let job = cluster.wait(id);
+        let seen: String = (0..5).map(|index| job["tasks"][index]["stdout_tail"].as_str().unwrap()).collect();
+        assert_eq!(seen, r#"3.10 1.10 1e-4 1.10 007 1.10 true 1.10 {"n":2.50} 1.10 "#, "{file}");
     }
 }
 
@@ -95,6 +114,7 @@ fn a_bad_file_is_refused_with_its_name_and_the_cause_before_any_broker_is_needed
         ("comment.json", b"// mine\n{}", r#"in "// mine""#),
         ("space.toml", b"command =\xC2\xA0'x'\n", r"\u{a0}"),
         ("tab.yaml", b"env:\n\tA: 1\n", r"\tA: 1"),
+        ("two.yaml", b"command: x\n---\ncommand: y\n", "list"),
         ("twice.json", br#"{"command": "x", "gpus": 1, "gpus": 2}"#, "gpus is given twice"),
         ("twice.yaml", b"command: x\ngpus: 1\ngpus: 2\n", "gpus"),
         ("second.json", br#"[{"command": "x"}, {"command": "x", "gpus": -1}]"#, "job [1] of the list: gpus"),
@@ -118,7 +138,7 @@ fn a_bad_file_is_refused_with_its_name_and_the_cause_before_any_broker_is_needed
         (&[], "nothing to run"),
         (&["--array", "9-1", "--", "true"], "array is \"9-1\""),
         (&["--function", "echo", "--input", "{a: 1}"], "is not JSON"),
-        (&["--each", "empty.yaml", "--", "true"], "empty.yaml: it has no lines"),
+        (&["--each", "empty.yaml", "--", "true"], "empty.yaml: it has no values"),
     ] {
         let error = cluster.cli(&["submit"]).args(arguments).without_env("FAIRQ_AMQP").run().failure();
         assert!(error.contains(cause), "{error}");
