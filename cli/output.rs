@@ -66,7 +66,12 @@ pub fn escape(text: &str) -> String {
 /// `job 17 failed: it exited with code 3`.
 pub fn job_line(job: &Job) -> String {
     let verb = if job.state.is_final() && job.state != fairq_common::State::Cancelled { "" } else { "is " };
-    let reason = job.reason.as_ref().map(|reason| format!(": {}", escape(&reason.message))).unwrap_or_default();
+    let reason = job.reason.as_ref().map(|reason| escape(&reason.message));
+    let reason = reason.map_or(String::new(), |reason| match reason.strip_prefix(&format!("{} ", job.state)) {
+        // "is cancelled on request", and not "is cancelled: cancelled on request".
+        Some(rest) => format!(" {rest}"),
+        None => format!(": {reason}"),
+    });
     format!("job {} {verb}{}{reason}", job.id, job.state)
 }
 

@@ -6,7 +6,7 @@ use anyhow::Result;
 use fairq_common::{Job, JobId, Json, State};
 use indicatif::{ProgressBar, ProgressState, ProgressStyle};
 
-use crate::output::{ended, job_line, note, task_count};
+use crate::output::{ended, job_line, note, seconds, task_count};
 use crate::session::Session;
 
 const BAR_PERIOD: Duration = Duration::from_millis(250);
@@ -66,8 +66,8 @@ impl Progress {
             self.bar.reset_eta();
             self.bar.set_length(task_count(job).unwrap_or(u64::MAX));
             self.bar.set_style(style(match job.endless {
-                true => "{spinner} {human_pos} done, {rate}, {msg}",
-                false => "{bar:24.cyan} {human_pos}/{human_len}, {rate}, {left}{wide_msg}",
+                true => "{spinner} {human_pos} done, {pace}{msg}",
+                false => "{bar:16.cyan} {human_pos}/{human_len}, {pace}{wide_msg}",
             }));
         }
         self.bar.set_message(format!("{} running, {} failed", job.counts.running, job.counts.failed));
@@ -75,18 +75,17 @@ impl Progress {
 }
 
 fn style(template: &str) -> ProgressStyle {
-    let rate = |state: &ProgressState, out: &mut dyn std::fmt::Write| {
-        let per_second = state.per_sec();
+    ProgressStyle::with_template(template).expect("the templates are ours").with_key("pace", pace)
+}
+
+/// The rate and the time left, once a task has ended.
+fn pace(state: &ProgressState, out: &mut dyn std::fmt::Write) {
+    let per_second = state.per_sec();
+    if per_second > 0.0 {
         let (rate, unit) = if per_second < 1.0 { (per_second * 60.0, "min") } else { (per_second, "s") };
-        write!(out, "{rate:.*}/{unit}", usize::from(rate < 100.0)).ok();
-    };
-    let left = |state: &ProgressState, out: &mut dyn std::fmt::Write| {
-        if state.per_sec() > 0.0 {
-            write!(out, "{} left, ", crate::output::seconds(state.eta().as_secs_f64().ceil())).ok();
+        write!(out, "{rate:.*}/{unit}, ", usize::from(rate < 100.0)).ok();
+        if state.len() != Some(u64::MAX) {
+            write!(out, "{} left, ", seconds(state.eta().as_secs_f64().ceil())).ok();
         }
-    };
-    ProgressStyle::with_template(template)
-        .expect("the templates are ours")
-        .with_key("rate", rate)
-        .with_key("left", left)
+    }
 }

@@ -3,7 +3,7 @@
 use std::process::ExitCode;
 
 use anyhow::Result;
-use fairq_common::{Error, Job};
+use fairq_common::{Error, Job, State};
 use serde_json::json;
 
 use crate::output::{job_line, note, print_json, print_line};
@@ -23,6 +23,7 @@ pub struct Args {
 pub async fn run(op: &str, args: Args, session: &Session<'_>) -> Result<ExitCode> {
     let line = |job: &Job| match op {
         "cancel" if args.tasks.is_none() && !job.state.is_final() => format!("job {} is stopping", job.id),
+        "cancel" if job.state == State::Succeeded => format!("job {} had already succeeded", job.id),
         _ => job_line(job),
     };
     let mut code = ExitCode::SUCCESS;

@@ -1,9 +1,10 @@
 use std::time::Duration;
 
 use anyhow::Result;
+use fairq_common::State;
 
 use crate::follow::{Attempts, Chunk, Reader, Stream};
-use crate::output::print_line;
+use crate::output::{job_line, note, print_line};
 use crate::session::{JobName, Session};
 
 #[derive(clap::Args)]
@@ -36,7 +37,10 @@ pub async fn run(args: Args, session: &Session<'_>) -> Result<()> {
         return print_line(chunk.answer.text());
     }
     // Following outlasts an outage, but a cluster that is away from the start is an error.
-    client.status(job).await?;
+    let status = client.status(job).await?;
+    if status.started_at.is_none() && status.state != State::Succeeded {
+        note(format_args!("no output{}; {}", if status.state.is_final() { "" } else { " yet" }, job_line(&status)));
+    }
     let copy = async |from: Stream, to: Stream| {
         let print =
             |chunk: &Chunk| if session.wants_json() { print_line(chunk.answer.text()) } else { chunk.print(to) };

@@ -76,5 +76,5 @@ fn cards(cards: &[Card]) -> String {
 }
 
 fn model(card: &Card) -> String {
-    if card.fake { format!("{} (fake)", card.model) } else { card.model.clone() }
+    if card.fake && !card.model.starts_with("Fake") { format!("{} (fake)", card.model) } else { card.model.clone() }
 }

@@ -50,7 +50,7 @@ fn only_a_directory_that_was_asked_for_must_exist_on_the_worker() {
 #[test]
 fn where_identity_is_required_the_broker_login_is_the_user() {
     let cluster = Cluster::new();
-    cluster.scheduler().config("require_identity = true").start();
+    cluster.scheduler().config("require_identity = true\nadmins = ['ops']").start();
     let id = cluster.cli(&["submit", "--", "true"]).env("USER", "ana").run().success();
     assert_eq!(cluster.status(id.trim().parse().unwrap())["user"], "fairq");
 }
@@ -117,13 +117,16 @@ fn update_and_cancel_change_waiting_jobs() {
     cluster.scheduler().start();
     let (id, job) = submit(&cluster, &["--", "true"]);
 
+    let logs = cluster.run(&["logs", &job]);
+    assert!(logs.stderr.contains(&format!("no output yet; job {job} is pending")), "{}", logs.stderr);
     let updated = cluster.run(&["update", &job, "--priority", "-2", "--time-limit", "90m", "--hold"]).success();
     assert_eq!(updated, format!("job {job}: queue default, priority -2, time limit 1h 30m, held\n"));
     cluster.run(&["update", &job, "--release"]).success();
-    assert!(cluster.status(id)["hold"].is_null());
+    assert_eq!(cluster.status(id)["hold"], false);
 
     assert!(cluster.run(&["cancel", "999", &job]).failure().contains("999"));
     assert_eq!(cluster.status(id)["state"], "cancelled", "a bad id doesn't spare the next");
+    assert_eq!(cluster.run(&["wait", &job]).stdout, format!("job {job} is cancelled on request\n"));
 }
 
 #[test]
