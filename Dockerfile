@@ -7,7 +7,7 @@ FROM ${RUST_IMAGE} AS build
 ARG PROFILE=release
 WORKDIR /src
 COPY . .
-RUN cargo install --locked --path . --profile "${PROFILE}" --root /out && rm -rf target
+RUN CARGO_INCREMENTAL=0 cargo install --locked --path . --profile "${PROFILE}" --root /out && rm -rf target
 
 FROM ${BASE_IMAGE}
 COPY --from=build /etc/ssl/certs/ca-certificates.crt /etc/ssl/certs/
