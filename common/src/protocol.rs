@@ -93,7 +93,7 @@ impl Terms {
 }
 
 /// An allocation, and the run of tasks to execute in it, one after another.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Assignment {
     pub token: Token,
     pub serial: Serial,
@@ -104,6 +104,13 @@ pub struct Assignment {
     pub vars: BTreeMap<String, String>,
     /// The run is these, end to end.
     pub legs: Vec<Leg>,
+    /// A gang's member is only held, and acknowledged by a report, until a [`Steer`] says `start`.
+    /// An exec task has its host's, and starts at once.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub gang: Option<Gang>,
+    /// For `exec`: the allocation that it runs inside, whose `booking` it repeats and shares.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub inside: Option<Token>,
 }
 
 impl Assignment {
@@ -111,13 +118,50 @@ impl Assignment {
     pub fn weight(&self) -> usize {
         let vars: usize = self.vars.iter().map(|(name, value)| name.len() + value.len()).sum();
         let calls: usize = self.tasks().map(|(_, call)| call.weight()).sum();
-        300 + vars + calls + self.legs.iter().map(|leg| leg.spec.weight()).sum::<usize>()
+        300 + self.gang.as_ref().map_or(0, |gang| 150 * gang.peers.len())
+            + vars
+            + calls
+            + self.legs.iter().map(|leg| leg.spec.weight()).sum::<usize>()
     }
 
     /// The run's tasks, in order. Reports and orders name a task by its place here.
     pub fn tasks(&self) -> impl Iterator<Item = (&Leg, &Call)> {
         self.legs.iter().flat_map(|leg| leg.calls.iter().map(move |call| (leg, call)))
     }
+}
+
+/// One attempt of a gang, as one member sees it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Gang {
+    /// Names what the members share, such as their network.
+    pub id: Token,
+    pub rank: u32,
+    /// Booked for rank 0 to listen on.
+    pub port: u16,
+    /// In rank order.
+    pub peers: Vec<Peer>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Peer {
+    /// `trainer-2` for a replica of a member, and `node-2` under `nodes`.
+    pub name: String,
+    pub worker: String,
+    pub address: String,
+    /// Its cards, or without any its whole cores.
+    pub slots: u32,
+    /// If it runs in a container.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub engine: Option<Engine>,
+}
+
+/// A container engine. Workers on one host may share it.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Engine {
+    pub id: String,
+    /// The swarm in which it can make overlay networks.
+    pub swarm: Option<String>,
 }
 
 /// What an allocation holds on its worker.
@@ -159,7 +203,7 @@ impl Call {
 }
 
 /// Everything that has changed for an allocation since it was assigned.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Steer {
     pub token: Token,
     pub serial: Serial,
@@ -170,6 +214,9 @@ pub struct Steer {
     /// New time limits by job, counted from each task's start.
     #[serde(default, skip_serializing_if = "is_default")]
     pub time_limits_ms: Vec<(JobId, Option<u64>)>,
+    /// Every worker of the gang has acknowledged.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub start: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -243,7 +290,8 @@ pub struct Offer {
     pub labels: BTreeMap<String, String>,
     pub functions: Vec<String>,
     pub resources: BTreeMap<String, u64>,
-    pub containers: bool,
+    /// If it runs containers.
+    pub engine: Option<Engine>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -126,6 +126,9 @@ pub struct Task {
     /// In a `gang`, the name of its member.
     #[serde(skip_serializing_if = "is_default")]
     pub member: Option<String>,
+    /// It was started by `exec`, and doesn't count towards the job's result.
+    #[serde(skip_serializing_if = "is_default")]
+    pub exec: bool,
     pub state: State,
     /// Counted from 1, and 0 before the first.
     pub attempt: u32,

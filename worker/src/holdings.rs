@@ -38,6 +38,8 @@ struct Held {
     report: Report,
     /// The scheduler has let it go, so it is forgotten as soon as it has ended.
     stale: bool,
+    /// A gang's member that waits for the word to start.
+    waiting: Option<Box<Assignment>>,
 }
 
 /// What the daemon must do.
@@ -99,7 +101,7 @@ impl Holdings {
                 }
                 Order::Refuse(reason) => actions.push(Action::Exit(reason)),
                 Order::Assign(assignment) => actions.extend(self.assign(assignment, orders.sent_at)),
-                Order::Steer(steer) => actions.extend(self.steer(steer)),
+                Order::Steer(steer) => actions.extend(self.steer(steer, orders.sent_at)),
                 Order::Ask(token) => self.unsent.extend(self.held.contains_key(&token).then_some(token)),
                 Order::Release(token) => actions.extend(self.release(token)),
                 Order::ReadLog(request) => actions.push(Action::ReadLog(request)),
@@ -117,21 +119,37 @@ impl Holdings {
         if !self.is_new(token, assignment.serial) {
             return None;
         }
-        if let Err(reason) = self.check_room(&assignment.booking) {
+        let booking = if assignment.inside.is_some() { Booking::default() } else { assignment.booking.clone() };
+        if let Err(reason) = self.check_room(&booking) {
             self.end_unstarted(token, Some(Trouble::Refused(reason)));
             return None;
         }
         let report = Report { token, keep: assignment.tasks().count() as u32, ..Report::default() };
-        self.held.insert(token, Held { booking: assignment.booking.clone(), report, stale: false });
-        Some(Action::Start { assignment, sent_at })
+        let held = self.held.entry(token).or_insert(Held { booking, report, stale: false, waiting: None });
+        if assignment.gang.is_none() || assignment.inside.is_some() {
+            return Some(Action::Start { assignment, sent_at });
+        }
+        held.waiting = Some(assignment);
+        self.unsent.insert(token);
+        None
     }
 
-    fn steer(&mut self, steer: Steer) -> Option<Action> {
-        if self.is_new(steer.token, steer.serial) {
-            // It overtook its assignment, which will now never start.
-            self.end_unstarted(steer.token, None);
+    fn steer(&mut self, steer: Steer, sent_at: Millis) -> Option<Action> {
+        let token = steer.token;
+        // If it overtook its assignment, that will now never start.
+        if self.is_new(token, steer.serial) || (self.is_waiting(token) && !steer.stop.is_empty()) {
+            self.end_unstarted(token, None);
         }
-        self.held.get(&steer.token).filter(|held| !held.report.is_final()).map(|_| Action::Steer(steer))
+        let held = self.held.get_mut(&token).filter(|held| !held.report.is_final())?;
+        let Some(assignment) = &mut held.waiting else { return Some(Action::Steer(steer)) };
+        for (leg, (_, limit)) in assignment.legs.iter_mut().zip(steer.time_limits_ms) {
+            leg.time_limit_ms = limit;
+        }
+        held.waiting.take_if(|_| steer.start).map(|assignment| Action::Start { assignment, sent_at })
+    }
+
+    fn is_waiting(&self, token: Token) -> bool {
+        self.held.get(&token).is_some_and(|held| held.waiting.is_some())
     }
 
     /// Whether this is the first word of an assignment.
@@ -162,12 +180,12 @@ impl Holdings {
 
     fn hold(&mut self, booking: Booking, report: Report) {
         self.unsent.insert(report.token);
-        self.held.insert(report.token, Held { booking, report, stale: false });
+        self.held.insert(report.token, Held { booking, report, stale: false, waiting: None });
     }
 
     fn release(&mut self, token: Token) -> Option<Action> {
         let held = self.held.get_mut(&token)?;
-        if !held.report.is_final() {
+        if !held.report.is_final() && held.waiting.is_none() {
             held.stale = true;
             return Some(Action::Abort(token));
         }
@@ -241,6 +259,11 @@ impl Holdings {
 
     pub fn set_phase(&mut self, phase: Phase) {
         self.phase = phase;
+        for token in self.held.keys().copied().filter(|token| self.is_waiting(*token)).collect::<Vec<_>>() {
+            if let Err(reason) = self.check_room(&Booking::default()) {
+                self.end_unstarted(token, Some(Trouble::Refused(reason)));
+            }
+        }
         self.heartbeat_due = true;
     }
 

@@ -215,6 +215,10 @@ impl JobSpec {
         matches!(&self.tasks, Tasks::Array(indices) if indices.is_endless())
     }
 
+    pub fn is_array(&self) -> bool {
+        matches!(self.tasks, Tasks::Array(_) | Tasks::Each(_))
+    }
+
     pub fn is_gang(&self) -> bool {
         matches!(self.tasks, Tasks::Nodes(_) | Tasks::Gang(_))
     }

@@ -54,7 +54,6 @@ const MEMBER_FIELDS: &[&str] = &["name", "replicas", "service"];
 pub const FIELDS: &[&[&str]] = &[TASK_FIELDS, JOB_FIELDS];
 /// Editors add `$schema`.
 const IGNORED_FIELDS: &[&str] = &["$schema"];
-const NOT_BUILT: &[&str] = &["image", "nodes", "gang"];
 
 /// Reads one job or a list of jobs.
 pub fn parse(body: &[u8]) -> Result<Submission, Refusal> {
@@ -75,9 +74,6 @@ pub fn parse(body: &[u8]) -> Result<Submission, Refusal> {
 fn job(raw: &RawValue) -> Result<(JobSpec, Reply), Refusal> {
     let fields = Fields::new(raw, CODE, String::new())?;
     fields.only(&[TASK_FIELDS, JOB_FIELDS, IGNORED_FIELDS])?;
-    if let Some(name) = NOT_BUILT.iter().find(|name| fields.raw(name).is_some()) {
-        return Err(fields.refuse(name, "is not supported by this version of fairq"));
-    }
     let task = task(&fields, &TaskSpec::default())?;
     let tasks = tasks(&fields, &task)?;
     if !matches!(tasks, Tasks::Gang(_)) {

@@ -16,7 +16,7 @@ use crate::jobs::JobRecord;
 use crate::jobs::task::TaskRecord;
 use crate::workers::WorkerId;
 use crate::workers::allocation::Allocation;
-use crate::{Cluster, Notice};
+use crate::{Caller, Cluster, Notice};
 
 #[derive(Serialize)]
 struct Event<'a, T> {
@@ -124,8 +124,8 @@ impl Log<'_> {
     }
 
     /// Sends the event that was just written, in its full form, to those who follow the job.
-    fn tell(&mut self, record: &JobRecord, kind: &str, body: &impl Serialize) {
-        for caller in &record.following {
+    fn tell<'c>(&mut self, callers: impl IntoIterator<Item = &'c Caller>, kind: &str, body: &impl Serialize) {
+        for caller in callers {
             let event = Event { ok: Some(true), seq: *self.seq, time: self.time, kind, body };
             self.notices.push(Notice::Event(caller.clone(), to_bytes(&event)));
         }
@@ -133,7 +133,7 @@ impl Log<'_> {
 
     fn task(&mut self, record: &JobRecord, kind: &str, full: &TaskChange<'_>) {
         self.write(kind, &TaskChange { reason: full.reason.as_deref().map(public), result: None, ..full.clone() });
-        self.tell(record, kind, full);
+        self.tell(record.following.iter().chain(record.exec_callers.get(&full.task)), kind, full);
     }
 }
 
@@ -168,7 +168,7 @@ impl Cluster {
         let mut log = log!(self);
         log.write(kind, &JobChange { reason: full.reason.as_deref().map(public), ..JobChange::of(id, &job.record) });
         if job.record.state.is_final() {
-            log.tell(&job.record, kind, &full);
+            log.tell(&job.record.following, kind, &full);
         }
     }
 

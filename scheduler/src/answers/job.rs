@@ -6,7 +6,7 @@ use fairq_common::spec::Reply;
 use fairq_common::{JobId, Refusal, Timestamp, view};
 use fairq_core::jobs::peek::{FIRST_TASKS, From, Peek, Window};
 use fairq_core::store::key_field;
-use fairq_core::{Caller, Sender};
+use fairq_core::{Caller, Cluster, Sender};
 use serde_json::json;
 use tokio::sync::oneshot;
 
@@ -40,16 +40,33 @@ pub async fn answer(handle: &Handle, sender: &Sender, job: JobRef, op: JobOp) ->
         JobOp::Cancel(tasks) => handle.change(move |cluster| cluster.cancel(id, tasks.as_ref(), &asker)).await?,
         JobOp::Retry(tasks) => retry(handle, sender, id, tasks).await?,
         JobOp::Update(update) => {
-            if !handle.change(move |cluster| cluster.update(id, &update, &asker)).await? {
-                let state = status(handle, sender, id).await?.state;
-                return Err(Refusal::new("conflict", format!("job {id} has ended ({state}), so it can't be updated")));
-            }
+            change_unfinished(handle, sender, id, move |cluster| cluster.update(id, &update, &asker)).await?
+        }
+        JobOp::Place { workers } => {
+            change_unfinished(handle, sender, id, move |cluster| cluster.place(id, &workers, &asker)).await?
+        }
+        JobOp::Exec { hosts, command } => {
+            return change_unfinished(handle, sender, id, move |cluster| cluster.exec(id, &hosts, &command, &asker))
+                .await
+                .map(|()| None);
         }
         JobOp::Why => return Err(not_built("why")),
-        JobOp::Exec { .. } => return Err(not_built("exec")),
-        JobOp::Place { .. } => return Err(not_built("place")),
     }
     Ok(Some(job_answer(status(handle, sender, id).await?)))
+}
+
+/// Makes a change that gives false for a job that has ended or doesn't exist.
+async fn change_unfinished(
+    handle: &Handle,
+    sender: &Sender,
+    id: JobId,
+    change: impl FnOnce(&mut Cluster) -> Result<bool, Refusal> + Send + 'static,
+) -> Result<(), Refusal> {
+    if handle.change(change).await? {
+        return Ok(());
+    }
+    let state = status(handle, sender, id).await?.state;
+    Err(Refusal::new("conflict", format!("job {id} has ended ({state})")).at("job"))
 }
 
 async fn resolve(handle: &Handle, sender: &Sender, job: JobRef) -> Result<JobId, Refusal> {

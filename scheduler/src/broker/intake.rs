@@ -127,6 +127,10 @@ async fn answer(delivery: Delivery, names: &Names, handle: &Handle) {
         acknowledge(&delivery).await;
     }
     let answer = match request {
+        Ok(Request::Job(_, JobOp::Exec { .. })) if delivery.redelivered => Err(Refusal::new(
+            "conflict",
+            "the scheduler changed while this was on its way; the job's tasks show whether it started",
+        )),
         Ok(request) => answers::answer(handle, &sender, request).await,
         Err(refusal) => Err(refusal),
     };

@@ -198,8 +198,8 @@ mod tests {
     fn run() -> Run {
         let calls = (0..20).map(|index| Call(index, 1, None)).collect();
         let legs = vec![Leg { job: 1, spec: Default::default(), time_limit_ms: Some(5), grace_ms: 0, calls }];
-        let (serial, user, booking, vars) = Default::default();
-        let assignment = Box::new(Assignment { token: Token(1), serial, user, booking, vars, legs });
+
+        let assignment = Box::new(Assignment { token: Token(1), legs, ..Assignment::default() });
         let run = Run::new(Start { assignment, sent_at: 0, received_at: clock::now() });
         Run { began_at: clock::now() + ms(3_600_000), ..run }
     }
@@ -213,7 +213,7 @@ mod tests {
     }
 
     fn stop(places: &[u32]) -> Steer {
-        Steer { token: Token(1), serial: Default::default(), stop: places.into(), time_limits_ms: Vec::new() }
+        Steer { token: Token(1), stop: places.into(), ..Steer::default() }
     }
 
     #[test]

@@ -67,7 +67,10 @@ impl Cluster {
 
     /// Cancelling a job that is final, or unknown here, does nothing.
     pub fn cancel(&mut self, id: JobId, tasks: Option<&Indices>, sender: &Sender) -> Result<(), Refusal> {
-        let Some(job) = self.own_job(id, sender)? else { return Ok(()) };
+        if self.own_job(id, sender)?.is_none() || tasks.is_some_and(|tasks| self.cancel_execs(id, tasks)) {
+            return Ok(());
+        }
+        let job = &self.jobs[&id];
         let positions = job.select(tasks)?;
         if positions.count() < job.spec.task_count() {
             self.cancel_tasks(id, &positions);

@@ -49,6 +49,8 @@ impl Cluster {
         loop {
             while let Some(id) = self.changes.touched.pop_first() {
                 if self.jobs.get(&id).is_some_and(|job| !job.record.state.is_final()) {
+                    self.wind_down(id);
+                    self.advance_gang(id);
                     unfinished.extend((!self.cancel_tried_tasks(id, &mut budget)).then_some(id));
                     self.refresh(id);
                 }
@@ -80,14 +82,15 @@ impl Cluster {
 
     fn state_of(&self, job: &Job) -> State {
         let counts = job.record.counts();
+        let is_placed = !(job.allocations.is_empty() && job.execs.is_empty() && job.ended.is_empty());
         let has_started = |token| self.allocations[token].current_task().is_some_and(|task| task.job == job.id);
         match job.record.verdict {
             // Between two of its tasks an array is still running, but not while none is placed.
-            _ if !job.is_over() && job.allocations.is_empty() => State::Pending,
+            _ if !job.is_over() && !is_placed => State::Pending,
             _ if !job.is_over() && (job.record.state == State::Running || job.allocations.iter().any(has_started)) => {
                 State::Running
             }
-            _ if !job.is_over() && job.record.shelved == [0; 3] => State::Starting,
+            _ if !job.is_over() && job.record.shelved == [0; 3] && job.ended.is_empty() => State::Starting,
             _ if !job.is_over() => State::Running,
             Some(verdict) => verdict,
             None if counts.failed > 0 => State::Failed,

@@ -1,12 +1,14 @@
 //! Jobs and their tasks.
 //!
 //! Each task of a job is in exactly one place: `fresh`, `dropped`, an allocation, `due`,
-//! `backing_off`, or a final record that the job only counts. So a waiting task that has never been
+//! `backing_off`, `ended`, or a final record that the job only counts. So a waiting task that has never been
 //! tried costs no memory, and neither does a finished one.
 
 mod admit;
 mod control;
 pub(crate) mod dependencies;
+pub(crate) mod exec;
+pub(crate) mod gang;
 mod lifecycle;
 pub(crate) mod outcome;
 pub mod peek;
@@ -43,7 +45,11 @@ pub struct Job {
     /// Tried tasks that may start again.
     pub(crate) due: BTreeSet<u64>,
     pub(crate) backing_off: BTreeSet<u64>,
-    /// Those that hold an unfinished task of this job.
+    /// A gang's members whose attempt is over, while others' are not.
+    pub(crate) ended: BTreeSet<u64>,
+    /// The allocations of its exec tasks.
+    pub(crate) execs: BTreeSet<Token>,
+    /// Those that hold an unfinished task of this job, or are kept for it.
     pub(crate) allocations: BTreeSet<Token>,
     /// How many tasks are in those.
     pub(crate) out: u64,
@@ -106,6 +112,15 @@ pub struct JobRecord {
     pub after: BTreeSet<JobId>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub(crate) kept: Kept,
+    /// A gang's current attempt.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub(crate) launch: Option<Box<gang::Launch>>,
+    /// How many exec tasks it has had.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub(crate) execs: u64,
+    /// Who wants the events of each unfinished exec task.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub(crate) exec_callers: BTreeMap<u64, Caller>,
     /// Callers who want its end.
     #[serde(default, skip_serializing_if = "is_default")]
     pub(crate) waiting: Vec<Caller>,
@@ -166,7 +181,9 @@ impl JobRecord {
     }
 
     pub(crate) fn may_use(&self, shelf: Shelf) -> bool {
-        self.is_damaged() || shelf.slot().is_some_and(|slot| self.shelved[slot] > 0)
+        self.is_damaged()
+            || (shelf == Shelf::Exec && self.execs > 0)
+            || shelf.slot().is_some_and(|slot| self.shelved[slot] > 0)
     }
 
     pub(crate) fn is_damaged(&self) -> bool {
@@ -186,6 +203,8 @@ impl Job {
             tried: BTreeMap::new(),
             due: BTreeSet::new(),
             backing_off: BTreeSet::new(),
+            ended: BTreeSet::new(),
+            execs: BTreeSet::new(),
             allocations: BTreeSet::new(),
             out: 0,
             reopening_until: None,
@@ -206,6 +225,8 @@ impl Job {
         self.ready_tasks() == 0
             && self.backing_off.is_empty()
             && self.allocations.is_empty()
+            && self.execs.is_empty()
+            && self.ended.is_empty()
             && self.reopening_until.is_none()
     }
 
@@ -247,20 +268,22 @@ impl Job {
         let running = self.out.min(self.allocations.len() as u64);
         let pending = count(&self.record.fresh) + (self.due.len() + self.backing_off.len()) as u64 + self.out - running;
         let [succeeded, failed, cancelled] = self.record.shelved;
-        [pending, running, succeeded, failed, cancelled + count(&self.record.dropped)]
+        [pending, running + self.ended.len() as u64, succeeded, failed, cancelled + count(&self.record.dropped)]
     }
 
     pub(crate) fn accounts_for_every_task(&self) -> bool {
         let record = &self.record;
-        let elsewhere =
-            self.backing_off.len() as u64 + self.out + record.dropped.count() + record.shelved.iter().sum::<u64>();
+        let elsewhere = (self.backing_off.len() + self.ended.len()) as u64
+            + self.out
+            + record.dropped.count()
+            + record.shelved.iter().sum::<u64>();
         self.ready_tasks() + elsewhere == self.spec.task_count()
     }
 
     /// Gives up on a job whose state is damaged.
     pub(crate) fn abandon(&mut self, reason: Reason) {
         (self.record.fresh, self.record.dropped, self.record.cancelling) = Default::default();
-        (self.tried, self.due, self.backing_off) = Default::default();
+        (self.tried, self.due, self.backing_off, self.ended, self.record.launch) = Default::default();
         self.record.verdict = Some(State::Failed);
         self.record.reason = Some(reason);
     }

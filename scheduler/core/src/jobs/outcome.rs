@@ -3,6 +3,8 @@
 use fairq_common::protocol::{End, Outcome};
 use fairq_common::{JobId, Reason, State, text};
 
+use serde::{Deserialize, Serialize};
+
 use super::task::{self, AttemptRecord, Shelf, Site, TaskRecord};
 use crate::Cluster;
 use crate::cluster::Timer;
@@ -28,7 +30,8 @@ pub(crate) struct Ending {
 }
 
 /// What an attempt's end counts as.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub(crate) enum Verdict {
     Succeeded,
     /// Counted against `retries`.
@@ -36,6 +39,15 @@ pub(crate) enum Verdict {
     /// Counted against `max_lost`.
     Lost(Reason),
     Cancelled(Reason),
+}
+
+impl Verdict {
+    pub fn reason(&self) -> Option<&Reason> {
+        match self {
+            Self::Succeeded => None,
+            Self::Failed(reason) | Self::Lost(reason) | Self::Cancelled(reason) => Some(reason),
+        }
+    }
 }
 
 /// Consecutive first-time successes of one job, on their way to one record.
@@ -60,12 +72,13 @@ impl Cluster {
                 self.announce_start(id, position, &site.worker, started);
             }
             let Some(job) = self.jobs.get_mut(&id) else { continue };
-            job.out -= 1;
+            let is_exec = position >= job.spec.task_count();
+            job.out -= u64::from(!is_exec);
             let is_plain =
                 ending.outcome.end == End::Succeeded && ending.stop.is_none() && ending.outcome.started.is_some();
             // A caller who waits for one task is answered from its own record, without a read.
             let is_awaited = !job.record.waiting.is_empty() && job.spec.task_count() == 1;
-            if !is_plain || is_awaited || job.tried.contains_key(&position) {
+            if !is_plain || is_awaited || is_exec || job.spec.is_gang() || job.tried.contains_key(&position) {
                 self.end_attempt(site, ending);
                 continue;
             }
@@ -118,6 +131,8 @@ impl Cluster {
         });
         (task.state, task.reason, task.not_before) = (state, reason, None);
         match verdict {
+            _ if position >= job.spec.task_count() => self.end_exec(id, position, task),
+            _ if job.spec.is_gang() => self.end_member(id, position, task, verdict),
             Verdict::Failed(_) if task.failures < job.spec.retries.unwrap_or(0) => {
                 task.failures += 1;
                 task.not_before = Some(now + back_off_ms(task.failures));
@@ -144,12 +159,13 @@ impl Cluster {
             (_, End::Succeeded) => Verdict::Succeeded,
             (_, End::Failed(reason) | End::Faulted(reason)) => Verdict::Failed(bounded(reason)),
             (_, End::Interrupted(reason)) => Verdict::Lost(bounded(reason)),
+            (Some(Stop::Gang), End::Stopped) => self.stopped_member(ending.task.job),
             (None, End::Stopped) => Verdict::Lost(Reason::new("worker_stopped", "the worker stopped it unasked")),
         }
     }
 
     /// Puts a task back for a further attempt.
-    fn requeue(&mut self, id: JobId, position: u64, mut task: TaskRecord) {
+    pub(super) fn requeue(&mut self, id: JobId, position: u64, mut task: TaskRecord) {
         task.state = State::Pending;
         self.announce_end(id, position, &task);
         self.timers.extend(task.not_before.map(|at| (at, Timer::BackedOff(id, position))));

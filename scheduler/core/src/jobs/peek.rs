@@ -59,7 +59,8 @@ impl Job {
     pub fn peek(&self, window: Window) -> Peek {
         let start = match window.from {
             From::Start => self.record.kept.from,
-            From::Index(index) => self.spec.indices().position_from(index),
+            From::Index(index) if self.spec.is_array() => self.spec.indices().position_from(index),
+            From::Index(index) => index,
         };
         let mut tasks = BTreeMap::new();
         // One more than the limit shows whether there is a next page.
@@ -69,15 +70,23 @@ impl Job {
             let waiting = self.due.range(start..).take(most).chain(self.backing_off.range(start..).take(most));
             tasks.extend(waiting.map(|position| (*position, self.tried[position].clone())));
         }
+        if window.shows(State::Running) {
+            // A member holds its allocation, and may be run again, until its whole gang has ended.
+            let running =
+                |position: &u64| (*position, TaskRecord { state: State::Running, ..self.tried[position].clone() });
+            tasks.extend(self.ended.range(start..).map(running));
+        }
         if window.shows(State::Cancelled) {
             let task =
                 TaskRecord { state: State::Cancelled, reason: Some(self.cancel_reason()), ..TaskRecord::default() };
             let dropped = self.finite(&self.record.dropped).flat_map(|range| range.start.max(start)..range.end);
             tasks.extend(dropped.take(most).map(|position| (position, task.clone())));
         }
-        let is_wanted =
-            |shelf: &Shelf| self.record.may_use(*shelf) && window.state.is_none_or(|state| Shelf::of(state) == *shelf);
-        let shelves = Shelf::FINAL.into_iter().filter(is_wanted).collect();
+        let is_wanted = |shelf: &Shelf| {
+            self.record.may_use(*shelf)
+                && (*shelf == Shelf::Exec || window.state.is_none_or(|state| Shelf::of(state) == *shelf))
+        };
+        let shelves = Shelf::FINAL.into_iter().chain([Shelf::Exec]).filter(is_wanted).collect();
         Peek { job: self.record.view(self.id), spec: self.spec.clone(), window, start, shelves, tasks, horizon: None }
     }
 }
@@ -89,7 +98,7 @@ impl Cluster {
         let mut peek = job.peek(window);
         peek.job = self.explained(job, &mut Default::default());
         let mut placed = Vec::new();
-        for allocation in job.allocations.iter().map(|token| &self.allocations[token]) {
+        for allocation in job.allocations.iter().chain(&job.execs).map(|token| &self.allocations[token]) {
             for (nth, task) in allocation.open_tasks().filter(|task| task.job == id).enumerate() {
                 let state = match nth {
                     0 if allocation.current_task() == Some(task) => State::Running,
@@ -128,7 +137,7 @@ impl Cluster {
         let job = &self.jobs[&id];
         let mut peek = job.peek(Window::STATUS);
         let written = Shelf::FINAL.iter().find_map(|shelf| self.changes.tasks.get(&(*shelf, id, 0))?.record.clone());
-        if let Some(task) = written.filter(|_| job.spec.task_count() == 1) {
+        if let Some(task) = written.filter(|_| job.spec.task_count() == 1 && job.record.execs == 0) {
             peek.tasks.insert(0, task);
             peek.shelves.clear();
         }
@@ -149,8 +158,11 @@ impl Peek {
                 (first..).zip(TaskRecord::decode(bytes).unwrap_or_default()).filter(|(at, _)| *at >= self.start)
             {
                 // What memory said is older, and matches the job's counts.
-                self.tasks.entry(position).or_insert(task);
-                (end, added) = (position + 1, added + 1);
+                if self.window.shows(task.state) {
+                    self.tasks.entry(position).or_insert(task);
+                    added += 1;
+                }
+                end = position + 1;
             }
         }
         if has_more {
@@ -165,7 +177,8 @@ impl Peek {
             let mut task = record.view();
             task.index = self.spec.index_at(*position);
             task.member = self.spec.member_at(*position).map(|(member, _)| member.name.clone());
-            task.input = self.spec.input_at(*position);
+            task.exec = *position >= self.spec.task_count();
+            task.input = self.spec.input_at(*position).filter(|_| !task.exec);
             if task.state == State::Pending && task.reason.is_none() && self.job.state == State::Pending {
                 task.reason.clone_from(&self.job.reason);
             }
@@ -177,7 +190,9 @@ impl Peek {
         }
         (
             tasks,
-            self.horizon.filter(|horizon| *horizon < self.spec.task_count()).map(|horizon| self.spec.index_at(horizon)),
+            self.horizon
+                .filter(|horizon| !self.spec.is_array() || *horizon < self.spec.task_count())
+                .map(|horizon| self.spec.index_at(horizon)),
         )
     }
 

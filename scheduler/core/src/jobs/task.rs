@@ -20,11 +20,13 @@ pub enum Shelf {
     Cancelled,
     /// Unfinished, after an attempt.
     Tried,
+    /// Exec tasks, however they ended.
+    Exec,
 }
 
 impl Shelf {
     pub const FINAL: [Self; 3] = [Self::Succeeded, Self::Failed, Self::Cancelled];
-    pub const ALL: [Self; 4] = [Self::Succeeded, Self::Failed, Self::Cancelled, Self::Tried];
+    pub const ALL: [Self; 5] = [Self::Succeeded, Self::Failed, Self::Cancelled, Self::Tried, Self::Exec];
 
     pub fn of(state: State) -> Self {
         match state {
@@ -41,7 +43,7 @@ impl Shelf {
     }
 
     pub fn prefix(self) -> &'static str {
-        ["s", "f", "c", "t"][self as usize]
+        ["s", "f", "c", "t", "e"][self as usize]
     }
 
     pub fn key(self, job: JobId, position: u64) -> String {

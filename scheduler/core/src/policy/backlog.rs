@@ -9,30 +9,64 @@ use std::sync::Arc;
 
 use fairq_common::JobId;
 use fairq_common::config::Policy;
-use fairq_common::spec::{Demand, Program, TaskSpec};
+use fairq_common::spec::{Demand, JobSpec, Program, TaskSpec, Tasks};
 
 use super::fair_share::UserId;
 use crate::Cluster;
 use crate::jobs::Job;
 use crate::workers::WorkerId;
 
-/// All that decides where a task fits.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+/// All that decides where a task or a gang fits.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub(crate) struct Shape {
     pub queue: String,
     pub demand: Demand,
     pub function: Option<String>,
     pub needs_containers: bool,
+    /// A gang's, with their replicas. Its own demand is then only their cards and resources, summed.
+    pub members: Vec<(Shape, u32)>,
+    /// No two members may share a worker.
+    pub is_spread: bool,
 }
 
 impl Shape {
-    pub fn of(queue: &str, task: &TaskSpec) -> Self {
+    pub fn of(queue: &str, spec: &JobSpec) -> Self {
+        let members = match &spec.tasks {
+            Tasks::Nodes(nodes) => vec![(Self::of_task(queue, &spec.task), *nodes)],
+            Tasks::Gang(members) => {
+                members.iter().map(|member| (Self::of_task(queue, &member.task), member.replicas)).collect()
+            }
+            _ => return Self::of_task(queue, &spec.task),
+        };
+        let mut demand = Demand::default();
+        for (member, replicas) in &members {
+            demand.gpus += if member.demand.gpu_memory.is_some() { 0 } else { member.demand.gpus * replicas };
+            for (name, amount) in &member.demand.resources {
+                *demand.resources.entry(name.clone()).or_default() += amount * u64::from(*replicas);
+            }
+        }
+        Self {
+            queue: queue.into(),
+            demand,
+            members,
+            is_spread: matches!(spec.tasks, Tasks::Nodes(_)),
+            ..Self::default()
+        }
+    }
+
+    fn of_task(queue: &str, task: &TaskSpec) -> Self {
         Self {
             queue: queue.into(),
             demand: Demand { cpus: Some(task.demand.cpus()), ..task.demand.clone() },
             function: if let Program::Function(name) = &task.program { Some(name.clone()) } else { None },
             needs_containers: task.image.is_some(),
+            ..Self::default()
         }
+    }
+
+    /// The shapes of its tasks: a gang's members, or itself.
+    pub fn parts(&self) -> impl Iterator<Item = &Shape> {
+        self.members.iter().map(|(member, _)| member).chain(self.members.is_empty().then_some(self))
     }
 }
 
@@ -147,7 +181,7 @@ impl Cluster {
             let is_same_queue = |old: &Listing| self.backlog.shapes[&old.shape].shape.queue == job.record.queue;
             let known = old.filter(is_same_queue).map(|old| old.shape);
             Listing {
-                shape: known.unwrap_or_else(|| self.backlog.intern(Shape::of(&job.record.queue, &job.spec.task))),
+                shape: known.unwrap_or_else(|| self.backlog.intern(Shape::of(&job.record.queue, &job.spec))),
                 user: old.map_or_else(|| self.accounts.id(&job.record.user, &self.config), |old| old.user),
                 ticket: (Reverse(job.record.priority), id),
                 tasks: job.ready_tasks(),
@@ -163,6 +197,8 @@ impl Cluster {
     pub(crate) fn may_start(&self, job: &Job) -> bool {
         let record = &job.record;
         job.ready_tasks() > 0
+            && (job.spec.is_array()
+                || (job.ready_tasks() == job.spec.task_count() && job.allocations.is_empty() && job.execs.is_empty()))
             && !record.hold
             && record.after.is_empty()
             && record.cancelling.is_none()

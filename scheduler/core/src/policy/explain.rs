@@ -8,16 +8,17 @@ use fairq_common::{Reason, State, Timestamp, text, units, view};
 use super::backlog::Shape;
 use super::fair_share::CARD;
 use super::fit::{self, Misfit};
+use super::placement::Draft;
 use crate::Cluster;
 use crate::jobs::Job;
-use crate::workers::Used;
+use crate::workers::{Used, Worker, WorkerId};
 
 /// What the workers make of each shape. A page of jobs has few shapes.
 pub(crate) type Surveys = HashMap<Shape, Option<Reason>>;
 
 /// What rules a worker out.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Obstacle {
+pub(super) enum Obstacle {
     Busy(Misfit),
     Unavailable,
     Never(Misfit),
@@ -39,9 +40,9 @@ impl Cluster {
         if job.ready_tasks() == 0 {
             return reasons;
         }
-        let shape = Shape::of(&job.record.queue, &job.spec.task);
+        let shape = Shape::of(&job.record.queue, &job.spec);
         reasons.extend(self.cap_reason(job, &shape));
-        if let Some((name, free)) = self.lacking_resource(&shape) {
+        if let Some((name, free)) = self.lacking_resource(&shape.demand.resources) {
             let total = self.resource(name).map_or(0, |resource| resource.total);
             reasons.push(Reason::new(
                 "resource",
@@ -52,7 +53,7 @@ impl Cluster {
         reasons
     }
 
-    fn own_reasons(&self, job: &Job) -> Vec<Reason> {
+    pub(super) fn own_reasons(&self, job: &Job) -> Vec<Reason> {
         let (record, mut reasons) = (&job.record, Vec::new());
         let mut add = |code, message: String| reasons.push(Reason::new(code, message));
         if record.hold {
@@ -105,49 +106,74 @@ impl Cluster {
         Some(Reason::new("max_gpus", format!("{owner} may hold {} at once, and holds {held}", text::count(cap, "GPU"))))
     }
 
-    /// How many workers are ruled out by what. `None` if one could take the task.
-    fn survey(&self, shape: &Shape) -> Option<Reason> {
-        let mut obstacles: BTreeMap<Obstacle, u64> = BTreeMap::new();
-        let idle = Used::default();
-        for (_, worker) in self.workers.iter().filter(|(_, worker)| !worker.is_lost()) {
-            let room = |used| fit::check_room(&self.config, &shape.demand, worker, used);
-            let verdict = fit::check_traits(&self.config, shape, worker)
-                .and_then(|()| room(&idle))
-                .map_err(Obstacle::Never)
-                .and_then(|()| {
-                    if worker.takes_work() {
-                        room(&worker.used).map_err(Obstacle::Busy)
-                    } else {
-                        Err(Obstacle::Unavailable)
-                    }
-                });
-            *obstacles.entry(verdict.err()?).or_default() += 1;
+    pub(super) fn obstacle(&self, shape: &Shape, worker: &Worker, used: &Used) -> Option<Obstacle> {
+        let room = |used: &Used| fit::check_room(&self.config, &shape.demand, worker, used);
+        fit::check_traits(&self.config, shape, worker)
+            .and_then(|()| room(&Used::default()))
+            .map_err(Obstacle::Never)
+            .and_then(
+                |()| if worker.takes_work() { room(used).map_err(Obstacle::Busy) } else { Err(Obstacle::Unavailable) },
+            )
+            .err()
+    }
+
+    fn present_workers(&self) -> impl Iterator<Item = (WorkerId, &Worker)> {
+        self.workers.iter().filter(|(_, worker)| !worker.is_lost())
+    }
+
+    /// Whether it would fit if the present workers were idle.
+    pub(super) fn could_fit(&self, shape: &Shape) -> bool {
+        if shape.members.is_empty() {
+            return self.present_workers().any(|(_, worker)| fit::fits(&self.config, shape, worker, &Used::default()));
         }
-        let parts: Vec<String> = obstacles.iter().map(|(obstacle, count)| describe(shape, *obstacle, *count)).collect();
-        Some(match obstacles.keys().next() {
-            None => Reason::new("no_workers", "no worker is connected"),
-            Some(Obstacle::Never(_)) => {
-                Reason::new("no_fit", format!("no present worker could hold it: {}", parts.join("; ")))
+        let workers: Vec<WorkerId> = self.present_workers().map(|(id, _)| id).collect();
+        self.find_places(shape, &workers, &Draft::idle(&workers)).is_some()
+    }
+
+    /// How many workers are ruled out by what. `None` if there is room.
+    fn survey(&self, shape: &Shape) -> Option<Reason> {
+        let open: Vec<WorkerId> = self.workers.open.iter().copied().collect();
+        if self.find_places(shape, &open, &Draft::default()).is_some() {
+            return None;
+        }
+        if self.present_workers().next().is_none() {
+            return Some(Reason::new("no_workers", "no worker is connected"));
+        }
+        let mut parts = Vec::new();
+        if !shape.members.is_empty() {
+            let tasks = text::count(
+                shape.members.iter().map(|(_, replicas)| u64::from(*replicas)).sum(),
+                if shape.is_spread { "worker" } else { "task" },
+            );
+            parts.push(format!("it needs room {} {tasks} at once", if shape.is_spread { "on" } else { "for" }));
+        }
+        for task in shape.parts().take(5) {
+            let mut obstacles: BTreeMap<Option<Obstacle>, u64> = BTreeMap::new();
+            self.present_workers()
+                .for_each(|(_, worker)| *obstacles.entry(self.obstacle(task, worker, &worker.used)).or_default() += 1);
+            for (obstacle, count) in obstacles {
+                let cause = obstacle.map_or("could take one task".into(), |obstacle| describe(task, obstacle, count));
+                parts.push(format!("{} {cause}", text::count(count, "worker")));
             }
-            Some(_) => Reason::new("resources", format!("waiting for room: {}", parts.join("; "))),
+        }
+        Some(match self.could_fit(shape) {
+            true => Reason::new("resources", format!("waiting for room: {}", parts.join("; "))),
+            false => Reason::new("no_fit", format!("no present worker could hold it: {}", parts.join("; "))),
         })
     }
 
     /// What to tell the submitter of a job that the present cluster could never start.
     pub(crate) fn warning(&self, job: &Job, seen: &mut HashSet<Shape>) -> Option<String> {
-        let shape = Shape::of(&job.record.queue, &job.spec.task);
+        let shape = Shape::of(&job.record.queue, &job.spec);
         if !seen.insert(shape.clone()) {
             return None;
         }
-        let idle = Used::default();
         let beyond = |(name, amount): (&String, &u64)| {
             let total = self.resource(name).map(|resource| resource.total).filter(|total| total < amount)?;
             Some(format!("it needs {amount} of {name}, and the cluster has {total}"))
         };
-        let could_fit =
-            self.workers.iter().any(|(_, worker)| !worker.is_lost() && fit::fits(&self.config, &shape, worker, &idle));
         let message = match shape.demand.resources.iter().find_map(beyond) {
-            None if could_fit => return None,
+            None if self.could_fit(&shape) => return None,
             None => self.survey(&shape)?.message,
             Some(message) => message,
         };
@@ -155,15 +181,16 @@ impl Cluster {
     }
 }
 
-fn describe(shape: &Shape, obstacle: Obstacle, count: u64) -> String {
+/// Continues a sentence that starts with `count` workers.
+pub(super) fn describe(shape: &Shape, obstacle: Obstacle, count: u64) -> String {
     let demand = &shape.demand;
     let (is, has, lacks) = if count == 1 { ("is", "has", "lacks") } else { ("are", "have", "lack") };
     let (misfit, free) = match obstacle {
-        Obstacle::Unavailable => return format!("{} {is} draining or not answering", text::count(count, "worker")),
+        Obstacle::Unavailable => return format!("{is} draining or not answering"),
         Obstacle::Busy(misfit) => (misfit, " free"),
         Obstacle::Never(misfit) => (misfit, ""),
     };
-    let cause = match misfit {
+    match misfit {
         Misfit::Host => format!("{is} not among its hosts ({})", text::excerpt(&demand.hosts.join(", "))),
         Misfit::QueueHost => format!("{is} not among the hosts of queue {}", shape.queue),
         Misfit::Labels => {
@@ -188,6 +215,5 @@ fn describe(shape: &Shape, obstacle: Obstacle, count: u64) -> String {
             let wanted = demand.resources.iter().nth(at).map(|(name, amount)| format!("{amount} of {name}"));
             format!("{has} less than {}{free}", wanted.unwrap_or_default())
         }
-    };
-    format!("{} {cause}", text::count(count, "worker"))
+    }
 }

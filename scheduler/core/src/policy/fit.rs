@@ -35,7 +35,7 @@ pub(crate) fn check_traits(config: &Config, shape: &Shape, worker: &Worker) -> R
         Err(Misfit::Labels)
     } else if shape.function.as_ref().is_some_and(|function| !offer.functions.contains(function)) {
         Err(Misfit::Function)
-    } else if shape.needs_containers && !offer.containers {
+    } else if shape.needs_containers && offer.engine.is_none() {
         Err(Misfit::Containers)
     } else {
         Ok(())

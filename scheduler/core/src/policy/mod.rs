@@ -4,5 +4,6 @@ pub(crate) mod backlog;
 pub(crate) mod explain;
 pub(crate) mod fair_share;
 pub(crate) mod fit;
+pub(crate) mod placement;
 mod plan;
 pub(crate) mod runs;

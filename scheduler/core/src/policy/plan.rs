@@ -3,12 +3,13 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
+use fairq_common::JobId;
 use fairq_common::config::Policy;
-use fairq_common::protocol::Booking;
 
 use super::backlog::{Shape, ShapeId, Ticket};
 use super::fair_share::{self, Standings, UserId};
 use super::fit;
+use super::placement::{Draft, Place};
 use crate::Cluster;
 use crate::cluster::STEPS_PER_TURN;
 use crate::workers::allocation::Allocation;
@@ -59,7 +60,7 @@ impl Cluster {
         let mut verdicts = Vec::new();
         for (id, waiting) in &self.backlog.shapes {
             let shape = &waiting.shape;
-            if !self.is_planned(&shape.queue) || self.lacking_resource(shape).is_some() {
+            if !self.is_planned(&shape.queue) || self.lacking_resource(&shape.demand.resources).is_some() {
                 // It misses the news of free room, so it must look everywhere next time.
                 verdicts.extend(waiting.is_blocked.then_some((*id, false)));
             } else if self.candidates(shape, waiting.is_blocked).next().is_some() {
@@ -76,16 +77,18 @@ impl Cluster {
         self.backlog.shapes.entry(id).and_modify(|waiting| waiting.is_blocked = is_blocked);
     }
 
-    fn candidates<'a>(&'a self, shape: &'a Shape, is_blocked: bool) -> impl Iterator<Item = (WorkerId, &'a Worker)> {
+    /// The workers that could take a task of the shape, among those that are worth a look.
+    fn candidates<'a>(&'a self, shape: &'a Shape, is_blocked: bool) -> impl Iterator<Item = WorkerId> {
         let ids = if is_blocked { &self.backlog.roomier } else { &self.workers.open };
-        let open = ids.iter().filter(move |id| !is_blocked || self.workers.open.contains(id));
-        open.map(|id| (*id, &self.workers[*id]))
-            .filter(|(_, worker)| fit::fits(&self.config, shape, worker, &worker.used))
+        let fits = |worker: &Worker| shape.parts().any(|part| fit::fits(&self.config, part, worker, &worker.used));
+        ids.iter()
+            .copied()
+            .filter(move |id| (!is_blocked || self.workers.open.contains(id)) && fits(&self.workers[*id]))
     }
 
     /// A cluster-wide resource of which too little is free: its name, and how much is.
-    pub(super) fn lacking_resource<'a>(&self, shape: &'a Shape) -> Option<(&'a str, u64)> {
-        shape.demand.resources.iter().find_map(|(name, amount)| {
+    pub(super) fn lacking_resource<'a>(&self, wanted: &'a BTreeMap<String, u64>) -> Option<(&'a str, u64)> {
+        wanted.iter().find_map(|(name, amount)| {
             let free = self.resource(name).map(|resource| resource.total.saturating_sub(resource.allocated))?;
             (free < *amount).then_some((name.as_str(), free))
         })
@@ -103,8 +106,8 @@ impl Cluster {
             && !self.workers.open.is_empty()
             && let Some(at) = (0..contenders.len()).min_by(|a, b| order(&contenders[*a], &contenders[*b]))
         {
-            let (user, (_, shape)) = (contenders[at].user, contenders[at].head);
-            match self.try_start(shape, user) {
+            let (user, ((_, head), shape)) = (contenders[at].user, contenders[at].head);
+            match self.try_start(shape, user, head) {
                 Try::Started => {
                     *budget -= 1;
                     standings.forget(&self.accounts[user]);
@@ -156,39 +159,34 @@ impl Cluster {
         contender.shapes.iter().filter_map(first).min().map(|head| contender.head = head).is_some()
     }
 
-    fn try_start(&mut self, id: ShapeId, user: UserId) -> Try {
+    fn try_start(&mut self, id: ShapeId, user: UserId, head: JobId) -> Try {
         let waiting = &self.backlog.shapes[&id];
         let shape = waiting.shape.clone();
         let least_gpus =
             if shape.demand.gpu_memory.is_some() { 1 } else { u64::from(shape.demand.gpus) * fair_share::CARD };
-        if self.lacking_resource(&shape).is_some() || self.accounts.broken_cap(user, least_gpus).is_some() {
-            return Try::Barred;
-        }
-        let Some((worker, booking)) = self.choose(&shape, waiting.is_blocked) else { return Try::NoRoom };
-        if self.accounts.broken_cap(user, fair_share::held(&booking, &self.workers[worker].record.offer).gpus).is_some()
+        if self.lacking_resource(&shape.demand.resources).is_some()
+            || self.accounts.broken_cap(user, least_gpus).is_some()
         {
             return Try::Barred;
         }
-        let (kind, legs) = self.take_run(id, user, worker);
-        let jobs: Vec<_> = legs.iter().map(|leg| leg.0).collect();
-        let (user, shared) = (self.accounts[user].name.clone(), fit::shared(&self.config, &shape.demand));
-        self.book(worker, Allocation { user, booking, shared, legs, kind, ..Allocation::default() });
+        let workers: Vec<WorkerId> = self.candidates(&shape, waiting.is_blocked && shape.members.is_empty()).collect();
+        let Some(mut places) = self.find_places(&shape, &workers, &Draft::default()) else { return Try::NoRoom };
+        if self.cap_against(user, &places).is_some() {
+            return Try::Barred;
+        }
+        let jobs: Vec<JobId> = match places.pop_if(|_| shape.members.is_empty()) {
+            Some(Place { worker, booking, shared }) => {
+                let (kind, legs) = self.take_run(id, user, worker);
+                let (jobs, user) = (legs.iter().map(|leg| leg.0).collect(), self.accounts[user].name.clone());
+                self.book(worker, Allocation { user, booking, shared, legs, kind, ..Allocation::default() });
+                jobs
+            }
+            None => {
+                self.launch(head, places);
+                vec![head]
+            }
+        };
         jobs.into_iter().for_each(|job| self.relist(job));
         Try::Started
-    }
-
-    /// Work without cards keeps off workers that have some free. Work with cards takes the worker
-    /// and the cards that it fills best.
-    fn choose(&self, shape: &Shape, is_blocked: bool) -> Option<(WorkerId, Booking)> {
-        let demand = &shape.demand;
-        let waste = |(id, worker): &(WorkerId, &Worker)| {
-            let (offer, used) = (&worker.record.offer, &worker.used);
-            let free_cards = (0..offer.cards.len()).filter(|at| used.card(*at) == 0).count();
-            let tightest =
-                demand.gpu_memory.and_then(|_| fit::usable_cards(demand, worker, used).map(|(_, free)| free).min());
-            (tightest, free_cards, used.cpus * 1000 / offer.cpus, *id)
-        };
-        let (id, worker) = self.candidates(shape, is_blocked).min_by_key(waste)?;
-        Some((id, fit::booking(&self.config, demand, worker, &fit::tightest_cards(demand, worker, &worker.used))))
     }
 }

@@ -150,7 +150,9 @@ impl Loader {
             let open = job.allocations.iter().flat_map(|token| allocations[token].open_tasks());
             let out: BTreeSet<u64> = open.filter(|task| task.job == id).map(|task| task.position).collect();
             for (position, task) in job.tried.iter().filter(|(position, _)| !out.contains(position)) {
-                if let Some(at) = task.not_before.filter(|at| at > now) {
+                if job.record.launch.is_some() {
+                    job.ended.insert(*position);
+                } else if let Some(at) = task.not_before.filter(|at| at > now) {
                     job.backing_off.insert(*position);
                     timers.insert((at, Timer::BackedOff(id, *position)));
                 } else {
@@ -161,7 +163,7 @@ impl Loader {
         if !job.accounts_for_every_task() && self.broken.insert(id) {
             self.damage.push(format!("job {id}: the records of some of its tasks are missing"));
         }
-        if job.record.cancelling.is_some() || job.is_over() {
+        if job.record.cancelling.is_some() || job.record.launch.is_some() || job.is_over() {
             self.cluster.touch(id);
         }
     }
@@ -178,10 +180,13 @@ impl Loader {
         }
         for token in tokens {
             let Some(allocation) = cluster.allocations.get_mut(&token) else { continue };
-            allocation.is_unbooked = !self.bookings.contains(&token);
+            allocation.is_unbooked = allocation.exec.is_none() && !self.bookings.contains(&token);
             let is_known = |job| cluster.jobs.contains_key(&job) && !self.broken.contains(&job);
             let has_worker = cluster.workers.id(&allocation.worker).is_some();
-            if allocation.is_unbooked || !has_worker || !allocation.open_tasks().all(|task| is_known(task.job)) {
+            if allocation.is_unbooked
+                || !has_worker
+                || !allocation.open_jobs().into_iter().chain(allocation.kept_for).all(is_known)
+            {
                 cluster.lose_allocation(token, &Reason::new("damaged", "its stored state was damaged"));
             }
         }

@@ -3,7 +3,9 @@
 use std::collections::BTreeMap;
 
 use fairq_common::json::is_default;
-use fairq_common::protocol::{Assignment, Booking, Call, End, Leg, Order, Outcome, Serial, Started, Steer, Token};
+use fairq_common::protocol::{
+    Assignment, Booking, Call, End, Gang, Leg, Order, Outcome, Serial, Started, Steer, Token,
+};
 use fairq_common::spec::DEFAULT_GRACE_MS;
 use fairq_common::time::Millis;
 use fairq_common::{JobId, Reason};
@@ -11,6 +13,7 @@ use serde::{Deserialize, Serialize};
 
 use super::WorkerId;
 use crate::Cluster;
+use crate::jobs::exec::Exec;
 use crate::jobs::outcome::Ending;
 use crate::jobs::task::Site;
 use crate::policy::fair_share;
@@ -33,6 +36,10 @@ pub mod slot {
 
     pub fn local(worker: &str, resource: &str) -> String {
         format!("local:{worker}\n{resource}")
+    }
+
+    pub fn port(port: u16) -> String {
+        format!("port:{port}")
     }
 
     pub fn shared(resource: &str) -> String {
@@ -66,6 +73,15 @@ pub(crate) struct Allocation {
     /// A time limit has changed since the assignment.
     #[serde(default, skip_serializing_if = "is_default")]
     pub retimed: bool,
+    /// It stays booked after its own tasks, until this job's gang and exec tasks have ended.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub kept_for: Option<JobId>,
+    /// A gang's, on its rank 0.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub port: Option<u16>,
+    /// It books nothing, and runs inside another.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub exec: Option<Exec>,
     /// See [`kind_of`](crate::policy::runs::kind_of).
     pub kind: u64,
     /// Of the last report that this leader applied.
@@ -73,6 +89,9 @@ pub(crate) struct Allocation {
     pub revision: u64,
     #[serde(skip)]
     pub sent_at: Millis,
+    /// This leader has heard that its worker holds it.
+    #[serde(skip)]
+    pub is_acknowledged: bool,
     /// The ledger lost it, so there is nothing to release there.
     #[serde(skip)]
     pub is_unbooked: bool,
@@ -83,6 +102,8 @@ pub(crate) struct Allocation {
 #[serde(rename_all = "snake_case")]
 pub(crate) enum Stop {
     Cancel,
+    /// The rest of its gang has ended.
+    Gang,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -144,6 +165,7 @@ impl Allocation {
         amounts.extend(booking.cards.iter().map(|(uuid, bytes)| (slot::card(uuid), *bytes)));
         amounts.extend(booking.resources.iter().map(|(name, amount)| (slot::local(worker, name), *amount)));
         amounts.extend(self.shared.iter().map(|(name, amount)| (slot::shared(name), *amount)));
+        amounts.extend(self.port.map(|port| (slot::port(port), 1)));
         amounts.retain(|(_, amount)| *amount > 0);
         amounts
     }
@@ -159,21 +181,29 @@ impl Cluster {
         allocation.serial = Serial { epoch: self.epoch, number: self.workers.next_serial(&allocation.worker) };
         (allocation.token, allocation.assigned_at) = (self.new_token(), self.now);
         let (token, user) = (allocation.token, allocation.user.clone());
-        self.charge(&user);
-        self.changes.commit.ledger.push(Entry::Book {
-            token,
-            user,
-            amounts: allocation.amounts(),
-            held: allocation.held,
-        });
         self.changes.allocations.insert(token);
         self.changes.resources.extend(allocation.shared.keys().cloned());
+        self.charge_for(&allocation);
         self.attach(&allocation);
+        if allocation.exec.is_none() {
+            self.changes.commit.ledger.push(Entry::Book {
+                token,
+                user,
+                amounts: allocation.amounts(),
+                held: allocation.held,
+            });
+        }
         self.announce_allocation("allocation.booked", &allocation);
         allocation.open_jobs().into_iter().for_each(|job| self.touch(job));
         self.allocations.insert(token, allocation);
         self.send_assignment(token);
         token
+    }
+
+    fn charge_for(&mut self, allocation: &Allocation) {
+        if allocation.exec.is_none() {
+            self.charge(&allocation.user);
+        }
     }
 
     pub(crate) fn restore_allocation(&mut self, allocation: Allocation) {
@@ -183,8 +213,11 @@ impl Cluster {
 
     fn attach(&mut self, allocation: &Allocation) {
         self.count_booking(allocation, true);
-        for (id, open) in allocation.open_legs() {
-            if let Some(job) = self.jobs.get_mut(&id) {
+        for (id, open) in allocation.open_legs().chain(allocation.kept_for.map(|id| (id, 0))) {
+            let Some(job) = self.jobs.get_mut(&id) else { continue };
+            if allocation.exec.is_some() {
+                job.execs.insert(allocation.token);
+            } else {
                 job.out += open;
                 job.allocations.insert(allocation.token);
             }
@@ -213,13 +246,16 @@ impl Cluster {
 
     pub(super) fn send_assignment(&mut self, token: Token) {
         let allocation = &self.allocations[&token];
+        let exec = allocation.exec.as_ref();
+        let host = exec.and_then(|exec| self.allocations.get(&exec.host)).unwrap_or(allocation);
+        let rank = exec.map_or(allocation.legs[0].1, |exec| exec.rank);
         let leg = |(id, start, end): &(JobId, u64, u64)| {
             let job = &self.jobs[id];
             let call =
                 |position| Call(job.spec.index_at(position), job.attempt_at(position), job.spec.input_at(position));
             Leg {
                 job: *id,
-                spec: job.spec.task_at(*start).clone(),
+                spec: exec.map_or(job.spec.task_at(*start), |exec| &exec.spec).clone(),
                 time_limit_ms: job.record.time_limit_ms,
                 grace_ms: job.spec.grace_ms.unwrap_or(DEFAULT_GRACE_MS),
                 calls: (*start..*end).map(call).collect(),
@@ -229,26 +265,36 @@ impl Cluster {
             token,
             serial: allocation.serial,
             user: allocation.user.clone(),
-            booking: allocation.booking.clone(),
+            booking: host.booking.clone(),
+            gang: self.launch_of(host).map(|launch| Gang { rank: rank as u32, ..launch.gang.clone() }),
+            inside: exec.map(|exec| exec.host),
             vars: self.config.vars.iter().map(|(name, value)| (name.clone(), value.0.clone())).collect(),
             legs: allocation.legs.iter().map(leg).collect(),
         };
         self.order_for(token, Order::Assign(Box::new(assignment)));
     }
 
-    pub(super) fn send_steer(&mut self, token: Token) {
+    pub(crate) fn send_steer(&mut self, token: Token) {
         let allocation = &self.allocations[&token];
         let retimed = if allocation.retimed { allocation.open_jobs() } else { Vec::new() };
         let steer = Steer {
             token,
             serial: allocation.serial,
             stop: allocation.stops.keys().copied().collect(),
+            start: self.awaits_start(allocation),
             time_limits_ms: retimed
                 .into_iter()
                 .filter_map(|id| Some((id, self.jobs.get(&id)?.record.time_limit_ms)))
                 .collect(),
         };
         self.order_for(token, Order::Steer(steer));
+    }
+
+    /// A member of a gang that has been told to start, and has not said that it has.
+    pub(super) fn awaits_start(&self, allocation: &Allocation) -> bool {
+        allocation.done == 0
+            && allocation.current.is_none()
+            && self.launch_of(allocation).is_some_and(|launch| launch.is_started)
     }
 
     fn order_for(&mut self, token: Token, order: Order) {
@@ -283,8 +329,14 @@ impl Cluster {
     }
 
     /// Takes back the tasks of a run after its first `keep`. They cost no attempt.
-    pub(super) fn hand_back(&mut self, allocation: &mut Allocation, keep: u32) {
+    pub(crate) fn hand_back(&mut self, allocation: &mut Allocation, keep: u32) {
         let (mut length, keep) = (allocation.len(), keep.max(allocation.done));
+        // These can't go back in line alone.
+        if length > keep && (allocation.exec.is_some() || self.awaits_start(allocation)) {
+            let unstarted = End::Interrupted(Reason::new("worker_stopped", "its worker did not start it"));
+            return self
+                .end_open_tasks(allocation, if allocation.stops.is_empty() { &unstarted } else { &End::Stopped });
+        }
         while length > keep
             && let Some((id, start, end)) = allocation.legs.pop()
         {
@@ -310,15 +362,27 @@ impl Cluster {
         let Some(mut allocation) = self.allocations.remove(&token) else { return };
         let jobs = allocation.open_jobs();
         self.lose_tasks(&mut allocation, reason);
+        self.put_down_for_good(allocation, jobs);
+    }
+
+    /// Releases an allocation without open tasks, even one that is being kept.
+    pub(super) fn put_down_for_good(&mut self, mut allocation: Allocation, mut jobs: Vec<JobId>) {
+        jobs.extend(allocation.kept_for.take());
         self.put_down(allocation, &jobs);
     }
 
     /// Any task of the run that has no outcome may have started, so each counts as an attempt.
     pub(super) fn lose_tasks(&mut self, allocation: &mut Allocation, reason: &Reason) {
+        match self.launch_of(allocation) {
+            Some(launch) if !launch.is_started => self.hand_back(allocation, 0),
+            _ => self.end_open_tasks(allocation, &End::Interrupted(reason.clone())),
+        }
+    }
+
+    fn end_open_tasks(&mut self, allocation: &mut Allocation, end: &End) {
         let mut current = allocation.current.take();
         let ending = |task: RunTask| {
-            let outcome =
-                Outcome { end: End::Interrupted(reason.clone()), started: current.take(), ..Outcome::default() };
+            let outcome = Outcome { end: end.clone(), started: current.take(), ..Outcome::default() };
             Ending { task, outcome, stop: allocation.stops.get(&task.place).cloned(), is_lost: true, was_running: true }
         };
         let endings = allocation.open_tasks().map(ending).collect();
@@ -328,21 +392,26 @@ impl Cluster {
 
     /// Returns an allocation that was taken out to be changed, or releases it if its run is over.
     /// `jobs` had open tasks in it before.
-    pub(super) fn put_down(&mut self, allocation: Allocation, jobs: &[JobId]) {
+    pub(crate) fn put_down(&mut self, allocation: Allocation, jobs: &[JobId]) {
         let (token, open) = (allocation.token, allocation.open_jobs());
         for id in jobs {
-            if let Some(job) = self.jobs.get_mut(id).filter(|_| open.binary_search(id).is_err()) {
+            if let Some(job) =
+                self.jobs.get_mut(id).filter(|_| open.binary_search(id).is_err() && allocation.kept_for != Some(*id))
+            {
                 job.allocations.remove(&token);
+                job.execs.remove(&token);
             }
             self.touch(*id);
         }
         self.changes.allocations.insert(token);
-        if !open.is_empty() {
+        if !open.is_empty() || allocation.kept_for.is_some() {
             self.allocations.insert(token, allocation);
             return;
         }
-        self.charge(&allocation.user);
-        self.changes.commit.ledger.extend((!allocation.is_unbooked).then_some(Entry::Release { token }));
+        self.charge_for(&allocation);
+        let ledger = &mut self.changes.commit.ledger;
+        ledger.extend((!allocation.is_unbooked && allocation.exec.is_none()).then_some(Entry::Release { token }));
+        ledger.extend(allocation.port.map(|port| Entry::Capacity { slot: slot::port(port), total: 0 }));
         self.changes.resources.extend(allocation.shared.keys().cloned());
         self.count_booking(&allocation, false);
         self.announce_allocation("allocation.released", &allocation);

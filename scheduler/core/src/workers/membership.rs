@@ -177,7 +177,7 @@ impl Cluster {
                     self.lose_tasks(&mut allocation, &Reason::new("worker_lost", "its worker stopped"));
                 }
                 self.hand_back(&mut allocation, 0);
-                self.put_down(allocation, &jobs);
+                self.put_down_for_good(allocation, jobs);
             }
         }
         // A drain outlasts the maintenance that it was for.
@@ -189,7 +189,7 @@ impl Cluster {
     }
 
     /// Gives a worker no work until a heartbeat shows that it holds only what it should.
-    pub(super) fn doubt(&mut self, id: WorkerId) {
+    pub(crate) fn doubt(&mut self, id: WorkerId) {
         (self.workers[id].is_suspect, self.workers[id].is_in_step) = (true, false);
         self.reconsider(id, false);
     }

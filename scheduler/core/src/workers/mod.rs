@@ -136,6 +136,11 @@ impl Worker {
         self.is_ready() && self.is_in_step && !self.health.is_paused()
     }
 
+    /// It answers, and is not shutting down. It may be drained.
+    pub fn is_reachable(&self) -> bool {
+        !self.is_lost() && self.is_in_step && self.record.phase == Phase::Serving
+    }
+
     /// The total of one of its own resources.
     pub fn total_of(&self, resource: &str) -> Option<u64> {
         self.record.totals.get(resource).or_else(|| self.record.offer.resources.get(resource)).copied()
@@ -173,7 +178,7 @@ impl Worker {
             labels: offer.labels.clone(),
             functions: offer.functions.clone(),
             resources: self.resources(),
-            containers: offer.containers,
+            containers: offer.engine.is_some(),
             allocations: self.allocations.len() as u64,
         }
     }

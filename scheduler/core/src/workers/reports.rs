@@ -41,6 +41,9 @@ impl Cluster {
             self.ignored_reports += 1;
             return self.order(self.workers[worker].record.incarnation.id, Order::Release(report.token));
         };
+        if !report.is_final() {
+            self.acknowledge(token);
+        }
         let Some(allocation) = self.allocations.get_mut(&token) else { return };
         let is_behind = report.revision <= allocation.revision || report.outcomes.len() < allocation.done as usize;
         if is_behind && report.trouble.is_none() {
@@ -84,8 +87,11 @@ impl Cluster {
         let endings: Vec<Ending> = allocation.open_tasks().zip(outcomes).map(ending).collect();
         allocation.current = current;
         allocation.done += endings.len() as u32;
-        self.learn_pace(&allocation, &endings, report.keep < length);
-        self.judge_health(worker, &allocation, &endings);
+        // A gang's member often fails through another's fault.
+        if allocation.kept_for.is_none() && allocation.exec.is_none() {
+            self.learn_pace(&allocation, &endings, report.keep < length);
+            self.judge_health(worker, &allocation, &endings);
+        }
         self.end_attempts(&allocation.site(), endings);
         match &report.trouble {
             // This one knows nothing of the run, so its `keep` means nothing.
@@ -116,9 +122,14 @@ impl Cluster {
         let stale: Vec<Token> = held.keys().filter(|token| !tokens.contains(token)).copied().collect();
         stale.iter().for_each(|token| self.order(incarnation, Order::Release(*token)));
         for token in tokens {
+            if held.get(&token) == Some(&0) {
+                self.acknowledge(token);
+            }
             let Some(allocation) = self.allocations.get(&token) else { continue };
-            let (is_steered, is_untouched) =
-                (allocation.is_steered(), allocation.done == 0 && allocation.current.is_none());
+            let (is_steered, is_untouched) = (
+                allocation.is_steered() || self.awaits_start(allocation),
+                allocation.done == 0 && allocation.current.is_none(),
+            );
             let is_overdue = self.now >= allocation.sent_at + IN_FLIGHT_MS;
             match held.get(&token) {
                 Some(revision) if *revision > allocation.revision => self.order(incarnation, Order::Ask(token)),
