@@ -4,12 +4,22 @@
 mod harness;
 
 mod adoption;
+mod arrays;
+mod bad_input;
+mod cancel;
 mod cli;
 mod cli_run;
+mod dependencies;
 mod dev;
 mod examples;
 mod files;
 mod functions;
+mod keys;
+mod ledger;
+mod lists;
+mod replies;
+mod runs;
+mod scheduling;
 mod services;
 mod spool;
 mod tasks;
