@@ -1,6 +1,7 @@
 //! Which broker and namespace a program talks to.
 
 use std::fs::{File, TryLockError};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, ToSocketAddrs, UdpSocket};
 use std::path::{Path, PathBuf};
 use std::{env, fmt, fs, io};
 
@@ -82,6 +83,21 @@ impl Endpoint {
     #[doc(hidden)]
     pub fn login(&self) -> &str {
         &self.brokers[0].uri.authority.userinfo.username
+    }
+
+    /// This host's address on its route to a broker. It may look up names, and sends the broker nothing.
+    #[doc(hidden)]
+    pub fn local_address(&self) -> Option<IpAddr> {
+        let authorities = self.brokers.iter().map(|broker| &broker.uri.authority);
+        let mut brokers =
+            authorities.flat_map(|at| (at.host.trim_matches(['[', ']']), at.port).to_socket_addrs()).flatten();
+        brokers.find_map(|broker| {
+            let any: IpAddr =
+                if broker.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
+            let socket = UdpSocket::bind((any, 0)).ok()?;
+            socket.connect(broker).ok()?;
+            Some(socket.local_addr().ok()?.ip())
+        })
     }
 
     /// The same brokers under another account.
@@ -204,6 +220,12 @@ mod tests {
         assert_eq!(endpoint.brokers[0].uri.authority.userinfo.password, "a,b");
         assert_eq!(endpoint.brokers[0].uri.vhost, "/");
         assert_eq!(endpoint.brokers[1].ca_file, Some("/ca.pem".into()));
+    }
+
+    #[test]
+    fn the_local_address_is_our_end_of_the_route_to_the_broker() {
+        let endpoint = Endpoint::new("amqp://127.0.0.2:5672", "x").unwrap();
+        assert_eq!(endpoint.local_address(), Some(Ipv4Addr::LOCALHOST.into()));
     }
 
     #[test]

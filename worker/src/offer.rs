@@ -1,6 +1,7 @@
 //! What a worker offers: what its flags say, and what it detects for the rest.
 
 use anyhow::{Context, bail};
+use fairq_common::Endpoint;
 use fairq_common::protocol::{Card, Offer, Token};
 use fairq_common::units::CORE;
 use nvml_wrapper::Nvml;
@@ -11,6 +12,11 @@ use crate::{cgroup, functions};
 
 pub fn host_name() -> String {
     rustix::system::uname().nodename().to_string_lossy().into_owned()
+}
+
+/// A host's name often resolves nowhere else, but every worker is on a network with the broker.
+pub fn address(endpoint: &Endpoint) -> String {
+    endpoint.local_address().filter(|ip| !ip.is_loopback()).map_or_else(host_name, |ip| ip.to_string())
 }
 
 /// `home` names the state directory, and `built_in` the Rust functions.
@@ -25,7 +31,6 @@ pub fn detect(options: &Options, name: &str, home: Token, built_in: Vec<String>)
     }
     functions.sort();
     Ok(Offer {
-        address: options.address.clone().unwrap_or_else(host_name),
         version: env!("CARGO_PKG_VERSION").into(),
         cpus: options.cpus.unwrap_or_else(cpus),
         memory: options.memory.unwrap_or_else(memory),

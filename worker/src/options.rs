@@ -36,7 +36,8 @@ pub struct Options {
     /// Offer a function: a command that stays running and answers JSON lines
     #[arg(long, value_name = "NAME=COMMAND", value_parser = function)]
     pub(crate) function: Vec<(String, String)>,
-    /// How other workers reach this one [default: the host's name]
+    /// How other workers reach this one [default: the address from which it reaches the broker, or
+    /// the host's name if that is loopback]
     #[arg(long, value_name = "HOST", value_parser = line)]
     pub(crate) address: Option<String>,
     /// Most to keep of one task's stdout, and of its stderr: the start and the latest output

@@ -5,7 +5,7 @@
 //! lock          locked by the daemon
 //! keepers/ID    a keeper's socket. It stays until none of that keeper's processes is left
 //! runs/TOKEN    an allocation's records, until the scheduler has stored its result
-//! files/        the scripts and large inputs of running tasks
+//! files/        the scripts, large inputs and host files of running tasks
 //! logs/         JOB.TASK.ATTEMPT.TOKEN.stdout, and .stderr
 //! scratch/      JOB.TASK.ATTEMPT.TOKEN
 //! ```
@@ -147,9 +147,13 @@ impl StateDir {
         self.files().join(format!("{keeper}.input"))
     }
 
+    pub fn host_file(&self, keeper: Token) -> PathBuf {
+        self.files().join(format!("{keeper}.hosts"))
+    }
+
     /// Records that none of a keeper's processes is left.
     pub fn remove_keeper(&self, keeper: Token) {
-        for path in [self.script_file(keeper), self.input_file(keeper), self.socket(keeper)] {
+        for path in [self.script_file(keeper), self.input_file(keeper), self.host_file(keeper), self.socket(keeper)] {
             let _ = fs::remove_file(path);
         }
     }

@@ -18,7 +18,7 @@ use std::collections::HashSet;
 use std::time::Duration;
 
 use anyhow::bail;
-use fairq_common::protocol::{End, Orders, Phase, Token};
+use fairq_common::protocol::{End, Offer, Orders, Phase, Token};
 use fairq_common::{Endpoint, Reason, text, units};
 use rustix::process::{WaitOptions, wait};
 use tokio::signal::unix::{Signal, SignalKind, signal};
@@ -111,7 +111,8 @@ async fn start(
     let name = options.name.clone().unwrap_or_else(offer::host_name);
     let path = options.state_dir.clone().unwrap_or_else(|| StateDir::default_path(endpoint.namespace(), &name));
     let (state, _lock, incarnation) = StateDir::open(&path)?;
-    let offer = offer::detect(&options, &name, incarnation.home, functions)?;
+    let address = options.address.clone().unwrap_or_else(|| offer::address(&endpoint));
+    let offer = Offer { address, ..offer::detect(&options, &name, incarnation.home, functions)? };
     let setup = Setup {
         worker: name.clone(),
         commands: options.function.iter().map(|(name, line)| (name.clone(), commands::prepare(line))).collect(),

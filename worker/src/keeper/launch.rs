@@ -16,6 +16,7 @@ use rustix::fs::{Access, access};
 use super::attempt::Attempt;
 use super::conversation::Conversation;
 use super::meter::Meter;
+use super::rendezvous::{self, Rendezvous};
 use super::scratch::Scratch;
 use super::tree::Tree;
 use crate::cgroup::Cgroup;
@@ -46,7 +47,7 @@ pub struct Launcher {
     cgroup: Option<Rc<Cgroup>>,
     null: File,
     scratch: Scratch,
-    /// The current task's script and input.
+    /// The current task's script, input and host file.
     files: Vec<PathBuf>,
 }
 
@@ -92,6 +93,12 @@ impl Launcher {
         let mut command = Command::new(self.find(program.as_ref(), assignment, &leg.spec, &cwd)?);
         command.arg0(program).args(arguments).stdin(self.null.try_clone().map_err(worker_fault)?);
         self.set_environment(&mut command, assignment, &leg.spec, &cwd);
+        if let Some(gang) = Rendezvous::of(assignment) {
+            let host_file = self.write_file(self.state.host_file(self.id), &gang.host_file())?;
+            command.envs(gang.variables(&host_file.to_string_lossy(), |name| {
+                leg.spec.env.contains_key(name) || assignment.vars.contains_key(name)
+            }));
+        }
         command.env("FAIRQ_JOB_ID", leg.job.to_string());
         command.env("FAIRQ_TASK_INDEX", task.to_string()).env("FAIRQ_ATTEMPT", number.to_string());
         match input.as_ref().map(input_text) {
@@ -182,7 +189,8 @@ impl Launcher {
         command.current_dir(cwd).env_clear().envs(self.base.iter().map(|(name, value)| (name, value)));
         command.envs(&assignment.vars).envs(&spec.env);
         // A job that is submitted from a task may have exported that task's.
-        for name in ["FAIRQ_INPUT", "FAIRQ_INPUT_FILE", "FAIRQ_JOB_ID", "FAIRQ_TASK_INDEX", "FAIRQ_ATTEMPT"] {
+        let own = ["FAIRQ_INPUT", "FAIRQ_INPUT_FILE", "FAIRQ_JOB_ID", "FAIRQ_TASK_INDEX", "FAIRQ_ATTEMPT"];
+        for name in own.into_iter().chain(rendezvous::FACTS) {
             command.env_remove(name);
         }
         command.env("PWD", cwd).env(TAG, self.id.to_string()).env("FAIRQ_WORKER", &self.setup.worker);

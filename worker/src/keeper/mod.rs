@@ -11,6 +11,7 @@ mod desk;
 mod launch;
 mod line;
 mod meter;
+mod rendezvous;
 mod run;
 mod scratch;
 mod tree;
