@@ -51,6 +51,8 @@ pub struct Reader {
     pub attempt: Option<u32>,
     pub stream: Stream,
     pub offset: u64,
+    /// It doesn't announce further attempts.
+    pub is_quiet: bool,
 }
 
 pub struct Chunk {
@@ -63,7 +65,7 @@ pub struct Chunk {
 
 impl Reader {
     pub fn new(job: JobId, task: Option<u64>, stream: Stream) -> Self {
-        Self { job, task, attempt: None, stream, offset: 0 }
+        Self { job, task, attempt: None, stream, offset: 0, is_quiet: false }
     }
 
     /// Passes on what there is now.
@@ -102,7 +104,7 @@ impl Reader {
                 return Ok(());
             } else if eof && latest > attempt {
                 (self.attempt, self.offset) = (Some(attempt + 1), 0);
-                if self.stream == Stream::Stderr {
+                if self.stream == Stream::Stderr && !self.is_quiet {
                     note(format_args!("attempt {} of job {} starts", attempt + 1, self.job));
                 }
             } else if chunk.bytes.is_empty() {
@@ -112,7 +114,7 @@ impl Reader {
     }
 
     pub async fn read(&self, client: &Client, wait: Duration) -> Result<Chunk, Error> {
-        let Self { job, task, attempt, stream, offset } = self;
+        let Self { job, task, attempt, stream, offset, .. } = self;
         let request = json!({
             "op": "logs", "job": job, "task": task, "attempt": attempt, "stream": stream, "offset": offset,
             "wait": wait.as_secs(),
@@ -157,6 +159,11 @@ impl Reader {
 }
 
 impl Chunk {
+    /// It ends its attempt's output.
+    pub fn is_last(&self) -> bool {
+        self.log.eof
+    }
+
     pub fn print(&self, to: Stream) -> Result<()> {
         self.gap.iter().for_each(note);
         to.print(&self.bytes)

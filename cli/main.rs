@@ -6,6 +6,7 @@ mod follow;
 mod job;
 mod output;
 mod paging;
+mod prefixed;
 mod progress;
 mod session;
 mod spool;
@@ -78,6 +79,8 @@ enum Command {
     Retry(cancel::Args),
     /// Change a job's priority, queue or time limit, or hold it
     Update(update::Args),
+    /// Run a further command on the hosts of a running job, inside what it has booked
+    Exec(exec::Args),
     /// Show the cluster at a glance
     Summary,
     /// List workers, and what is booked on them
@@ -134,6 +137,7 @@ async fn dispatch(command: Command, globals: &Globals) -> Result<ExitCode> {
         Command::Cancel(args) => cancel::run("cancel", args, &session).await,
         Command::Retry(args) => cancel::run("retry", args, &session).await,
         Command::Update(args) => done(update::run(args, &session).await),
+        Command::Exec(args) => exec::run(args, &session).await,
         Command::Summary => done(summary::run(&session).await),
         Command::Workers(args) => done(workers::run(args, &session).await),
         Command::Users => done(users::run(&session).await),

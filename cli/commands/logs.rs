@@ -31,7 +31,7 @@ pub struct Args {
 pub async fn run(args: Args, session: &Session<'_>) -> Result<()> {
     let job = session.id_of(&args.job).await?;
     let client = session.client().await?;
-    let reader = |stream| Reader { job, task: args.task, attempt: args.attempt, stream, offset: args.offset };
+    let reader = |stream| Reader { attempt: args.attempt, offset: args.offset, ..Reader::new(job, args.task, stream) };
     if session.wants_json() && !args.follow {
         let chunk = reader(args.stream.unwrap_or(Stream::Stdout)).read(client, Duration::ZERO).await?;
         return print_line(chunk.answer.text());

@@ -3,6 +3,7 @@
 pub mod cancel;
 pub mod completions;
 pub mod drain;
+pub mod exec;
 pub mod jobs;
 pub mod logs;
 pub mod run;

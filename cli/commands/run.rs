@@ -3,6 +3,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use fairq_common::{Job, JobId, Json, State, Task, limits};
+use futures_util::future::try_join_all;
 use serde::Deserialize;
 use serde_json::json;
 use tokio::signal::unix::{SignalKind, signal};
@@ -11,14 +12,16 @@ use tokio::sync::Notify;
 use crate::follow::{Attempts, Reader, Stream};
 use crate::job::{Flags, Submission};
 use crate::output::{ClosedPipe, job_line, note, print_line};
+use crate::prefixed;
 use crate::progress::Progress;
 use crate::session::{JobAnswer, Session};
 
-const INTERRUPTED: u8 = 130;
+pub const INTERRUPTED: u8 = 130;
 const TASKS_PERIOD: Duration = Duration::from_millis(250);
 
 #[derive(clap::Args)]
-#[command(after_help = "Ctrl-C cancels the job. Several tasks are shown one after another, in index order.\n\n\
+#[command(after_help = "Ctrl-C cancels the job. The tasks of an array are shown one after another, in index order, \
+    and those of --nodes at once, with the rank before each line.\n\n\
     Example: fairq run --gpu-memory 12GiB -- python train.py")]
 pub struct Args {
     /// The program and its arguments; a single argument with spaces is a line for `sh -c`
@@ -31,6 +34,7 @@ pub struct Args {
 pub async fn run(args: Args, session: &Session<'_>) -> Result<ExitCode> {
     let submission = Submission::build(&[], &args.flags, &args.command)?;
     let is_many = submission.jobs[0].has("array") || submission.jobs[0].has("each");
+    let nodes = submission.nodes();
     let user = session.user().await?;
 
     // From here a job may exist, so Ctrl-C must wait for its id.
@@ -43,7 +47,7 @@ pub async fn run(args: Args, session: &Session<'_>) -> Result<ExitCode> {
     };
     let submit_and_attend = async {
         let id = submission.send(session, user).await?.ids[0];
-        attend(session, id, is_many, &interrupted).await.inspect_err(|error| {
+        attend(session, id, is_many, nodes, &interrupted).await.inspect_err(|error| {
             if error.is::<ClosedPipe>() {
                 note(format_args!("stdout was closed; job {id} goes on"));
             }
@@ -58,18 +62,29 @@ pub async fn run(args: Args, session: &Session<'_>) -> Result<ExitCode> {
     }
 }
 
-async fn attend(session: &Session<'_>, id: JobId, is_many: bool, interrupted: &Notify) -> Result<u8> {
+async fn attend(
+    session: &Session<'_>,
+    id: JobId,
+    is_many: bool,
+    nodes: Option<u64>,
+    interrupted: &Notify,
+) -> Result<u8> {
     let progress = Progress::new();
     let output = async {
-        match is_many {
+        match nodes {
             _ if session.wants_json() => Ok(()),
-            true => print_tasks(session, id, &progress).await,
-            false => {
+            Some(nodes) => {
+                let show = async |rank| prefixed::follow(session, id, rank, &format!("[{rank}] ")).await;
+                try_join_all((0..nodes).map(show)).await.map(drop)
+            }
+            None if is_many => print_tasks(session, id, &progress).await,
+            None => {
                 tokio::try_join!(follow(session, id, Stream::Stdout), follow(session, id, Stream::Stderr)).map(drop)
             }
         }
     };
-    let mut end = std::pin::pin!(async { tokio::try_join!(progress.wait(session, id), output) });
+    let wait = async { if nodes.is_some() { Ok(session.wait(id).await?) } else { progress.wait(session, id).await } };
+    let mut end = std::pin::pin!(async { tokio::try_join!(wait, output) });
     let ((answer, ()), was_interrupted) = tokio::select! {
         end = &mut end => (end?, false),
         () = interrupted.notified() => {
@@ -88,11 +103,18 @@ async fn attend(session: &Session<'_>, id: JobId, is_many: bool, interrupted: &N
 
 /// 0 only on success: a task that was stopped may well exit 0.
 pub fn exit_code(job: &Job) -> u8 {
-    let failures = job.tasks.iter().filter(|task| task.state != State::Succeeded);
     match job.state {
         State::Succeeded => 0,
-        _ => failures.filter_map(|task| u8::try_from(task.exit_code?).ok()).find(|code| *code != 0).unwrap_or(1),
+        _ => first_failure(job.tasks.iter().filter(|task| !task.exec)).unwrap_or(1),
     }
+}
+
+/// The code to exit with, unless all have succeeded. A task that failed by itself says more than
+/// those that were stopped because of it.
+pub fn first_failure<'a>(tasks: impl IntoIterator<Item = &'a Task>) -> Option<u8> {
+    let code = |task: &Task| u8::try_from(task.exit_code?).ok().filter(|code| *code != 0);
+    let failures = tasks.into_iter().filter(|task| task.state != State::Succeeded);
+    failures.min_by_key(|task| (task.state, code(task).is_none())).map(|task| code(task).unwrap_or(1))
 }
 
 async fn follow(session: &Session<'_>, id: JobId, stream: Stream) -> Result<()> {

@@ -36,7 +36,7 @@ fn print(job: &Job) -> Result<()> {
     let shown = &job.tasks[..job.tasks.len().min(TASKS_SHOWN)];
     tasks::print(shown)?;
     print_attempts(shown.iter().filter(|task| task.attempts.len() > 1))?;
-    if task_count(job) != Some(shown.len() as u64) {
+    if task_count(job).is_none_or(|count| count > shown.len() as u64) || job.tasks.len() > shown.len() {
         note(format_args!("`fairq tasks {}` lists the other tasks", job.id));
     }
     Ok(())
@@ -53,7 +53,8 @@ fn job_facts(job: &Job) -> Vec<(&'static str, String)> {
         ("Held", optional(job.hold.then(|| format!("until `fairq update {} --release`", job.id)))),
         ("User", job.user.clone()),
         ("Queue", format!("{}, priority {}", job.queue, job.priority)),
-        ("Needs", needs(job)),
+        // Each member has its own.
+        ("Needs", optional(job.tasks.iter().all(|task| task.member.is_none()).then(|| needs(job)))),
         ("Time limit", optional(job.time_limit.map(seconds))),
         ("Submitted", local_time(job.submitted_at)),
         ("Started", optional(job.started_at.map(local_time))),

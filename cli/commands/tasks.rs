@@ -29,13 +29,14 @@ pub async fn run(args: Args, session: &Session<'_>) -> Result<()> {
 
 pub fn print(tasks: &[Task]) -> Result<()> {
     let mut table = Table::new(&[
-        "TASK", "STATE", "ATTEMPT", "WORKER", "ELAPSED", "CPU", "MEMORY", "EXIT", "INPUT", "PROGRESS", "RESULT",
-        "REASON",
+        "TASK", "MEMBER", "STATE", "ATTEMPT", "WORKER", "ELAPSED", "CPU", "MEMORY", "EXIT", "INPUT", "PROGRESS",
+        "RESULT", "REASON",
     ]);
     let value = |json: &Option<Json>| optional(json.as_ref().map(|json| text::excerpt(json.text())));
     for task in tasks {
         table.row([
             task.index.to_string(),
+            if task.exec { "(exec)".into() } else { optional(task.member.as_ref()) },
             task.state.to_string(),
             optional((task.attempt > 0).then_some(task.attempt)),
             optional(task.worker.as_ref()),

@@ -82,6 +82,9 @@ struct Verbatim {
     /// Task indices: 0-99, or 1,5,10-20:2, or 0- for no end
     #[arg(long, value_name = "INDICES", help_heading = "Many tasks")]
     array: Option<String>,
+    /// Start this many tasks together, each on another worker
+    #[arg(long, value_name = "N", help_heading = "Many tasks")]
+    nodes: Option<String>,
     /// Most tasks at once
     #[arg(long, value_name = "N", help_heading = "Many tasks")]
     max_parallel: Option<String>,
@@ -133,8 +136,7 @@ impl Flags {
         match words {
             [_, ..] if self.shell.is_some() => bail!("--command and a command after -- exclude one another"),
             [] => job.set("command", &self.shell),
-            [line] if line.contains(char::is_whitespace) && !Path::new(line).exists() => job.set("command", line),
-            argv => job.set("command", &argv),
+            words => job.set("command", &command_of(words)),
         }
         if let Some(path) = &self.script {
             job.set("script", &file::text(path).with_context(|| file::label(path))?);
@@ -155,6 +157,14 @@ impl Flags {
         job.set("labels", &pairs("--labels", &self.labels, |_| bail!("has no value; write KEY=VALUE"))?);
         job.set("after", &self.after.iter().map(|job| dependency(job)).collect::<Vec<_>>());
         Ok(job)
+    }
+}
+
+/// The `command` that the arguments after `--` mean.
+pub fn command_of(words: &[String]) -> Value {
+    match words {
+        [line] if line.contains(char::is_whitespace) && !Path::new(line).exists() => json!(line),
+        argv => json!(argv),
     }
 }
 
@@ -192,5 +202,5 @@ fn every_job_field_is_a_flag() {
     let flags: Vec<_> = command.get_arguments().filter_map(|flag| Some(flag.get_long()?.replace('-', "_"))).collect();
     let fields = fairq_common::spec::FIELDS.concat();
     let without: Vec<_> = fields.into_iter().filter(|field| !flags.iter().any(|flag| flag == field)).collect();
-    assert_eq!(without, ["image", "nodes", "gang", "reply"]);
+    assert_eq!(without, ["image", "gang", "reply"]);
 }

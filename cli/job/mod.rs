@@ -20,7 +20,7 @@ use fairq_common::{Accepted, Json, json, spec};
 use serde::de::{self, MapAccess};
 use serde::{Deserialize, Deserializer, Serialize};
 
-pub use self::flags::Flags;
+pub use self::flags::{Flags, command_of};
 pub use self::surroundings::login_name;
 use crate::output::note;
 use crate::session::Session;
@@ -76,6 +76,12 @@ impl Submission {
             note("this key was used before, so the id is the first job's");
         }
         Ok(accepted)
+    }
+
+    /// The first job's `nodes`.
+    pub fn nodes(&self) -> Option<u64> {
+        let (job, _) = spec::parse(&json::to_bytes(self.jobs.first()?)).ok()?.jobs.pop()?;
+        job.is_gang().then(|| job.task_count())
     }
 
     fn check(&self) -> Result<()> {

@@ -13,6 +13,17 @@ const USUAL: &[&str] = &["PATH", "VIRTUAL_ENV", "CONDA_PREFIX", "CONDA_DEFAULT_E
 /// These describe the submitting shell, and would be false in the task.
 const LOCAL: &[&str] = &["PWD", "OLDPWD", "SHLVL", "_", "HOSTNAME", "CUDA_VISIBLE_DEVICES"];
 
+/// FAIRQ_AMQP and FAIRQ_REDIS hold passwords. The rest is the worker's to set, and would point a job
+/// that is submitted from a gang at that gang.
+const LOCAL_PREFIXES: &[&str] = &[
+    "FAIRQ_",
+    "MASTER_ADDR",
+    "MASTER_PORT",
+    "PET_",
+    "OMPI_MCA_orte_default_hostfile",
+    "PRTE_MCA_prte_default_hostfile",
+];
+
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 pub enum Export {
     All,
@@ -31,8 +42,7 @@ pub fn add(job: &mut Draft, export: Option<Export>) {
         job.set("cwd_optional", &true);
     }
     let is_wanted = |name: &str| match export {
-        // FAIRQ_AMQP and FAIRQ_REDIS hold passwords, and the rest is the worker's to set.
-        Some(Export::All) => !name.starts_with("FAIRQ_") && !LOCAL.contains(&name),
+        Some(Export::All) => !LOCAL_PREFIXES.iter().any(|prefix| name.starts_with(prefix)) && !LOCAL.contains(&name),
         Some(Export::None) => false,
         None => !is_function && USUAL.contains(&name),
     };

@@ -1,0 +1,67 @@
+//! Shows the output of several tasks at once, with each line marked by where it came from.
+
+use anyhow::Result;
+use fairq_common::JobId;
+
+use crate::follow::{Attempts, Reader, Stream};
+use crate::output::note;
+use crate::session::Session;
+
+/// A longer line is broken, so that a task that never ends one is still shown.
+const LINE_BYTES: usize = 64 << 10;
+
+/// Prints both streams of a task until it has ended. An empty prefix leaves the bytes as they are.
+pub async fn follow(session: &Session<'_>, job: JobId, task: u64, prefix: &str) -> Result<()> {
+    let copy = async |stream: Stream| {
+        let mut lines = Lines { prefix, rest: Vec::new() };
+        let mut reader = Reader { is_quiet: task > 0, ..Reader::new(job, Some(task), stream) };
+        let followed = reader.follow(session, Attempts::All, |chunk| {
+            chunk.gap.iter().for_each(|gap| note(format_args!("{prefix}{gap}")));
+            match prefix {
+                "" => stream.print(&chunk.bytes),
+                _ => stream.print(&lines.take(&chunk.bytes, chunk.is_last())),
+            }
+        });
+        followed.await
+    };
+    tokio::try_join!(copy(Stream::Stdout), copy(Stream::Stderr)).map(drop)
+}
+
+struct Lines<'a> {
+    prefix: &'a str,
+    /// The start of a line whose end has not come.
+    rest: Vec<u8>,
+}
+
+impl Lines<'_> {
+    /// The lines that these bytes complete. A carriage return ends one too, for progress bars.
+    fn take(&mut self, bytes: &[u8], is_last: bool) -> Vec<u8> {
+        let mut whole = Vec::new();
+        for (at, byte) in bytes.iter().enumerate() {
+            self.rest.push(*byte);
+            if *byte == b'\n' || (*byte == b'\r' && bytes.get(at + 1) != Some(&b'\n')) || self.rest.len() >= LINE_BYTES
+            {
+                self.end_line(&mut whole);
+            }
+        }
+        if is_last && !self.rest.is_empty() {
+            self.end_line(&mut whole);
+        }
+        whole
+    }
+
+    fn end_line(&mut self, whole: &mut Vec<u8>) {
+        whole.extend(self.prefix.as_bytes());
+        whole.append(&mut self.rest);
+        whole.extend((!matches!(whole.last(), Some(b'\n' | b'\r'))).then_some(b'\n'));
+    }
+}
+
+#[test]
+fn only_whole_lines_are_given_out() {
+    let mut lines = Lines { prefix: "[a] ", rest: Vec::new() };
+    assert_eq!(lines.take(b"one\r\ntw", false), b"[a] one\r\n");
+    assert_eq!(lines.take(b"o\n\n5%\r\xff", false), b"[a] two\n[a] \n[a] 5%\r");
+    assert_eq!(lines.take(b"", true), b"[a] \xff\n");
+    assert_eq!(lines.take(&[b'x'; LINE_BYTES + 1], false).len(), LINE_BYTES + 5);
+}
