@@ -72,3 +72,19 @@ fn the_event_log_is_capped_and_says_when_a_cursor_is_gone() {
     let id = cluster.submit(json!({"command": "true"}));
     assert_eq!(column(&cluster.list(json!({"op": "events", "after": seq})), "job"), json!([id]));
 }
+
+#[test]
+fn a_default_name_holds_no_part_of_a_variable() {
+    let (cluster, _) = without_workers("");
+    let cases = [
+        (r#"A="x" B=${HOME} /bin/python train.py --token secret"#, "python train.py"),
+        ("A='my secret' ./train", "command"),
+        (r#"A=1 B="it's secret" ./train"#, "command"),
+        (r"A=my\ secret ./train", "command"),
+        ("A=$(echo secret) ./train", "command"),
+        ("A=${B:-my secret} ./train", "command"),
+    ];
+    for (command, name) in cases {
+        assert_eq!(cluster.status(cluster.submit(json!({"command": command})))["name"], name, "{command}");
+    }
+}

@@ -262,7 +262,11 @@ impl JobSpec {
         }
         let words: Vec<&str> = match &self.task_at(0).program {
             Program::Shell(command) => {
-                command.split_whitespace().skip_while(|word| word.contains('=')).take(2).collect()
+                let (mut words, mut is_unclear) = (command.split_whitespace().peekable(), false);
+                while let Some(assignment) = words.next_if(|word| word.contains('=')) {
+                    is_unclear |= may_continue(assignment);
+                }
+                words.take(if is_unclear { 0 } else { 2 }).collect()
             }
             Program::Argv(argv) => argv.iter().take(2).map(String::as_str).collect(),
             Program::Script(_) => vec!["script"],
@@ -284,4 +288,15 @@ impl JobSpec {
     pub fn fingerprint(&self) -> String {
         text::fingerprint(&crate::json::to_bytes(self))
     }
+}
+
+/// Whether a shell might read the next word as more of this assignment's value. Labels are in the
+/// public event log, where no part of a value belongs.
+fn may_continue(assignment: &str) -> bool {
+    let count = |marks: &[char]| assignment.matches(marks).count();
+    let (single, double) = (count(&['\'']), count(&['"']));
+    single % 2 + double % 2 > 0
+        || single.min(double) > 0
+        || count(&['\\', '`', '(']) > 0
+        || count(&['{']) > count(&['}'])
 }
