@@ -58,8 +58,8 @@ fn a_bad_field_is_refused_by_name_and_with_it_its_whole_list() {
         ("array", json!(["9-0", "", "a-b", "-5", "1-5:0", "1,,2", "1-2-3", "1.5", 100, "0-99999999999999999999"])),
         ("after", json!([[0], [1.5], [{}]])),
         ("image", json!(["debian"])),
-        ("nodes", json!([2])),
-        ("gang", json!([[{"name": "a"}]])),
+        ("nodes", json!([0])),
+        ("gang", json!([[]])),
     ];
     let good = json!({"command": "true"});
     for (field, value) in
