@@ -77,6 +77,18 @@ fn flags_become_the_jobs_fields_and_json_prints_the_answer() {
 }
 
 #[test]
+fn bash_completes_commands_and_flags() {
+    let cluster = Cluster::new();
+    cluster.write("fairq.bash", cluster.run(&["completions", "bash"]).success());
+    let complete = r#". fairq.bash; COMP_WORDS=("$@") COMP_CWORD=$(($# - 1)); _fairq fairq "${@: -1}" "${@: -2:1}"
+        echo "${COMPREPLY[@]}""#;
+    let offered =
+        |line: &str| cluster.program("bash").args(["-c", complete, "-"]).args(line.split(' ')).run().success();
+    assert_eq!(offered("fairq summ"), "summary\n");
+    assert_eq!(offered("fairq run --gpu-me"), "--gpu-memory\n");
+}
+
+#[test]
 fn wait_exits_zero_only_if_every_job_succeeds() {
     let cluster = Cluster::start();
     let (_, good) = submit(&cluster, &["--", "true"]);

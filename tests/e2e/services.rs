@@ -27,6 +27,15 @@ fn redis_wants_its_password() {
 }
 
 #[test]
+fn redis_syncs_every_write_and_listens_on_loopback_only() {
+    let mut redis = Cluster::new().redis();
+    for (name, value) in [("appendonly", "yes"), ("appendfsync", "always"), ("bind", "127.0.0.1")] {
+        let setting: Vec<String> = redis::cmd("CONFIG").arg("GET").arg(name).query(&mut redis).unwrap();
+        assert_eq!(setting, [name, value]);
+    }
+}
+
+#[test]
 fn a_proxy_cuts_and_heals_links() {
     let cluster = Cluster::new();
     let proxy = cluster.redis_server().proxy();
