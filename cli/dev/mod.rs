@@ -12,6 +12,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
+use fairq_common::config::Config;
 use fairq_common::view::{Worker, WorkerState};
 use fairq_common::{Client, Endpoint, endpoint};
 use serde::Deserialize;
@@ -46,6 +47,11 @@ pub struct Args {
 
 pub async fn run(args: Args, globals: &Globals) -> Result<()> {
     ensure!(globals.amqp.is_none(), "fairq dev starts a broker of its own, so it takes no --amqp");
+    if let Some(path) = &args.config {
+        // The scheduler would say so too, but only after the broker's slow start.
+        let bytes = std::fs::read(path).with_context(|| path.display().to_string())?;
+        Config::parse(&bytes).with_context(|| path.display().to_string())?;
+    }
     let dir = std::path::absolute(args.dir.clone().unwrap_or_else(|| endpoint::state_dir().join("dev")))?;
     let _lock = lock(&dir)?;
     let mut stop = Stop::listen()?;

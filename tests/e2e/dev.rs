@@ -1,8 +1,12 @@
 //! `fairq dev`. The cluster of the harness only lends it a home and cleans up after it.
 
 use std::fs;
+use std::time::Duration;
 
 use crate::harness::*;
+
+/// RabbitMQ alone can take a minute to start on a crowded machine.
+const BROKER_START: Duration = Duration::from_secs(240);
 
 /// A command that knows of no broker but what it finds.
 fn fairq<'a>(cluster: &'a Cluster, arguments: &[&str]) -> Launch<'a> {
@@ -11,7 +15,8 @@ fn fairq<'a>(cluster: &'a Cluster, arguments: &[&str]) -> Launch<'a> {
 
 fn start(cluster: &Cluster, flags: &[&str]) -> Daemon {
     let dev = fairq(cluster, &["dev", "--dir", "dev"]).args(flags).spawn();
-    eventually("it is ready or has failed", || !dev.is_running() || dev.stdout().contains("Ctrl-C"), |done| *done);
+    let is_settled = || !dev.is_running() || dev.stdout().contains("Ctrl-C");
+    eventually_within(BROKER_START, "it is ready or has failed", is_settled, |done| *done);
     assert!(dev.is_running());
     dev
 }
@@ -61,6 +66,7 @@ fn dev_restarts_its_parts_and_leaves_no_server_when_it_is_killed() {
         cluster.program("sh").args(["-c", &format!("kill -s KILL {pid}")]).run().success();
     }
     cluster.write("go", "");
+    eventually_within(BROKER_START, "run ends", || run.is_running(), |runs| !*runs);
     assert_eq!(run.finish().success(), "up\ndown\n");
 
     let parts = names.map(|name| part(&cluster, name));
@@ -93,6 +99,6 @@ fn dev_says_what_keeps_it_from_starting() {
 
     cluster.write("bad.toml", "half_life = '0s'\n");
     let bad = fairq(&cluster, &["dev", "--config", "bad.toml"]).run().failure();
-    assert!(bad.contains("the scheduler stopped") && bad.contains("half_life"), "{bad}");
+    assert!(bad.starts_with("fairq: bad.toml: line 1: half_life"), "{bad}");
     assert_eq!(cluster.processes(), [0u32; 0]);
 }
