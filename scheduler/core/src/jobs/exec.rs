@@ -117,6 +117,15 @@ impl Cluster {
         self.changes.tasks.insert((Shelf::Exec, id, position), TaskWrite { replaces: false, record: Some(task) });
     }
 
+    /// Stops the job's exec tasks that run inside the chosen allocations.
+    pub(crate) fn stop_execs(&mut self, id: JobId, is_chosen: impl Fn(Token) -> bool) {
+        for token in self.jobs.get(&id).map(|job| job.execs.clone()).unwrap_or_default() {
+            if self.allocations.get(&token).and_then(|own| own.exec.as_ref()).is_some_and(|exec| is_chosen(exec.host)) {
+                self.stop_tasks(token, &Stop::Host, |_| true);
+            }
+        }
+    }
+
     /// Once a job's own tasks have ended, stops its exec tasks, and then releases what was kept.
     pub(crate) fn wind_down(&mut self, id: JobId) {
         let job = &self.jobs[&id];
@@ -124,7 +133,7 @@ impl Cluster {
             return;
         }
         if !job.execs.is_empty() {
-            return job.execs.clone().into_iter().for_each(|token| self.stop_tasks(token, &Stop::Cancel, |_| true));
+            return self.stop_execs(id, |_| true);
         }
         for token in job.allocations.clone() {
             if let Some(allocation) = self.allocations.remove(&token) {

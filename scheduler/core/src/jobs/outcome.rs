@@ -160,6 +160,9 @@ impl Cluster {
             (_, End::Failed(reason) | End::Faulted(reason)) => Verdict::Failed(bounded(reason)),
             (_, End::Interrupted(reason)) => Verdict::Lost(bounded(reason)),
             (Some(Stop::Gang), End::Stopped) => self.stopped_member(ending.task.job),
+            (Some(Stop::Host), End::Stopped) => {
+                Verdict::Cancelled(Reason::new("job_ended", "stopped, since its job has ended there"))
+            }
             (None, End::Stopped) => Verdict::Lost(Reason::new("worker_stopped", "the worker stopped it unasked")),
         }
     }

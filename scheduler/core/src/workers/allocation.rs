@@ -104,6 +104,8 @@ pub(crate) enum Stop {
     Cancel,
     /// The rest of its gang has ended.
     Gang,
+    /// What this exec task ran inside has ended.
+    Host,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -256,7 +258,8 @@ impl Cluster {
             Leg {
                 job: *id,
                 spec: exec.map_or(job.spec.task_at(*start), |exec| &exec.spec).clone(),
-                time_limit_ms: job.record.time_limit_ms,
+                // An exec task ends with its job, whose limit may yet be raised.
+                time_limit_ms: job.record.time_limit_ms.filter(|_| exec.is_none()),
                 grace_ms: job.spec.grace_ms.unwrap_or(DEFAULT_GRACE_MS),
                 calls: (*start..*end).map(call).collect(),
             }
@@ -367,7 +370,10 @@ impl Cluster {
 
     /// Releases an allocation without open tasks, even one that is being kept.
     pub(super) fn put_down_for_good(&mut self, mut allocation: Allocation, mut jobs: Vec<JobId>) {
-        jobs.extend(allocation.kept_for.take());
+        if let Some(id) = allocation.kept_for.take() {
+            self.stop_execs(id, |host| host == allocation.token);
+            jobs.push(id);
+        }
         self.put_down(allocation, &jobs);
     }
 
