@@ -57,7 +57,7 @@ pub async fn lead(
     let handle = Handle::new(work, new_store(), outbox.clone(), site.name.clone(), lease.epoch);
     // Reports are listened for before the first turn asks the workers for them.
     duties.spawn(broker::hear_workers(&links, &names, handle.clone()).await?);
-    duties.spawn(broker::take_submissions(&links, names.clone(), submit).await?);
+    duties.spawn(broker::take_submissions(&links, names.clone(), submit, lease.epoch).await?);
     duties.spawn(broker::take_requests(&links, names.clone(), handle.clone()).await?);
     if let Some(path) = site.config.clone() {
         duties.spawn(watch_config(path, handle.clone()));

@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use fairq_common::amqp::{Link, Names, correlation_of, timed};
+use fairq_common::amqp::{Link, Names, correlation_of, short, timed};
 use fairq_common::request::{self, JobOp, Request};
 use fairq_common::spec::{self, Submission};
 use fairq_common::{Error, Refusal, text};
@@ -13,6 +13,7 @@ use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use lapin::message::Delivery;
 use lapin::options::{BasicAckOptions, BasicConsumeOptions, BasicQosOptions};
+use lapin::types::{AMQPValue, FieldTable};
 use lapin::{Acker, Consumer};
 use tokio::sync::mpsc;
 
@@ -36,9 +37,13 @@ pub struct Intake {
     pub ack: (u64, Acker),
 }
 
-async fn subscribe(link: &Link, queue: &str, prefetch: u16) -> Result<Consumer, Error> {
+/// A leader that has frozen, or whose machine has died, stays subscribed until the broker misses its
+/// heartbeats. With the epoch as the consumer's priority, it gets nothing once it has a successor.
+async fn subscribe(link: &Link, queue: &str, prefetch: u16, epoch: u64) -> Result<Consumer, Error> {
     timed(link.channel.basic_qos(prefetch, BasicQosOptions::default())).await?;
-    link.consume(queue, BasicConsumeOptions::default()).await
+    let mut arguments = FieldTable::default();
+    arguments.insert(short("x-priority"), AMQPValue::LongLongInt(epoch.cast_signed()));
+    timed(link.channel.basic_consume(short(queue), short(""), BasicConsumeOptions::default(), arguments)).await
 }
 
 /// The broker lets a client name any queue in `reply_to`, ours included.
@@ -60,8 +65,9 @@ pub async fn take_submissions(
     links: &Links,
     names: Arc<Names>,
     intake: mpsc::UnboundedSender<Intake>,
+    epoch: u64,
 ) -> Result<impl Future<Output = anyhow::Result<()>> + use<>, Error> {
-    let mut deliveries = subscribe(&links.submissions, &names.submit_queue, SUBMISSIONS_PREFETCH).await?;
+    let mut deliveries = subscribe(&links.submissions, &names.submit_queue, SUBMISSIONS_PREFETCH, epoch).await?;
     Ok(async move {
         while let Some(delivery) = deliveries.next().await {
             let delivery = delivery.map_err(Error::from_amqp)?;
@@ -96,8 +102,8 @@ pub async fn take_requests(
     names: Arc<Names>,
     handle: Handle,
 ) -> Result<impl Future<Output = anyhow::Result<()>> + use<>, Error> {
-    let mut requests = subscribe(&links.requests, &names.request_queue, REQUESTS_PREFETCH).await?;
-    let mut dead_letters = subscribe(&links.requests, &names.dead, REQUESTS_PREFETCH).await?;
+    let mut requests = subscribe(&links.requests, &names.request_queue, REQUESTS_PREFETCH, handle.epoch).await?;
+    let mut dead_letters = subscribe(&links.requests, &names.dead, REQUESTS_PREFETCH, handle.epoch).await?;
     Ok(async move {
         // These are first polled in the order of their arrival, and so reach the loop in it.
         let (mut answering, mut burying) = (FuturesUnordered::new(), FuturesUnordered::new());
