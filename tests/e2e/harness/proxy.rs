@@ -66,6 +66,11 @@ impl Proxy {
         self.state.send_modify(|state| state.stalled_down = true);
     }
 
+    /// Holds only what the client sends: it still gets its deliveries, and can tell nobody.
+    pub fn stall_commands(&self) {
+        self.state.send_modify(|state| state.stalled_up = true);
+    }
+
     pub fn heal(&self) {
         self.state.send_modify(|state| *state = State { cuts: state.cuts, ..State::default() });
     }

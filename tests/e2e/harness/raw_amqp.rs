@@ -12,6 +12,8 @@ use super::{Cluster, DEADLINE};
 pub struct RawProperties {
     /// Names, with string values.
     pub headers: Vec<(Vec<u8>, Vec<u8>)>,
+    /// How many tables deep one further header is.
+    pub nesting: usize,
     pub correlation_id: Option<Vec<u8>>,
     pub reply_to: Option<Vec<u8>>,
     pub message_id: Option<Vec<u8>>,
@@ -46,8 +48,9 @@ impl Cluster {
 
 impl RawProperties {
     fn encode(&self) -> Vec<u8> {
-        let table: Vec<u8> =
+        let mut table: Vec<u8> =
             self.headers.iter().flat_map(|(name, value)| [short(name), vec![b'S'], long(value)].concat()).collect();
+        table.extend((0..self.nesting).fold(Vec::new(), |inner, _| [short(b"in"), vec![b'F'], long(&inner)].concat()));
         let fields = [
             (13, (!table.is_empty()).then(|| long(&table))),
             (10, self.correlation_id.as_deref().map(short)),
