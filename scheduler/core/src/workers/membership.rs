@@ -14,6 +14,8 @@ use crate::{Cluster, Sender};
 const REMEMBERED_MS: u64 = DAY_MS;
 /// A worker that has missed this many heartbeats gets no new work, long before it is lost.
 const MISSED_HEARTBEATS: u64 = 3;
+/// Events, snapshots and lists repeat an offer, and each must fit a message.
+const OFFER_BYTES: usize = 256 << 10;
 
 impl Worker {
     pub(super) fn is(&self, incarnation: Incarnation, login: &str) -> bool {
@@ -340,6 +342,11 @@ fn check_offer(name: &str, offer: &Offer) -> Result<(), String> {
         Err("the worker has too many cards, one twice, or one whose memory is out of range".into())
     } else if offer.resources.iter().any(|(name, total)| text::check_name(name).is_err() || *total > limits::COUNT) {
         Err("the worker has a resource whose name or total is out of range".into())
+    } else if fairq_common::json::to_bytes(offer).len() > OFFER_BYTES {
+        Err(format!(
+            "the worker's cards, labels, functions and resources take more than {}",
+            units::size(OFFER_BYTES as u64)
+        ))
     } else {
         Ok(())
     }
