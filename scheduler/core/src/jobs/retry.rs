@@ -82,7 +82,7 @@ impl Cluster {
                 record.state
             ));
         }
-        self.queue(&record.queue)?;
+        self.open_queue(&record.queue, &record.user)?;
         for dependency in record.after.iter().filter(|_| record.state.is_final()) {
             match self.owner_and_state(*dependency) {
                 Some((_, State::Failed | State::Cancelled)) => {
