@@ -87,6 +87,19 @@ enum Command {
     Workers(workers::Args),
     /// List users, in order of who is served next
     Users,
+    /// Show the GPU hours, core hours and jobs of users or groups
+    Usage(usage::Args),
+    /// List, pause and resume queues
+    Queues(queues::Args),
+    /// List and set counted resources, such as licences
+    Resources(resources::Args),
+    /// Print what happens in the cluster
+    Events(events::Args),
+    /// Apply, check or show the cluster's configuration
+    #[command(subcommand)]
+    Config(config::Action),
+    /// Print the rabbitmqctl lines that give broker accounts a role
+    Permissions(permissions::Args),
     /// Let workers finish their tasks and take no more
     Drain(drain::Args),
     /// Let drained workers take tasks again
@@ -141,6 +154,12 @@ async fn dispatch(command: Command, globals: &Globals) -> Result<ExitCode> {
         Command::Summary => done(summary::run(&session).await),
         Command::Workers(args) => done(workers::run(args, &session).await),
         Command::Users => done(users::run(&session).await),
+        Command::Usage(args) => done(usage::run(args, &session).await),
+        Command::Queues(args) => done(queues::run(args, &session).await),
+        Command::Resources(args) => done(resources::run(args, &session).await),
+        Command::Events(args) => done(events::run(args, &session).await),
+        Command::Config(action) => done(config::run(action, &session).await),
+        Command::Permissions(args) => done(permissions::run(args, globals)),
         Command::Drain(args) => done(drain::drain(args, &session).await),
         Command::Resume(args) => done(drain::resume(args, &session).await),
         Command::Spool(args) => done(spool::run(args, &session).await),

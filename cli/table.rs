@@ -69,9 +69,9 @@ fn plain() -> comfy_table::Table {
 fn cell(heading: &str, text: &str) -> Cell {
     let colour = match text {
         _ if !heading.eq_ignore_ascii_case("state") => None,
-        "succeeded" | "ready" => Some(Color::Green),
+        "succeeded" | "ready" | "active" => Some(Color::Green),
         "starting" | "running" => Some(Color::Cyan),
-        "pending" | "draining" | "drained" => Some(Color::Yellow),
+        "pending" | "draining" | "drained" | "paused" => Some(Color::Yellow),
         "failed" | "lost" => Some(Color::Red),
         _ => None,
     };

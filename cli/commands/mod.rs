@@ -2,10 +2,15 @@
 
 pub mod cancel;
 pub mod completions;
+pub mod config;
 pub mod drain;
+pub mod events;
 pub mod exec;
 pub mod jobs;
 pub mod logs;
+pub mod permissions;
+pub mod queues;
+pub mod resources;
 pub mod run;
 pub mod scheduler;
 pub mod status;
@@ -13,6 +18,7 @@ pub mod submit;
 pub mod summary;
 pub mod tasks;
 pub mod update;
+pub mod usage;
 pub mod users;
 pub mod wait;
 pub mod workers;

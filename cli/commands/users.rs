@@ -10,8 +10,8 @@ use crate::table::{Table, optional};
 pub async fn run(session: &Session<'_>) -> Result<()> {
     List::fetch(session, json!({"op": "users"}), None).await?.show(session, |users: Vec<User>| {
         let mut table =
-            Table::new(&["USER", "GROUP", "WEIGHT", "SHARE", "USAGE", "GPUS", "CPUS", "RUNNING", "PENDING"]);
-        for user in users {
+            Table::new(&["USER", "GROUP", "WEIGHT", "SHARE", "USAGE", "GPUS", "CPUS", "RUNNING", "PENDING", "TURN"]);
+        for (user, turn) in users.into_iter().zip(1u64..) {
             table.row([
                 user.name,
                 optional(user.group),
@@ -22,6 +22,7 @@ pub async fn run(session: &Session<'_>) -> Result<()> {
                 number(user.cpus),
                 user.running_jobs.to_string(),
                 user.pending_jobs.to_string(),
+                turn.to_string(),
             ]);
         }
         table.print()

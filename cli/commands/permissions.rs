@@ -1,0 +1,79 @@
+//! What each kind of broker account may do. This is the only definition of the roles.
+//!
+//! RabbitMQ checks a publish against the exchange alone, so an account that may write to the default
+//! exchange reaches every queue. Only schedulers may. Binding takes `write` on the queue and `read`
+//! on the exchange.
+
+use anyhow::Result;
+use fairq_common::Endpoint;
+use fairq_common::amqp::Names;
+use serde_json::json;
+
+use crate::Globals;
+use crate::output::{print_json, print_line};
+
+#[derive(clap::Args)]
+pub struct Args {
+    role: Role,
+    /// Broker accounts
+    #[arg(required = true, value_name = "LOGIN")]
+    logins: Vec<String>,
+    /// The broker's virtual host
+    #[arg(long, default_value = "/")]
+    vhost: String,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Role {
+    /// Submits and asks
+    Client,
+    /// A client that may also listen to everyone's events
+    Observer,
+    /// Takes orders and reports on them
+    Worker,
+    /// Sets up the namespace, and answers
+    Scheduler,
+}
+
+pub fn run(Args { role, logins, vhost }: Args, globals: &Globals) -> Result<()> {
+    // Only the namespace matters, so no broker need be named.
+    let endpoint = Endpoint::find(Some("amqp://localhost"), globals.namespace.as_deref())?;
+    let [configure, write, read] = patterns(role, &Names::new(endpoint.namespace()));
+    if globals.json {
+        let entry =
+            |login| json!({"user": login, "vhost": vhost, "configure": configure, "write": write, "read": read});
+        return print_json(&json!({"permissions": logins.iter().map(entry).collect::<Vec<_>>()}));
+    }
+    logins.iter().try_for_each(|login| {
+        let [vhost, rest @ ..] = [&vhost, login, &configure, &write, &read].map(|word| quoted(word));
+        print_line(format_args!("rabbitmqctl set_permissions -p {vhost} -- {}", rest.join(" ")))
+    })
+}
+
+/// For `configure`, `write` and `read`.
+fn patterns(role: Role, names: &Names) -> [String; 3] {
+    // A dot is the only character of a namespace that means something in a pattern.
+    let exact = |name: &str| name.replace('.', r"\.");
+    let prefix = |name: &str| exact(name) + ".*";
+    let [intake, events, orders, reports] =
+        [&names.intake, &names.events, &names.orders, &names.reports].map(|name| exact(name));
+    let inboxes = format!("{}|{}", prefix(&names.client_queues), prefix("amq.gen-"));
+    let lists = match role {
+        Role::Client => [inboxes.clone(), intake, inboxes],
+        Role::Observer => [inboxes.clone(), format!("{intake}|{inboxes}"), format!("{events}|{inboxes}")],
+        Role::Worker => {
+            let own = prefix(&names.worker_queues);
+            [own.clone(), format!("{reports}|{own}"), format!("{orders}|{own}")]
+        }
+        Role::Scheduler => {
+            let queues = [&names.submit_queue, &names.request_queue, &names.dead].map(|name| exact(name)).join("|");
+            let all = format!("{intake}|{events}|{orders}|{reports}|{queues}|{}", prefix(&names.leader_queues));
+            [all.clone(), format!("{all}|{}", exact("amq.default")), all]
+        }
+    };
+    lists.map(|list| format!("^({list})$"))
+}
+
+fn quoted(word: &str) -> String {
+    format!("'{}'", word.replace('\'', r"'\''"))
+}

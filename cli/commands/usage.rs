@@ -1,0 +1,76 @@
+use anyhow::{Result, ensure};
+use serde::Deserialize;
+use serde_json::json;
+
+use crate::output::{number, print_line};
+use crate::session::Session;
+use crate::table::Table;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The first day, in UTC, such as 2026-12-01 [default: the first on record]
+    #[arg(long, value_name = "DATE")]
+    from: Option<String>,
+    /// The last day, which counts in full [default: today]
+    #[arg(long, value_name = "DATE")]
+    to: Option<String>,
+    /// What a row stands for; a user outside any group keeps a row
+    #[arg(long, default_value = "user", value_parser = ["user", "group"])]
+    by: String,
+    /// Print CSV
+    #[arg(long)]
+    csv: bool,
+}
+
+#[derive(Deserialize)]
+struct Answer {
+    usage: Vec<Row>,
+}
+
+#[derive(Deserialize)]
+struct Row {
+    name: String,
+    gpu_hours: f64,
+    core_hours: f64,
+    jobs: u64,
+}
+
+pub async fn run(Args { from, to, by, csv }: Args, session: &Session<'_>) -> Result<()> {
+    ensure!(!(csv && session.wants_json()), "give --csv or --json, not both");
+    let answer = session.ask(&json!({"op": "usage", "from": from, "to": to, "by": by})).await?;
+    session.show(&answer, |Answer { usage }| if csv { print_csv(&by, &usage) } else { print_table(&by, usage) })
+}
+
+fn print_table(by: &str, rows: Vec<Row>) -> Result<()> {
+    let mut table = Table::new(match by {
+        "group" => &["GROUP", "GPU HOURS", "CORE HOURS", "JOBS"],
+        _ => &["USER", "GPU HOURS", "CORE HOURS", "JOBS"],
+    });
+    for Row { name, gpu_hours, core_hours, jobs } in rows {
+        table.row([name, number(gpu_hours), number(core_hours), jobs.to_string()]);
+    }
+    table.print()
+}
+
+fn print_csv(by: &str, rows: &[Row]) -> Result<()> {
+    print_line(format_args!("{by},gpu_hours,core_hours,jobs"))?;
+    rows.iter().try_for_each(|Row { name, gpu_hours, core_hours, jobs }| {
+        print_line(format_args!("{},{gpu_hours:.6},{core_hours:.6},{jobs}", text_cell(name)))
+    })
+}
+
+/// A spreadsheet runs `=…` and `@…`, and turns `007` into 7, even in quotes. It leaves alone what
+/// starts with an apostrophe.
+fn text_cell(name: &str) -> String {
+    let guard = if name.starts_with(|c: char| c.is_alphabetic() || c == '_') { "" } else { "'" };
+    match name.contains(['"', ',', ';']) {
+        true => format!("\"{guard}{}\"", name.replace('"', "\"\"")),
+        false => format!("{guard}{name}"),
+    }
+}
+
+#[test]
+fn names_stay_text_in_a_spreadsheet() {
+    let cells = ["ana", "Åsa", "=1+1", "@x", "-2", "007", "a,b", "a;=b", "+\"a\""].map(text_cell);
+    assert_eq!(cells, ["ana", "Åsa", "'=1+1", "'@x", "'-2", "'007", "\"a,b\"", "\"a;=b\"", "\"'+\"\"a\"\"\""]);
+}
