@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use crate::harness::*;
 
 /// The Python in which scripts/install-tools puts pika, or else the usual one.
-fn python(cluster: &Cluster) -> Launch<'_> {
+pub fn python(cluster: &Cluster) -> Launch<'_> {
     let own = std::env::home_dir().unwrap_or_default().join(".local/share/fairq/tools/bin/python");
     let python = if own.exists() { own } else { PathBuf::from("python3") };
     cluster.program(python).env("PYTHONDONTWRITEBYTECODE", "1")

@@ -3,20 +3,24 @@
 #[allow(dead_code, unused_imports, reason = "it is a toolbox, and offers more than today's tests use")]
 mod harness;
 
+mod accounting;
 mod adoption;
 mod arrays;
 mod bad_input;
 mod cancel;
 mod cli;
 mod cli_run;
+mod configuration;
 mod dependencies;
 mod dev;
 mod examples;
 mod exec;
 mod fault_run;
+mod feed;
 mod files;
 mod functions;
 mod gangs;
+mod identity;
 mod keys;
 mod leadership;
 mod ledger;
@@ -24,6 +28,7 @@ mod lists;
 mod lost_workers;
 mod odd_messages;
 mod outages;
+mod queues;
 mod replies;
 mod retries;
 mod runs;

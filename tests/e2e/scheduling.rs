@@ -56,7 +56,7 @@ pub fn assert_nothing_is_booked(cluster: &Cluster) {
 }
 
 #[track_caller]
-fn assert_waits(cluster: &Cluster, id: u64, code: &str, words: &str) {
+pub fn assert_waits(cluster: &Cluster, id: u64, code: &str, words: &str) {
     let job = cluster.status(id);
     assert!(job["state"] == "pending" && job["reason"]["code"] == code, "{job}");
     assert!(job["reason"]["message"].as_str().unwrap().contains(words), "{job}");
