@@ -38,6 +38,8 @@ struct Held {
     report: Report,
     /// The scheduler has let it go, so it is forgotten as soon as it has ended.
     stale: bool,
+    /// When the newest steer was sent. An older one would bring back an old time limit.
+    steered_at: Millis,
     /// A gang's member that waits for the word to start.
     waiting: Option<Box<Assignment>>,
 }
@@ -125,7 +127,8 @@ impl Holdings {
             return None;
         }
         let report = Report { token, keep: assignment.tasks().count() as u32, ..Report::default() };
-        let held = self.held.entry(token).or_insert(Held { booking, report, stale: false, waiting: None });
+        let held =
+            self.held.entry(token).or_insert(Held { booking, report, stale: false, steered_at: 0, waiting: None });
         if assignment.gang.is_none() || assignment.inside.is_some() {
             return Some(Action::Start { assignment, sent_at });
         }
@@ -140,7 +143,8 @@ impl Holdings {
         if self.is_new(token, steer.serial) || (self.is_waiting(token) && !steer.stop.is_empty()) {
             self.end_unstarted(token, None);
         }
-        let held = self.held.get_mut(&token).filter(|held| !held.report.is_final())?;
+        let held = self.held.get_mut(&token).filter(|held| !held.report.is_final() && sent_at >= held.steered_at)?;
+        held.steered_at = sent_at;
         let Some(assignment) = &mut held.waiting else { return Some(Action::Steer(steer)) };
         for (leg, (_, limit)) in assignment.legs.iter_mut().zip(steer.time_limits_ms) {
             leg.time_limit_ms = limit;
@@ -180,7 +184,7 @@ impl Holdings {
 
     fn hold(&mut self, booking: Booking, report: Report) {
         self.unsent.insert(report.token);
-        self.held.insert(report.token, Held { booking, report, stale: false, waiting: None });
+        self.held.insert(report.token, Held { booking, report, stale: false, steered_at: 0, waiting: None });
     }
 
     fn release(&mut self, token: Token) -> Option<Action> {
