@@ -40,7 +40,10 @@ impl Cluster {
         page: Reopening,
         sender: &Sender,
     ) -> Result<(), Refusal> {
-        let job = self.job(id).or(page.stored.as_ref()).ok_or_else(|| Refusal::no_job(id))?;
+        // A deposed leader reads pages that its successor wrote, which need not fit its memory. Its
+        // commit is fenced, so it only has to get that far.
+        let stored = page.stored.as_ref().filter(|job| job.record.state.is_final());
+        let job = self.job(id).or(stored).ok_or_else(|| Refusal::no_job(id))?;
         sender.check_owner(&self.config, &job.record.user)?;
         let positions = job.select(tasks)?;
         let mut records = page.records;
@@ -116,7 +119,7 @@ impl Cluster {
             .tasks
             .insert((Shelf::Tried, id, position), TaskWrite { replaces: false, record: Some(record.clone()) });
         let job = self.job_mut(id);
-        shelf.slot().into_iter().for_each(|slot| job.record.shelved[slot] -= 1);
+        shelf.slot().into_iter().for_each(|slot| job.record.shelved[slot] = job.record.shelved[slot].saturating_sub(1));
         job.tried.insert(position, record);
         job.due.insert(position);
     }
