@@ -48,8 +48,10 @@ impl<'a> Fields<'a> {
     pub fn new(raw: &'a RawValue, code: &'static str, prefix: String) -> Result<Self, Refusal> {
         let entries = entries(raw).map_err(|_| {
             let message = format!("expected a JSON object, and got {}", excerpt(raw.get()));
-            let refusal = Refusal::new(code, message);
-            prefix.strip_suffix('.').map_or(refusal.clone(), |place| refusal.at(place))
+            match prefix.strip_suffix('.') {
+                Some(place) => Refusal::new(code, format!("{place}: {message}")).at(place),
+                None => Refusal::new(code, message),
+            }
         })?;
         Ok(Self { entries, code, prefix })
     }
