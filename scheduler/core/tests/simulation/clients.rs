@@ -1,0 +1,152 @@
+//! People who submit jobs and change their minds. In the calm they only lift their holds and drains.
+
+use std::collections::BTreeSet;
+
+use fairq_common::JobId;
+use fairq_common::indices::Indices;
+use fairq_common::request::Update;
+use fairq_common::time::Millis;
+use fairq_core::jobs::JobRecord;
+use serde_json::{Value, json};
+
+use crate::leader::Schedulers;
+use crate::world::Env;
+
+pub const CONFIG: &str = r#"
+resources = { licence = 2 }
+users = { ann = { weight = 2 }, bob = { max_gpus = 2 } }
+queues = { urgent = { rank = 1, policy = "priority" } }
+"#;
+const USERS: [&str; 3] = ["ann", "bob", "cy"];
+const QUEUES: [&str; 2] = ["default", "urgent"];
+
+#[derive(Clone, Debug)]
+pub enum Request {
+    /// The body of the message.
+    Submit(String),
+    Cancel(JobId, Option<Indices>),
+    Retry(JobId, Option<Indices>),
+    Update(JobId, Update),
+    Drain(String, bool),
+}
+
+pub struct Clients {
+    next: Millis,
+    calm_at: Millis,
+    workers: Vec<String>,
+    drained: BTreeSet<String>,
+    /// In the order of their ids.
+    jobs: Vec<Value>,
+    /// The job of the last request.
+    topic: JobId,
+}
+
+impl Clients {
+    pub fn new(now: Millis, calm_at: Millis, workers: Vec<String>) -> Self {
+        Self { next: now, calm_at, workers, drained: BTreeSet::new(), jobs: Vec::new(), topic: 1 }
+    }
+
+    pub fn submitted(&self) -> usize {
+        self.jobs.len()
+    }
+
+    pub fn next_step(&self) -> Millis {
+        self.next.min(self.calm_at)
+    }
+
+    pub fn step(&mut self, schedulers: &mut Schedulers, env: &mut Env) {
+        if env.now >= self.calm_at {
+            (self.next, self.calm_at) = (env.now + 1000, env.now + 1000);
+            let resumes = std::mem::take(&mut self.drained).into_iter().map(|worker| Request::Drain(worker, false));
+            let update = Update { hold: Some(false), ..Update::default() };
+            let held = env.witness.jobs_where(|record| record.hold && !record.state.is_final());
+            let releases = held.into_iter().map(|job| Request::Update(job, update.clone()));
+            return resumes.chain(releases).for_each(|request| schedulers.ask(request, env));
+        }
+        self.next = env.now + env.random.u64(..1500) / [1, 1, 10, 100][env.random.usize(..4)];
+        let request = self.request(env);
+        schedulers.ask(request, env);
+    }
+
+    fn request(&mut self, env: &mut Env) -> Request {
+        let kind = env.random.u32(..20);
+        // Requests about one job come in bursts, so that they meet each other on their way.
+        if env.one_in(2) {
+            let has_failures = |record: &JobRecord| record.counts().failed + record.counts().cancelled > 0;
+            let is_placed = |record: &JobRecord| record.counts().running > 0;
+            let jobs = match kind {
+                _ if env.one_in(4) => env.witness.jobs_where(|_| true),
+                3..7 => env.witness.jobs_where(has_failures),
+                _ => env.witness.jobs_where(is_placed),
+            };
+            self.topic = env.random.choice(jobs).unwrap_or(self.topic);
+        }
+        let (job, random) = (self.topic, &mut env.random);
+        let first = random.u64(..12);
+        let tasks = format!("{first}-{}:{}", first + random.u64(..40), random.u64(1..4));
+        let tasks = random.bool().then(|| tasks.parse().unwrap());
+        match kind {
+            0..3 => Request::Cancel(job, tasks),
+            3..7 => Request::Retry(job, tasks),
+            7..11 => {
+                let update = Update {
+                    priority: random.bool().then(|| random.i32(-2..3)),
+                    queue: random.bool().then(|| QUEUES[random.usize(..2)].into()),
+                    time_limit_ms: random.bool().then(|| random.bool().then(|| random.u64(1..4000))),
+                    hold: (random.u32(..4) == 0).then(|| random.bool()),
+                };
+                Request::Update(job, update)
+            }
+            11 => {
+                let worker = random.choice(&self.workers).unwrap().clone();
+                let on = !self.drained.remove(&worker) && self.drained.insert(worker.clone());
+                Request::Drain(worker, on)
+            }
+            12 if self.jobs.get(job as usize - 1).is_some_and(|job| job["key"].is_string()) => {
+                Request::Submit(self.jobs[job as usize - 1].to_string())
+            }
+            13 => Request::Submit(json!([self.new_job(env), self.new_job(env)]).to_string()),
+            _ => Request::Submit(self.new_job(env).to_string()),
+        }
+    }
+
+    /// Its command says how its tasks behave: see `keeper.rs`. It fits the first machine.
+    fn new_job(&mut self, env: &mut Env) -> Value {
+        let (name, user) = (format!("job-{}", self.jobs.len() + 1), USERS[env.random.usize(..3)]);
+        let (command, array) = match env.random.u32(..8) {
+            0 => ("short", None),
+            1..4 => ("long", None),
+            4 => ("long", Some(format!("3-{}:3", env.random.u64(3..12)))),
+            5 => ("mixed", Some(format!("0-{}", env.random.u64(..30)))),
+            _ => ("short", Some(format!("0-{}", env.random.u64(..60)))),
+        };
+        let failures = [0, 0, 0, 10, 50][env.random.usize(..5)];
+        let mut job = json!({"name": name, "user": user, "command": format!("{command} {failures}"), "grace": "400ms"});
+        array.into_iter().for_each(|array| job["array"] = array.into());
+        let random = &mut env.random;
+        let earlier = self.jobs.iter().rev().find(|job| job["user"] == user && job["key"].is_string());
+        let options = [
+            ("key", 75, json!(name)),
+            ("after", 20, json!(earlier.map(|job| [&job["key"]]))),
+            ("cpus", 30, json!(f64::from(random.u32(1..5)) / 2.0)),
+            ("memory", 30, json!(format!("{}GiB", random.u32(1..7)))),
+            ("gpus", 15, json!(random.u32(1..3))),
+            ("gpu_memory", 15, json!(format!("{}GiB", random.u32(4..12)))),
+            ("resources", 10, json!({"licence": 1})),
+            ("resources", 10, json!({"disk": 1})),
+            ("queue", 20, json!(QUEUES[1])),
+            ("max_parallel", 15, json!(random.u32(1..3))),
+            ("retries", 40, json!(random.u32(1..3))),
+            ("max_lost", 20, json!(random.u32(..2))),
+            ("time_limit", 10, json!(format!("{}ms", random.u32(100..3000)))),
+            ("not_before", 10, json!(format!("{}ms", random.u32(..3000)))),
+        ];
+        for (field, percent, value) in options {
+            if random.u32(..100) < percent && !value.is_null() {
+                job[field] = value;
+            }
+        }
+        self.jobs.push(job.clone());
+        job
+    }
+}

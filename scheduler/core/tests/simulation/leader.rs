@@ -1,0 +1,282 @@
+//! The scheduler daemons: the lease, and turns that drive the core as `fairq_scheduler` does.
+
+use std::collections::VecDeque;
+use std::mem;
+
+use fairq_common::JobId;
+use fairq_common::config::Config;
+use fairq_common::indices::Indices;
+use fairq_common::protocol::FromWorker;
+use fairq_common::time::Millis;
+use fairq_core::jobs::receipts::Delivery;
+use fairq_core::jobs::task::{Shelf, TaskRecord};
+use fairq_core::jobs::{Lookups, Reopening};
+use fairq_core::store::{KeyRecord, Set, Table};
+use fairq_core::{Cluster, Sender};
+
+use crate::clients::{CONFIG, Request};
+use crate::machine::Machine;
+use crate::network::Message;
+use crate::store::{Outcome, Store};
+use crate::witness::{self, Causes};
+use crate::world::{Env, NEVER, WORKER_TIMEOUT_MS};
+
+const LEASE_MS: u64 = 1000;
+const PROBE_MS: u64 = 200;
+/// Far fewer than the daemon's, so that small arrays take several pages.
+const RETRY_RECORDS: usize = 4;
+/// Loading costs as much as dozens of turns, so it follows one commit in this many.
+const COMMITS_PER_RELOAD: u32 = 16;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Death {
+    BeforeCommit,
+    AfterCommit,
+}
+
+pub struct Schedulers {
+    /// The last may hold the lease. The others have yet to find out that they don't.
+    leaders: Vec<Leader>,
+    takeover_at: Millis,
+    /// Each stays in the broker until it is acknowledged, with whether it was delivered before.
+    requests: Vec<(Request, bool)>,
+}
+
+struct Leader {
+    cluster: Cluster,
+    epoch: u64,
+    last_commit: u64,
+    inbox: Vec<FromWorker>,
+    /// With the position at which the next page starts.
+    retries: VecDeque<(JobId, Option<Indices>, Option<u64>)>,
+    woken_at: Millis,
+    probe_at: Millis,
+    was_deaf: bool,
+    paused_until: Millis,
+    death: Option<Death>,
+}
+
+impl Schedulers {
+    pub fn new(now: Millis) -> Self {
+        Self { leaders: Vec::new(), takeover_at: now, requests: Vec::new() }
+    }
+
+    pub fn hear(&mut self, message: &FromWorker, env: &mut Env) {
+        self.leaders.iter_mut().for_each(|leader| leader.inbox.push(message.clone()));
+        self.wake(env);
+    }
+
+    pub fn ask(&mut self, request: Request, env: &mut Env) {
+        env.trace(format_args!("client: {request:?}"));
+        self.requests.push((request, false));
+        self.wake(env);
+    }
+
+    /// A slow wake-up gathers a batch, as load does.
+    fn wake(&mut self, env: &mut Env) {
+        let at = env.now + if env.one_in(8) { env.random.u64(..100) } else { 0 };
+        self.leaders.iter_mut().filter(|leader| leader.woken_at == NEVER).for_each(|leader| leader.woken_at = at);
+    }
+
+    /// The leader dies at its next commit.
+    pub fn doom(&mut self, death: Death) {
+        self.leaders.last_mut().into_iter().for_each(|leader| leader.death = Some(death));
+    }
+
+    pub fn pause(&mut self, until: Millis, env: &Env) {
+        let Some(leader) = self.leaders.last_mut() else { return };
+        leader.paused_until = until;
+        if until > env.now + LEASE_MS {
+            self.takeover_at = self.takeover_at.min(env.now + LEASE_MS);
+        }
+    }
+
+    pub fn is_idle(&self) -> bool {
+        let is_alone = self.takeover_at == NEVER && self.leaders.len() == 1;
+        is_alone && self.requests.is_empty() && self.leaders[0].retries.is_empty()
+    }
+
+    pub fn has_ready_workers(&self, count: usize) -> bool {
+        self.leaders.iter().all(|leader| leader.cluster.summary().workers.ready == count as u64)
+    }
+
+    pub fn next_step(&self) -> Millis {
+        self.leaders.iter().map(Leader::next_step).fold(self.takeover_at, Millis::min)
+    }
+
+    pub fn step(&mut self, machines: &[Machine], env: &mut Env) {
+        let Some(at) = self.leaders.iter().position(|leader| leader.next_step() <= env.now) else {
+            self.takeover_at = NEVER;
+            return self.leaders.push(Leader::take_over(env));
+        };
+        if !self.leaders[at].turn(&mut self.requests, machines, env) && self.leaders.remove(at).epoch == env.store.epoch
+        {
+            self.takeover_at = self.takeover_at.min(env.now + env.random.u64(..LEASE_MS));
+        }
+    }
+}
+
+impl Leader {
+    fn take_over(env: &mut Env) -> Self {
+        env.store.epoch += 1;
+        let (epoch, now) = (env.store.epoch, env.now);
+        env.trace(format_args!("leader {epoch} takes over"));
+        let mut cluster = env.store.load(epoch, env.random.u64(..), now);
+        let config = format!("worker_timeout = \"{WORKER_TIMEOUT_MS}ms\"\n{CONFIG}");
+        cluster.apply_config_file(Config::parse(config.as_bytes()).unwrap()).unwrap();
+        Self {
+            cluster,
+            epoch,
+            last_commit: env.store.last_commit,
+            inbox: Vec::new(),
+            retries: VecDeque::new(),
+            woken_at: now,
+            probe_at: now + PROBE_MS,
+            was_deaf: false,
+            paused_until: 0,
+            death: None,
+        }
+    }
+
+    fn next_step(&self) -> Millis {
+        self.woken_at.min(self.probe_at).min(self.cluster.next_turn()).max(self.paused_until)
+    }
+
+    /// False if this leader is no more.
+    fn turn(&mut self, requests: &mut Vec<(Request, bool)>, machines: &[Machine], env: &mut Env) -> bool {
+        let causes = self.decide(requests, env);
+        let turn = self.cluster.finish_turn();
+        let number = (!turn.commit.is_empty()).then_some(self.last_commit + 1);
+        let death = self.death.filter(|_| number.is_some());
+        if death == Some(Death::BeforeCommit) {
+            return self.end("a leader died before its commit", env);
+        }
+        let is_deposed = self.epoch != env.store.epoch;
+        match env.store.commit(self.epoch, number, &turn.commit) {
+            Outcome::Stored(cleared) if number.is_some() => {
+                assert!(!is_deposed, "the store confirmed a commit of a deposed leader");
+                self.last_commit += 1;
+                env.trace(format_args!(
+                    "commit {}\n{}",
+                    self.last_commit,
+                    String::from_utf8_lossy(&turn.commit.events)
+                ));
+                env.witness.commit(&turn.commit, &cleared, causes, &env.store);
+                if env.one_in(COMMITS_PER_RELOAD) {
+                    witness::check_reload(&mut self.cluster, &env.store);
+                }
+            }
+            Outcome::Stored(_) => {}
+            Outcome::Fenced => return self.end("a commit was fenced", env),
+            Outcome::Refused(refusal) => {
+                assert!(is_deposed, "the store refused the live leader's commit: {refusal}");
+                return self.end("a deposed leader's commit was refused", env);
+            }
+        }
+        if death == Some(Death::AfterCommit) {
+            return self.end("a leader died after its commit", env);
+        }
+        requests.clear();
+        for orders in turn.orders {
+            for machine in machines.iter().filter(|machine| machine.is_bound_to(orders.to)) {
+                env.send(Message::Orders(machine.at, orders.clone()));
+            }
+        }
+        self.woken_at = if self.retries.is_empty() { NEVER } else { env.now + env.random.u64(..20) };
+        true
+    }
+
+    fn end(&self, how: &str, env: &mut Env) -> bool {
+        env.trace(format_args!("leader {} ends: {how}", self.epoch));
+        env.witness.note(how);
+        false
+    }
+
+    /// Applies all that waits to the core.
+    fn decide(&mut self, requests: &mut [(Request, bool)], env: &mut Env) -> Causes {
+        let (mut causes, sender) = (Causes::default(), Sender::default());
+        self.fetch_lookups(requests, &env.store);
+        self.cluster.advance(env.now);
+        causes.retry = self.retry_a_page(&env.store);
+        mem::take(&mut self.inbox).into_iter().for_each(|message| self.cluster.hear(message, "worker"));
+        self.probe(env);
+        for (request, was_delivered) in requests {
+            let is_redelivered = mem::replace(was_delivered, true);
+            match request.clone() {
+                Request::Submit(body) => {
+                    let submission = fairq_common::spec::parse(body.as_bytes()).unwrap();
+                    let delivery = Delivery { fingerprint: body, is_redelivered };
+                    let admission = self.cluster.submit(submission, &sender, Some(&delivery)).unwrap();
+                    admission.duplicates.iter().for_each(|_| env.witness.note("a submission was repeated"));
+                }
+                Request::Cancel(job, tasks) => {
+                    if self.cluster.cancel(job, tasks.as_ref(), &sender).is_ok() {
+                        causes.cancels.push((job, tasks));
+                    }
+                }
+                Request::Retry(job, tasks) => self.retries.push_back((job, tasks, None)),
+                Request::Update(job, update) => _ = self.cluster.update(job, &update, &sender),
+                Request::Drain(worker, on) => _ = self.cluster.drain(&worker, on, &sender),
+            }
+        }
+        causes
+    }
+
+    fn probe(&mut self, env: &Env) {
+        if env.now < self.probe_at {
+            return;
+        }
+        self.probe_at = env.now + PROBE_MS;
+        let is_deaf = env.now < env.network.down_until;
+        match (mem::replace(&mut self.was_deaf, is_deaf), is_deaf) {
+            (_, true) => {}
+            (true, false) => self.cluster.hear_anew(),
+            (false, false) => self.cluster.listened(PROBE_MS),
+        }
+    }
+
+    fn fetch_lookups(&mut self, requests: &[(Request, bool)], store: &Store) {
+        let mut lookups = Lookups::default();
+        for (request, _) in requests {
+            if let Request::Submit(body) = request {
+                let submission = fairq_common::spec::parse(body.as_bytes()).unwrap();
+                self.cluster.note_lookups(&submission, &Sender::default(), &mut lookups);
+            }
+        }
+        for field in lookups.keys {
+            if let Some(record) = store.record::<KeyRecord>(Table::Keys, &field) {
+                lookups.jobs.insert(record.job);
+                self.cluster.recall_key(field, record);
+            }
+        }
+        lookups.jobs.into_iter().for_each(|id| self.recall_job(id, store));
+    }
+
+    fn recall_job(&mut self, id: JobId, store: &Store) {
+        if let Some(record) = store.record(Table::Jobs, &id.to_string()).filter(|_| self.cluster.job(id).is_none()) {
+            self.cluster.recall_job(id, &record);
+        }
+    }
+
+    /// Gives the retry, if there was one and the core took it.
+    fn retry_a_page(&mut self, store: &Store) -> Option<(JobId, Option<Indices>)> {
+        let (id, tasks, from) = self.retries.pop_front()?;
+        let job = store.job(id)?;
+        let (mut records, mut next) = (Vec::new(), None::<u64>);
+        for shelf in job.shelves_to_retry() {
+            let members = store.range(Set::Tasks, &shelf.key(id, from.unwrap_or(0)), &shelf.range(id).1);
+            let mut members = members.filter_map(|member| Shelf::split(member));
+            for (_, first, bytes) in members.by_ref().take(RETRY_RECORDS) {
+                records.extend((first..).zip(TaskRecord::decode(bytes).unwrap()));
+            }
+            next = next.into_iter().chain(members.next().map(|(_, first, _)| first)).min();
+        }
+        records.retain(|(position, _)| next.is_none_or(|next| *position < next));
+        let stored = Some(job).filter(|_| self.cluster.job(id).is_none());
+        stored.iter().flat_map(|job| &job.record.after).for_each(|id| self.recall_job(*id, store));
+        let page = Reopening { stored, records, is_first: from.is_none(), is_last: next.is_none() };
+        self.cluster.retry(id, tasks.as_ref(), page, &Sender::default()).ok()?;
+        self.retries.extend(next.map(|_| (id, tasks.clone(), next)));
+        Some((id, tasks))
+    }
+}

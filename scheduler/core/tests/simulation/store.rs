@@ -1,0 +1,168 @@
+//! Redis in memory. It takes a commit as `commit.lua` does, and loads as the daemon does.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use fairq_common::protocol::Token;
+use fairq_common::time::Millis;
+use fairq_common::{JobId, State};
+use fairq_core::Cluster;
+use fairq_core::jobs::Job;
+use fairq_core::jobs::task::Shelf;
+use fairq_core::store::{Commit, Entry, Loader, Set, Table, index, names, past};
+use serde::de::DeserializeOwned;
+
+#[derive(Default)]
+pub struct Store {
+    /// Of the lease.
+    pub epoch: u64,
+    pub last_commit: u64,
+    pub ledger: Ledger,
+    tables: BTreeMap<Table, BTreeMap<String, Vec<u8>>>,
+    sets: BTreeMap<Set, BTreeSet<Vec<u8>>>,
+}
+
+#[derive(Clone, Default)]
+pub struct Ledger {
+    capacity: BTreeMap<String, u64>,
+    booked: BTreeMap<String, u64>,
+    pub bookings: BTreeMap<Token, Vec<(String, u64)>>,
+}
+
+pub enum Outcome {
+    /// With the members that left [`Set::Tasks`].
+    Stored(Vec<Vec<u8>>),
+    Fenced,
+    Refused(String),
+}
+
+impl Store {
+    /// An empty commit has no number, and only checks the lease.
+    pub fn commit(&mut self, epoch: u64, number: Option<u64>, commit: &Commit) -> Outcome {
+        if !self.holds_lease(epoch) {
+            return Outcome::Fenced;
+        }
+        match number {
+            Some(number) if number == self.last_commit + 1 => {}
+            Some(number) if number != self.last_commit => return Outcome::Refused("gap".into()),
+            _ => return Outcome::Stored(Vec::new()),
+        }
+        if !commit.ledger.is_empty() {
+            let mut ledger = self.ledger.clone();
+            if let Err(refusal) = commit.ledger.iter().try_for_each(|entry| ledger.enter(entry)) {
+                return Outcome::Refused(refusal);
+            }
+            self.ledger = ledger;
+        }
+        self.last_commit += 1;
+        Outcome::Stored(self.write(commit))
+    }
+
+    fn holds_lease(&self, epoch: u64) -> bool {
+        epoch == self.epoch
+    }
+
+    fn write(&mut self, commit: &Commit) -> Vec<Vec<u8>> {
+        let mut cleared = Vec::new();
+        for (table, fields) in &commit.deletions {
+            fields.iter().for_each(|field| _ = self.tables.entry(*table).or_default().remove(field));
+        }
+        for (set, members) in &commit.removals {
+            members.iter().for_each(|member| _ = self.sets.entry(*set).or_default().remove(member.as_bytes()));
+        }
+        for (set, from, to) in &commit.clearings {
+            let members = self.clear(*set, from, to);
+            cleared.extend(members.into_iter().filter(|_| *set == Set::Tasks));
+        }
+        for (table, records) in &commit.puts {
+            self.tables.entry(*table).or_default().extend(records.iter().cloned());
+        }
+        for (set, members) in &commit.insertions {
+            self.sets.entry(*set).or_default().extend(members.iter().cloned());
+        }
+        cleared.extend(commit.sweeps.iter().flat_map(|(from, to)| self.clear(Set::Tasks, from, to)));
+        cleared
+    }
+
+    fn clear(&mut self, set: Set, from: &str, to: &str) -> Vec<Vec<u8>> {
+        self.sets.entry(set).or_default().extract_if(Vec::from(from)..Vec::from(to), |_| true).collect()
+    }
+
+    /// Panics if the loader finds damage, since nothing here damages a record.
+    pub fn load(&self, epoch: u64, seed: u64, now: Millis) -> Cluster {
+        let (meta, config) = (self.bytes(Table::State, names::META), self.bytes(Table::State, names::CONFIG));
+        let mut loader = Loader::new(epoch, seed, now, meta, config).unwrap();
+        self.ledger.bookings.keys().for_each(|token| loader.booking(&token.to_string()));
+        self.table(Table::Workers).for_each(|(name, record)| loader.worker(name, record));
+        let ids: BTreeSet<JobId> =
+            [State::Running, State::Pending].into_iter().flat_map(|state| self.listed(state)).collect();
+        for id in ids {
+            loader.job(id, self.bytes(Table::Jobs, &id.to_string()), self.bytes(Table::Specs, &id.to_string()));
+        }
+        self.members(Set::Tasks, Shelf::Tried.prefix()).for_each(|member| loader.tried_task(member));
+        self.table(Table::Allocations).for_each(|(token, record)| loader.allocation(token, record));
+        self.members(Set::Receipts, "").for_each(|member| loader.receipt(member));
+        for id in loader.finished_dependencies() {
+            loader.finished_dependency(id, self.record(Table::Jobs, &id.to_string()).as_ref());
+        }
+        let (cluster, damage) = loader.finish();
+        assert!(damage.is_empty(), "the stored state does not add up: {damage:?}");
+        cluster
+    }
+
+    pub fn job(&self, id: JobId) -> Option<Job> {
+        let field = id.to_string();
+        Some(Job::stored(id, Arc::new(self.record(Table::Specs, &field)?), self.record(Table::Jobs, &field)?))
+    }
+
+    pub fn listed(&self, state: State) -> Vec<JobId> {
+        self.members(Set::Index, &index::list(state, None)).filter_map(|entry| index::job_of(entry)).collect()
+    }
+
+    pub fn record<T: DeserializeOwned>(&self, table: Table, field: &str) -> Option<T> {
+        self.bytes(table, field).map(|bytes| serde_json::from_slice(bytes).unwrap())
+    }
+
+    fn bytes(&self, table: Table, field: &str) -> Option<&[u8]> {
+        self.tables.get(&table)?.get(field).map(Vec::as_slice)
+    }
+
+    pub fn table(&self, table: Table) -> impl Iterator<Item = (&String, &Vec<u8>)> {
+        self.tables.get(&table).into_iter().flatten()
+    }
+
+    pub fn members<'a>(&'a self, set: Set, prefix: &str) -> impl Iterator<Item = &'a Vec<u8>> + use<'a> {
+        self.range(set, prefix, &past(prefix))
+    }
+
+    pub fn range<'a>(&'a self, set: Set, from: &str, to: &str) -> impl Iterator<Item = &'a Vec<u8>> + use<'a> {
+        self.sets.get(&set).map(|members| members.range(Vec::from(from)..Vec::from(to))).into_iter().flatten()
+    }
+}
+
+impl Ledger {
+    fn enter(&mut self, entry: &Entry) -> Result<(), String> {
+        match entry {
+            Entry::Capacity { slot, total } => _ = self.capacity.insert(slot.clone(), *total),
+            Entry::Book { token, amounts, .. } => {
+                if self.bookings.insert(*token, amounts.clone()).is_some() {
+                    return Err(format!("double_booking {token}"));
+                }
+                for (slot, amount) in amounts {
+                    let booked = self.booked.entry(slot.clone()).or_default();
+                    *booked += amount;
+                    if *amount == 0 || *booked > self.capacity.get(slot).copied().unwrap_or(0) {
+                        return Err(format!("overbooked {slot}"));
+                    }
+                }
+            }
+            Entry::Release { token } => {
+                for (slot, amount) in self.bookings.remove(token).ok_or(format!("stale_token {token}"))? {
+                    *self.booked.entry(slot).or_default() -= amount;
+                }
+            }
+            Entry::Charge { .. } => {}
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,109 @@
+//! Sees every commit and every process, and panics when a promise is broken.
+//!
+//! It takes nothing from the leader's memory: what it knows was stored, or really happened.
+
+mod events;
+mod processes;
+mod records;
+mod reload;
+
+use std::collections::BTreeMap;
+use std::hash::{DefaultHasher, Hash, Hasher};
+
+use fairq_common::indices::Indices;
+use fairq_common::protocol::Token;
+use fairq_common::{JobId, State};
+use fairq_core::jobs::{Job, JobRecord};
+use fairq_core::store::{Commit, Entry, Set, Table};
+
+pub use self::processes::Process;
+pub use self::reload::check_reload;
+use crate::store::Store;
+
+/// How often each thing happened.
+pub type Tally = BTreeMap<String, u64>;
+/// A job, and a task's index in it.
+type TaskId = (JobId, u64);
+/// A job, with some of its tasks or all.
+type Choice = (JobId, Option<Indices>);
+
+/// The requests that a turn granted.
+#[derive(Default)]
+pub struct Causes {
+    pub cancels: Vec<Choice>,
+    pub retry: Option<Choice>,
+}
+
+#[derive(Default)]
+pub struct Witness {
+    pub tally: Tally,
+    digest: DefaultHasher,
+    seq: u64,
+    jobs: BTreeMap<JobId, Job>,
+    /// The final records that are stored.
+    results: BTreeMap<TaskId, State>,
+    /// Each task's last attempt whose end is recorded, and the task's state after it.
+    ended: BTreeMap<TaskId, (u32, State)>,
+    /// With the number of the commit.
+    cancels: Vec<(u64, Choice)>,
+    booked_in: BTreeMap<Token, u64>,
+    /// Every one that has started, by pid.
+    processes: Vec<Process>,
+    /// The pid of each attempt.
+    attempts: BTreeMap<(TaskId, u32), u32>,
+    /// Whether each process that has exited succeeded.
+    exits: BTreeMap<u32, bool>,
+    /// The pid that runs in each allocation.
+    running: BTreeMap<Token, u32>,
+}
+
+impl Witness {
+    /// Checks a commit that `store` has just taken. `cleared` are the task records that it removed.
+    pub fn commit(&mut self, commit: &Commit, cleared: &[Vec<u8>], causes: Causes, store: &Store) {
+        (&commit.events, Vec::from_iter(commit.puts.values()), Vec::from_iter(commit.insertions.values()))
+            .hash(&mut self.digest);
+        self.note("commits");
+        self.cancels.extend(causes.cancels.into_iter().map(|cancel| (store.last_commit, cancel)));
+        self.check_records(commit, cleared, causes.retry.as_ref(), store);
+        let lost_workers = self.check_events(commit);
+        for entry in &commit.ledger {
+            match entry {
+                Entry::Book { token, .. } => _ = self.booked_in.insert(*token, store.last_commit),
+                Entry::Release { token } => self.check_release(*token, &lost_workers),
+                Entry::Capacity { .. } | Entry::Charge { .. } => {}
+            }
+        }
+    }
+
+    pub fn check_end(&self, store: &Store, submitted: usize) {
+        assert_eq!(self.jobs.len(), submitted, "an accepted job is missing");
+        assert!(self.running.is_empty(), "a process still runs");
+        assert_eq!(store.table(Table::Allocations).count(), 0, "an allocation is still stored");
+        assert_eq!(store.members(Set::Tasks, "t").count(), 0, "an unfinished task is still stored");
+        for (_, state) in State::NAMED {
+            let ids = self.jobs.values().filter(|job| job.record.state == state).map(|job| job.id);
+            assert_eq!(store.listed(state), ids.collect::<Vec<_>>(), "the list of {state} jobs is wrong");
+        }
+    }
+
+    pub fn has_unfinished_jobs(&self) -> bool {
+        self.jobs.values().any(|job| !job.record.state.is_final())
+    }
+
+    pub fn jobs_where(&self, is_wanted: impl Fn(&JobRecord) -> bool) -> Vec<JobId> {
+        self.jobs.values().filter(|job| is_wanted(&job.record)).map(|job| job.id).collect()
+    }
+
+    pub fn note(&mut self, what: &str) {
+        *self.tally.entry(what.into()).or_default() += 1;
+    }
+
+    /// Of everything that was stored.
+    pub fn digest(&self) -> u64 {
+        self.digest.finish()
+    }
+}
+
+fn is_chosen((job, tasks): &Choice, task: TaskId) -> bool {
+    *job == task.0 && tasks.as_ref().is_none_or(|tasks| tasks.position_of(task.1).is_some())
+}

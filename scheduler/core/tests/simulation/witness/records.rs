@@ -1,0 +1,109 @@
+//! Stored jobs and results: each is there once, is true, and changes only when someone asks.
+
+use fairq_common::{JobId, State};
+use fairq_core::jobs::JobRecord;
+use fairq_core::jobs::peek::Window;
+use fairq_core::jobs::task::{Shelf, TaskRecord};
+use fairq_core::store::{Commit, Set, Table};
+
+use super::{Choice, TaskId, Witness, is_chosen};
+use crate::store::Store;
+
+impl Witness {
+    pub(super) fn check_records(
+        &mut self,
+        commit: &Commit,
+        cleared: &[Vec<u8>],
+        retry: Option<&Choice>,
+        store: &Store,
+    ) {
+        let mut finished = Vec::new();
+        for (field, bytes) in commit.puts.get(&Table::Jobs).into_iter().flatten() {
+            let (id, record): (JobId, JobRecord) = (field.parse().unwrap(), serde_json::from_slice(bytes).unwrap());
+            // Clients name their jobs in the order in which they submit them.
+            assert_eq!(record.name, format!("job-{id}"), "a job was admitted twice, or lost");
+            finished.extend(record.state.is_final().then_some(id));
+            match self.jobs.get_mut(&id) {
+                Some(job) => {
+                    let is_retried = retry.is_some_and(|(job, _)| *job == id) && job.record.state != State::Succeeded;
+                    assert!(!job.record.state.is_final() || is_retried, "job {id} left its final state by itself");
+                    job.record = record;
+                }
+                None => _ = self.jobs.insert(id, store.job(id).unwrap()),
+            }
+        }
+        for (task, record) in self.decode(cleared).into_iter().filter(|(_, record)| record.state.is_final()) {
+            let is_retried = retry.is_some_and(|retry| is_chosen(retry, task)) && record.state != State::Succeeded;
+            assert!(is_retried, "task {task:?} lost its final result");
+            self.results.remove(&task);
+        }
+        for (task, record) in self.decode(commit.insertions.get(&Set::Tasks).map_or(&[], Vec::as_slice)) {
+            self.check_attempts(task, &record);
+            if record.state.is_final() {
+                assert!(self.results.insert(task, record.state).is_none(), "task {task:?} has two final results");
+            }
+        }
+        finished.into_iter().for_each(|id| self.check_finished(id));
+    }
+
+    fn decode(&self, members: &[Vec<u8>]) -> Vec<(TaskId, TaskRecord)> {
+        let tasks = members.iter().flat_map(|member| {
+            let (job, first, bytes) = Shelf::split(member).unwrap();
+            (first..)
+                .map(move |position| (job, self.jobs[&job].spec.index_at(position)))
+                .zip(TaskRecord::decode(bytes).unwrap())
+        });
+        tasks.collect()
+    }
+
+    /// What is recorded of an attempt is what that attempt's own process did.
+    fn check_attempts(&self, task: TaskId, record: &TaskRecord) {
+        for (number, attempt) in (1..).zip(&record.attempts) {
+            assert_eq!(attempt.number, number, "task {task:?} skips an attempt");
+            let pid = attempt.outcome.started.as_ref().and_then(|started| started.pid);
+            if let Some(pid) = pid {
+                let process = &self.processes[pid as usize];
+                let is_own = ((process.job, process.index), process.attempt, process.token)
+                    == (task, number, attempt.site.token);
+                assert!(is_own, "a stale attempt's report was taken for task {task:?}: {process:?}");
+            }
+            let has_succeeded = pid.and_then(|pid| self.exits.get(&pid)) == Some(&true);
+            match attempt.state {
+                State::Succeeded => assert!(has_succeeded, "task {task:?} is recorded as a success, and was none"),
+                State::Cancelled => self.check_cancelled(task),
+                _ => {
+                    assert!(attempt.is_lost || !has_succeeded, "the success of task {task:?} is recorded as a failure")
+                }
+            }
+        }
+    }
+
+    fn check_cancelled(&self, task: TaskId) {
+        let is_asked = self.cancels.iter().any(|(_, cancel)| is_chosen(cancel, task));
+        let depends = !self.jobs[&task.0].spec.after.is_empty();
+        assert!(is_asked || depends, "task {task:?} is cancelled, and nobody asked");
+    }
+
+    /// Every index has exactly one final result, and the job's counts and state follow from them.
+    fn check_finished(&self, id: JobId) {
+        let job = &self.jobs[&id];
+        let unshelved = job.peek(Window { limit: job.spec.task_count() as usize, ..Window::STATUS }).tasks;
+        let mut counts = [0; 5];
+        for position in 0..job.spec.task_count() {
+            let task = (id, job.spec.index_at(position));
+            let state = match (self.results.get(&task), unshelved.get(&position).map(|record| record.state)) {
+                (Some(state), None) => *state,
+                (None, Some(State::Cancelled)) => {
+                    self.check_cancelled(task);
+                    assert!(!self.attempts.contains_key(&(task, 1)), "task {task:?} ran, and has no attempt on record");
+                    State::Cancelled
+                }
+                states => panic!("task {task:?} of a finished job has not exactly one final result: {states:?}"),
+            };
+            counts[state as usize - 1] += 1;
+        }
+        assert_eq!(job.record.counts, counts, "the counts of job {id} are not those of its results");
+        let is_whole = job.record.counts().succeeded == job.spec.task_count();
+        assert_eq!(job.record.state == State::Succeeded, is_whole, "the state of job {id} is not that of its results");
+    }
+}
