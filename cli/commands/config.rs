@@ -63,6 +63,9 @@ async fn show(session: &Session<'_>) -> Result<()> {
 fn read(file: &Path) -> Result<(String, Config)> {
     let bytes = std::fs::read(file).with_context(|| format!("can't read {}", file.display()))?;
     let config = Config::parse(&bytes).map_err(|refusal| in_file(file, refusal))?;
+    if config == Config::default() {
+        note(format_args!("{} sets nothing, so it puts every setting back to its default", file.display()));
+    }
     Ok((text::decode(&bytes).map_err(anyhow::Error::msg)?.into_owned(), config))
 }
 

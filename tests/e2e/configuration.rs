@@ -26,6 +26,7 @@ fn check_needs_no_cluster_and_names_the_file_line_and_field() {
     let windows = format!("\u{feff}{}", documented().replace('\n', "\r\n"));
     assert_eq!(check(windows.as_bytes()).stdout, clean.stdout);
     assert_eq!(check(&windows.encode_utf16().flat_map(u16::to_le_bytes).collect::<Vec<_>>()).stdout, clean.stdout);
+    assert!(check(b"").stderr.contains("c.toml sets nothing") && !clean.stderr.contains("sets nothing"));
     for (text, place) in [
         ("name = 'a'\n\n[queues.x]\npolicy = 'fast'", "c.toml: line 4: queues.x.policy: "),
         ("[users.ci]\nwieght = 2", "c.toml: line 2: users.ci.wieght: "),
