@@ -60,6 +60,10 @@ pub struct Flags {
 /// The flags whose text is the field's value.
 #[derive(clap::Args, Serialize)]
 struct Verbatim {
+    /// Run the command in this container image
+    #[arg(long, value_name = "IMAGE", help_heading = "What to run")]
+    image: Option<String>,
+
     /// Cores to book for each task; may be fractional [default: 1]
     #[arg(long, value_name = "N", allow_negative_numbers = true, help_heading = "Needs")]
     cpus: Option<String>,
@@ -202,5 +206,5 @@ fn every_job_field_is_a_flag() {
     let flags: Vec<_> = command.get_arguments().filter_map(|flag| Some(flag.get_long()?.replace('-', "_"))).collect();
     let fields = fairq_common::spec::FIELDS.concat();
     let without: Vec<_> = fields.into_iter().filter(|field| !flags.iter().any(|flag| flag == field)).collect();
-    assert_eq!(without, ["image", "gang", "reply"]);
+    assert_eq!(without, ["gang", "reply"]);
 }

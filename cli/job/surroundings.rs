@@ -51,6 +51,18 @@ pub fn add(job: &mut Draft, export: Option<Export>) {
         .filter(|(name, value)| is_wanted(name) && text::check_variable(name, value).is_ok())
         .map(|(name, value)| (name, Json::of(&value)))
         .collect();
+    if job.has("image")
+        || job.get::<Vec<Draft>>("gang").is_some_and(|gang| gang.iter().any(|member| member.has("image")))
+    {
+        let of_this_host =
+            variables.extract_if(.., |name, _| USUAL.contains(&name.as_str()) || name == "HOME").collect();
+        give_to_members_without_image(job, of_this_host);
+    }
+    add_variables(job, variables);
+}
+
+/// The job's own stand.
+fn add_variables(job: &mut Draft, mut variables: BTreeMap<String, Json>) {
     match job.get::<Draft>("env") {
         Some(own) => variables.extend(own.0),
         // Left as it is, for the parser to refuse.
@@ -60,10 +72,30 @@ pub fn add(job: &mut Draft, export: Option<Export>) {
     job.set("env", &variables);
 }
 
+/// In an image, this host's paths would hide the image's own programs.
+fn give_to_members_without_image(job: &mut Draft, mut variables: BTreeMap<String, Json>) {
+    let Some(mut gang) = job.get::<Vec<Draft>>("gang").filter(|_| !job.has("image")) else { return };
+    let of_the_job = job.get::<Draft>("env").unwrap_or_default();
+    variables.retain(|name, _| !of_the_job.has(name));
+    for member in gang.iter_mut().filter(|member| !member.has("image")) {
+        add_variables(member, variables.clone());
+    }
+    job.set("gang", &gang);
+}
+
 pub fn login_name() -> Option<String> {
     let from_system = || {
         let output = Command::new("id").arg("-un").output().ok().filter(|output| output.status.success())?;
         Some(String::from_utf8(output.stdout).ok()?.trim().to_owned())
     };
     ["USER", "LOGNAME"].iter().find_map(|name| env::var(name).ok().filter(|name| !name.is_empty())).or_else(from_system)
+}
+
+#[test]
+fn only_members_without_an_image_get_this_hosts_path() {
+    let mut job: Draft = serde_json::from_str(r#"{"gang": [{"name": "a", "image": "x"}, {"name": "b"}]}"#).unwrap();
+    add(&mut job, None);
+    let job: serde_json::Value = Json::of(&job).parse().unwrap();
+    assert!(job["env"].is_null() && job["gang"][0]["env"].is_null(), "{job}");
+    assert_eq!(job["gang"][1]["env"]["PATH"], env::var("PATH").unwrap());
 }

@@ -98,6 +98,9 @@ pub struct Assignment {
     pub token: Token,
     pub serial: Serial,
     pub user: String,
+    /// The broker vouched for `user`, or for an admin who named it, as `require_identity` demands.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub is_verified: bool,
     pub booking: Booking,
     /// The cluster's variables. A job's `env` overrides them.
     #[serde(default, skip_serializing_if = "is_default")]

@@ -10,8 +10,10 @@
 //!
 //! The binary takes the flags of `fairq worker`, and runs commands and scripts too.
 
+mod account;
 mod cgroup;
 mod clock;
+mod container;
 mod daemon;
 mod functions;
 #[doc(hidden)]
@@ -100,12 +102,13 @@ impl Worker {
         exit_code(endpoint.map_err(Into::into).and_then(|endpoint| self.run(options, endpoint))).into()
     }
 
-    /// Call it first in `main`. It never returns in a keeper or a function's process.
+    /// Call it first in `main`. It never returns in a keeper, a container's helper or a function's process.
     #[doc(hidden)]
     pub fn serve_if_helper(&self) {
         let served = match env::args_os().next() {
             Some(program) if program == keeper::PROGRAM => keeper::serve(),
             Some(program) if program == functions::PROGRAM => functions::serve(&self.functions),
+            Some(program) if program == container::helper::PROGRAM => container::helper::serve(),
             _ => return,
         };
         process::exit(exit_code(served).into());

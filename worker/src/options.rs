@@ -4,6 +4,9 @@ use std::path::PathBuf;
 
 use fairq_common::{limits, text, units};
 
+use crate::account::RunAs;
+use crate::container::Mount;
+
 /// The flags of `fairq worker`, without those that name the cluster.
 #[derive(Clone, Debug, clap::Args)]
 #[command(about = None, long_about = None)]
@@ -12,7 +15,7 @@ pub struct Options {
     #[arg(long, value_parser = name)]
     pub(crate) name: Option<String>,
     /// Where logs, scratch and unconfirmed results are kept; use a local disk
-    /// [default: ~/.local/state/fairq/workers/NAMESPACE/NAME]
+    /// [default: ~/.local/state/fairq/workers/NAMESPACE/NAME, and with --run-as under /var/lib/fairq]
     #[arg(long, value_name = "DIR")]
     pub(crate) state_dir: Option<PathBuf>,
     /// Cores to offer [default: those that this process may use]
@@ -40,6 +43,19 @@ pub struct Options {
     /// the host's name if that is loopback]
     #[arg(long, value_name = "HOST", value_parser = line)]
     pub(crate) address: Option<String>,
+    /// Run tasks as this Unix account, or each as its submitter's; needs root
+    #[arg(long, value_name = "USER|submitter", value_parser = run_as)]
+    pub(crate) run_as: Option<RunAs>,
+    /// Run jobs that have an image, through the Docker engine at this socket [default without a
+    /// value: /var/run/docker.sock]
+    #[arg(long, value_name = "SOCKET", num_args = 0..=1, default_missing_value = "/var/run/docker.sock", value_parser = socket)]
+    pub(crate) containers: Option<String>,
+    /// A path of this host that every container gets
+    #[arg(long, value_name = "PATH[:INSIDE][:ro]", requires = "containers", value_parser = mount)]
+    pub(crate) mount: Vec<Mount>,
+    /// Whether to pull an image that the engine doesn't have
+    #[arg(long, value_name = "WHEN", default_value = "never", requires = "containers")]
+    pub(crate) pull: Pull,
     /// Most to keep of one task's stdout, and of its stderr: the start and the latest output
     #[arg(long, value_name = "SIZE", default_value = "256MiB", value_parser = stream_size)]
     pub(crate) max_log: u64,
@@ -52,6 +68,12 @@ pub struct Options {
     /// How long to keep the logs and scratch of an ended task
     #[arg(long, value_name = "DURATION", default_value = "7d", value_parser = duration)]
     pub(crate) retention: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
+pub(crate) enum Pull {
+    Never,
+    Missing,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -119,6 +141,31 @@ fn fake_gpus(text: &str) -> Result<FakeGpus, String> {
         memory: units::parse_size(memory).map_err(|cause| format!("the size {cause}"))?,
         model: line(model.trim())?,
     })
+}
+
+fn run_as(text: &str) -> Result<RunAs, String> {
+    if text == "submitter" { Ok(RunAs::Submitter) } else { name(text).map(RunAs::User) }
+}
+
+fn socket(text: &str) -> Result<String, String> {
+    let path = text.strip_prefix("unix://").unwrap_or(text);
+    if path.starts_with('/') { Ok(path.into()) } else { Err("write the absolute path of a socket on this host".into()) }
+}
+
+fn mount(text: &str) -> Result<Mount, String> {
+    let (paths, read_only) = match text.rsplit_once(':') {
+        Some((paths, mode @ ("ro" | "rw"))) => (paths, mode == "ro"),
+        _ => (text, false),
+    };
+    let (source, target) = paths.split_once(':').unwrap_or((paths, paths));
+    if !source.starts_with('/') || !target.starts_with('/') || target.contains(':') {
+        return Err("write absolute paths, like /data, /data:ro or /mnt/sets:/data:ro".into());
+    }
+    if target.trim_matches('/').is_empty() {
+        return Err("nothing can be mounted at /; give a path inside, like /:/host".into());
+    }
+    std::fs::metadata(source).map_err(|error| format!("can't use {source}: {error}"))?;
+    Ok(Mount { source: source.into(), target: target.into(), read_only })
 }
 
 fn pair<'a>(text: &'a str, example: &str) -> Result<(String, &'a str), String> {

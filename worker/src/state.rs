@@ -5,18 +5,18 @@
 //! lock          locked by the daemon
 //! keepers/ID    a keeper's socket. It stays until none of that keeper's processes is left
 //! runs/TOKEN    an allocation's records, until the scheduler has stored its result
-//! files/        the scripts, large inputs and host files of running tasks
+//! files/        the scripts, large inputs, host files and container orders of running tasks
 //! logs/         JOB.TASK.ATTEMPT.TOKEN.stdout, and .stderr
 //! scratch/      JOB.TASK.ATTEMPT.TOKEN
 //! ```
 //!
 //! Records are not synced: they outlive any process, but a power cut may lose the latest.
 
-use std::fs::{self, DirBuilder, File, TryLockError};
+use std::fs::{self, DirBuilder, File, OpenOptions, Permissions, TryLockError};
 use std::hash::{BuildHasher, RandomState};
 use std::io::{self, Write};
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::DirBuilderExt;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::thread;
 
@@ -42,12 +42,14 @@ struct Identity {
 }
 
 impl StateDir {
-    pub fn default_path(namespace: &str, worker: &str) -> PathBuf {
+    /// `is_shared` if tasks run under other accounts, which can't enter root's home.
+    pub fn default_path(namespace: &str, worker: &str, is_shared: bool) -> PathBuf {
         let folder = |name: &str| match name.replace('%', "%25").replace('/', "%2F") {
             dots if dots.starts_with('.') => dots.replacen('.', "%2E", 1),
             name => name,
         };
-        endpoint::state_dir().join("workers").join(folder(namespace)).join(folder(worker))
+        let base = if is_shared { "/var/lib/fairq".into() } else { endpoint::state_dir() };
+        base.join("workers").join(folder(namespace)).join(folder(worker))
     }
 
     /// Makes and locks the directory, and counts a start. The lock lasts as long as the file.
@@ -65,8 +67,44 @@ impl StateDir {
         open().with_context(|| format!("can't use the state directory {}", path.display()))
     }
 
+    /// Like [`Self::open`], for tasks under other accounts. They can reach their own scratch and
+    /// files by name, but list nothing and open nothing else.
+    pub fn open_shared(path: &Path) -> anyhow::Result<(Self, File, Incarnation)> {
+        // If this fails, `open` says why.
+        let _ = path.parent().map(|parent| DirBuilder::new().recursive(true).mode(0o755).create(parent));
+        let opened = Self::open(path)?;
+        opened.0.share().with_context(|| format!("--run-as: can't use the state directory {}", path.display()))?;
+        Ok(opened)
+    }
+
+    fn share(&self) -> anyhow::Result<()> {
+        if fs::metadata(&self.0)?.uid() != 0 {
+            bail!("it must belong to root");
+        }
+        for folder in self.0.ancestors().skip(1) {
+            if fs::metadata(folder)?.mode() & 0o001 == 0 {
+                bail!(
+                    "other accounts can't enter {}, so tasks couldn't reach their scratch; choose another --state-dir",
+                    folder.display()
+                );
+            }
+        }
+        // An earlier worker, or someone's hand, may have left these open.
+        let own = ["worker.json", "lock", "keepers.log"].map(|name| self.0.join(name));
+        let old_scratch = fs::read_dir(self.scratch())?.flatten().map(|entry| entry.path());
+        for path in own.into_iter().chain([self.keepers(), self.runs(), self.logs()]).chain(old_scratch) {
+            if let Ok(found) = fs::symlink_metadata(&path)
+                && found.uid() == 0
+                && !found.is_symlink()
+            {
+                fs::set_permissions(path, Permissions::from_mode(found.mode() & 0o700))?;
+            }
+        }
+        Ok([self.0.clone(), self.files(), self.scratch()].iter().try_for_each(|folder| let_pass(folder))?)
+    }
+
     fn lock(&self) -> anyhow::Result<File> {
-        let file = File::options().create(true).append(true).open(self.0.join("lock"))?;
+        let file = private_file().append(true).open(self.0.join("lock"))?;
         // A daemon that has just been killed may take a moment to let go.
         let deadline = clock::now() + ms(2000);
         loop {
@@ -102,7 +140,7 @@ impl StateDir {
         }
         identity.starts += 1;
         let draft = path.with_extension("new");
-        let mut file = File::create(&draft)?;
+        let mut file = private_file().write(true).truncate(true).open(&draft)?;
         file.write_all(&wire::line(&identity))?;
         file.sync_all()?;
         fs::rename(draft, path)?;
@@ -151,9 +189,15 @@ impl StateDir {
         self.files().join(format!("{keeper}.hosts"))
     }
 
+    pub fn order_file(&self, keeper: Token) -> PathBuf {
+        self.files().join(format!("{keeper}.container"))
+    }
+
     /// Records that none of a keeper's processes is left.
     pub fn remove_keeper(&self, keeper: Token) {
-        for path in [self.script_file(keeper), self.input_file(keeper), self.host_file(keeper), self.socket(keeper)] {
+        let files =
+            [self.script_file(keeper), self.input_file(keeper), self.host_file(keeper), self.order_file(keeper)];
+        for path in files.into_iter().chain([self.socket(keeper)]) {
             let _ = fs::remove_file(path);
         }
     }
@@ -217,6 +261,18 @@ pub fn touch(path: &Path) {
     let _ = rustix::fs::utimensat(rustix::fs::CWD, path, &times, rustix::fs::AtFlags::SYMLINK_NOFOLLOW);
 }
 
+/// Lets other accounts reach the entries of a folder that they know by name.
+pub fn let_pass(folder: &Path) -> io::Result<()> {
+    fs::set_permissions(folder, Permissions::from_mode(0o711))
+}
+
+/// Options that create a file which only its owner can open.
+pub fn private_file() -> OpenOptions {
+    let mut options = File::options();
+    options.create(true).mode(0o600);
+    options
+}
+
 fn make_private(folder: &Path) -> io::Result<()> {
     DirBuilder::new().recursive(true).mode(0o700).create(folder)
 }
@@ -273,6 +329,6 @@ mod tests {
 
     #[test]
     fn a_name_never_leaves_its_folder() {
-        assert!(StateDir::default_path("..", "../a/b").ends_with("workers/%2E./%2E.%2Fa%2Fb"));
+        assert!(StateDir::default_path("..", "../a/b", false).ends_with("workers/%2E./%2E.%2Fa%2Fb"));
     }
 }

@@ -13,7 +13,9 @@ use fairq_common::spec::TaskSpec;
 use fairq_common::time::Millis;
 use serde::{Deserialize, Serialize};
 
+use crate::account::RunAs;
 use crate::clock::Moment;
+use crate::container::Settings;
 
 /// Until a scheduler has given its terms.
 pub const DEFAULT_TIMEOUT_MS: u64 = 30_000;
@@ -43,6 +45,8 @@ pub struct Setup {
     pub max_log: u64,
     /// The delegated cgroup, if there is one.
     pub cgroup: Option<PathBuf>,
+    pub run_as: Option<RunAs>,
+    pub containers: Option<Settings>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -107,7 +107,11 @@ fn delete(path: &Path) -> io::Result<()> {
     let doomed =
         if path.extension().is_some_and(|end| end == DOOMED) { path.into() } else { path.with_added_extension(DOOMED) };
     fs::rename(path, &doomed)?;
-    fs::remove_dir_all(&doomed).or_else(|_| {
+    fs::remove_dir_all(&doomed).or_else(|error| {
+        // Root needs no unlocking, and must not follow a link that the directory's owner slips in.
+        if rustix::process::geteuid().is_root() {
+            return Err(error);
+        }
         // Some tools, such as Go's, leave directories that can't be written.
         let unlock = |folder: &Path| drop(fs::set_permissions(folder, Permissions::from_mode(0o700)));
         unlock(&doomed);

@@ -1,7 +1,6 @@
 //! Starts keepers and reaches them. Each has a task that carries its messages, and that sweeps up
 //! after it.
 
-use std::fs::File;
 use std::io;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::{UnixListener, UnixStream};
@@ -15,8 +14,9 @@ use tokio::sync::mpsc;
 
 use super::{Event, Events, sweep};
 use crate::cgroup::Cgroup;
+use crate::container::{Order, engine};
 use crate::keeper;
-use crate::state::StateDir;
+use crate::state::{self, StateDir};
 use crate::wire::{self, FromKeeper, ToKeeper};
 
 #[derive(Clone)]
@@ -43,7 +43,7 @@ impl Keepers {
             let (listener, stream) =
                 self.state.with_socket(id, |path| Ok((UnixListener::bind(path)?, UnixStream::connect(path)?)))?;
             // Only a keeper that crashes writes here.
-            let log = File::options().create(true).append(true).open(self.state.0.join("keepers.log"));
+            let log = state::private_file().append(true).open(self.state.0.join("keepers.log"));
             // Not the path of the program: an upgrade may have replaced that.
             let mut command = Command::new("/proc/self/exe");
             command.arg0(keeper::PROGRAM).arg(&self.state.0).arg(id.to_string());
@@ -72,6 +72,9 @@ impl Keepers {
             // A keeper that leaves in good order removes its socket.
             if state.socket(id).exists() {
                 sweep::sweep(id, pid, cgroup.as_deref()).await;
+                if let Some(order) = Order::read(&state.order_file(id)) {
+                    engine::clear(&order, |warning| tracing::warn!("{warning}")).await;
+                }
                 state.remove_keeper(id);
             }
             let _ = events.send(Event::Gone(id));

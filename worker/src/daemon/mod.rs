@@ -7,6 +7,7 @@
 mod adoption;
 mod broker;
 mod commands;
+mod containers;
 mod follow;
 mod invocation;
 mod janitor;
@@ -27,6 +28,8 @@ use tokio::sync::{mpsc, watch};
 use self::broker::Broker;
 use self::invocation::Invocation;
 use self::pool::Pool;
+pub use self::sweep::sweep;
+use crate::account::RunAs;
 use crate::clock::{self, Moment, ms};
 use crate::holdings::{Action, Holdings};
 use crate::state::StateDir;
@@ -109,15 +112,20 @@ async fn start(
         child: signal(SignalKind::child())?,
     };
     let name = options.name.clone().unwrap_or_else(offer::host_name);
-    let path = options.state_dir.clone().unwrap_or_else(|| StateDir::default_path(endpoint.namespace(), &name));
-    let (state, _lock, incarnation) = StateDir::open(&path)?;
+    let is_shared = options.run_as.as_ref().map(RunAs::check).transpose()?.is_some();
+    let path =
+        options.state_dir.clone().unwrap_or_else(|| StateDir::default_path(endpoint.namespace(), &name, is_shared));
+    let (state, _lock, incarnation) = if is_shared { StateDir::open_shared(&path) } else { StateDir::open(&path) }?;
     let address = options.address.clone().unwrap_or_else(|| offer::address(&endpoint));
-    let offer = Offer { address, ..offer::detect(&options, &name, incarnation.home, functions)? };
+    let mut offer = Offer { address, ..offer::detect(&options, &name, incarnation.home, functions)? };
+    let containers = containers::enable(&options, endpoint.namespace(), &name, &state, &mut offer).await?;
     let setup = Setup {
         worker: name.clone(),
         commands: options.function.iter().map(|(name, line)| (name.clone(), commands::prepare(line))).collect(),
         max_log: options.max_log,
         cgroup: cgroup::claim(),
+        run_as: options.run_as.clone(),
+        containers: containers.clone(),
     };
     tracing::info!(
         state_dir = %state.0.display(),
@@ -133,6 +141,9 @@ async fn start(
     let mut holdings = Holdings::new(name.clone(), incarnation, offer);
     adoption::adopt(&state, &mut pool, &mut holdings, &mut inbox).await?;
     let live = watch::Sender::new(pool.live());
+    if let Some(settings) = containers {
+        containers::start_sweeping(settings, live.subscribe()).await;
+    }
     janitor::start(&state, &options, live.subscribe())?;
     let broker = Broker::start(endpoint, &name, incarnation.id, events);
     let daemon = Daemon {

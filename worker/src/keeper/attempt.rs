@@ -12,6 +12,7 @@ use super::conversation::Conversation;
 use super::desk::Desk;
 use super::tree::Tree;
 use crate::clock::{self, Moment, ms};
+use crate::container::Ending;
 use crate::logs::Writer;
 
 /// The logs of a longer task are touched at its end, since retention counts from then.
@@ -100,7 +101,7 @@ impl<'a> Attempt<'a> {
         }
     }
 
-    fn read(&mut self, tree: &Tree, mut call: Option<&mut Conversation>, ready: &[bool], buffer: &mut [u8]) {
+    pub fn read(&mut self, tree: &Tree, mut call: Option<&mut Conversation>, ready: &[bool], buffer: &mut [u8]) {
         tree.read_output(ready, buffer, |stream, bytes| match (stream, &mut call) {
             (Stream::Stdout, Some(call)) => call.hear_stdout(bytes, &mut self.stdout),
             (Stream::Stdout, None) => self.stdout.write(bytes),
@@ -148,6 +149,11 @@ impl<'a> Attempt<'a> {
             }
         };
         Outcome { exit_code: tree.status.and_then(exit_code), ..self.measured(end, tree) }
+    }
+
+    pub fn outcome_of_container(mut self, Ending { end, exit_code, peak_memory, cpu_ms }: Ending) -> Outcome {
+        let end = self.verdict.take().or(self.log_fault()).unwrap_or(end);
+        Outcome { exit_code, peak_memory, cpu_ms, ..self.outcome(end) }
     }
 
     pub fn outcome_of_call(self, tree: &mut Tree, call: &mut Conversation) -> Outcome {

@@ -14,6 +14,7 @@ use serde_json::value::RawValue;
 use super::answers::{Answer, Listener};
 use super::line::Outbox;
 use super::tree::drain;
+use crate::account::Account;
 use crate::functions::Request;
 use crate::logs::Writer;
 use crate::wire;
@@ -37,7 +38,7 @@ enum Kind {
 
 impl Conversation {
     /// Also gives the stdin for the process.
-    pub fn open(is_rust: bool) -> io::Result<(Self, Stdio)> {
+    pub fn open(is_rust: bool, account: Option<&Account>) -> io::Result<(Self, Stdio)> {
         let (channel, stdin, kind): (OwnedFd, OwnedFd, _) = if is_rust {
             let (ours, theirs) = UnixStream::pair()?;
             (ours.into(), theirs.try_clone()?.into(), Kind::Rust { peer: theirs })
@@ -45,6 +46,8 @@ impl Conversation {
             let (theirs, ours) = io::pipe()?;
             (ours.into(), theirs.try_clone()?.into(), Kind::Command { stdin: theirs })
         };
+        // Or it couldn't open /dev/stdin.
+        account.map_or(Ok(()), |account| account.own(&stdin))?;
         rustix::io::ioctl_fionbio(&channel, true)?;
         let (outbox, listener) = (Outbox::default(), Listener::new());
         Ok((Self { channel: channel.into(), kind, outbox, request_bytes: 0, listener }, stdin.into()))

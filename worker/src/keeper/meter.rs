@@ -129,7 +129,7 @@ impl Meter {
     }
 }
 
-fn out_of_memory(what: &str, limit: u64) -> Reason {
+pub fn out_of_memory(what: &str, limit: u64) -> Reason {
     let limit = units::size(limit);
     Reason::new("out_of_memory", format!("the task {what} more than its memory of {limit}; ask for more"))
 }

@@ -6,6 +6,7 @@
 
 mod answers;
 mod attempt;
+mod contained;
 mod conversation;
 mod desk;
 mod launch;
@@ -31,6 +32,7 @@ use self::conversation::Conversation;
 use self::desk::Desk;
 use self::launch::Launcher;
 pub use self::launch::{TAG, inherited_variables};
+pub use self::meter::out_of_memory;
 use self::tree::Tree;
 use crate::clock::{self, ms};
 use crate::functions;
@@ -112,7 +114,12 @@ impl Keeper {
     fn spawn(&mut self, assignment: &Assignment, leg: &Leg, call: &Call) -> Outcome {
         self.stop_warm();
         let mut attempt = self.launcher.attempt(assignment, leg, call);
-        let launched = self.unless_stopped().and_then(|()| self.launcher.command(assignment, &mut attempt, call));
+        if let Some(image) = &leg.spec.image {
+            let outcome = self.contain(assignment, attempt, call, image);
+            self.launcher.clean_up();
+            return outcome;
+        }
+        let launched = self.may_start(assignment).and_then(|()| self.launcher.command(assignment, &mut attempt, call));
         let outcome = match launched {
             Ok(mut tree) => {
                 attempt.supervise(&mut self.desk, &mut tree, None, &mut self.buffer);
@@ -155,7 +162,7 @@ impl Keeper {
         attempt: &mut Attempt,
         function: &str,
     ) -> Result<(Tree, Conversation), End> {
-        self.unless_stopped()?;
+        self.may_start(assignment)?;
         if let Some(warm) = self.warm.take() {
             return Ok(warm);
         }
@@ -165,8 +172,9 @@ impl Keeper {
     }
 
     /// An order may have come while an earlier warm process was being stopped.
-    fn unless_stopped(&mut self) -> Result<(), End> {
-        self.desk.run().stop.clone().map_or(Ok(()), Err)
+    fn may_start(&mut self, assignment: &Assignment) -> Result<(), End> {
+        self.desk.run().stop.clone().map_or(Ok(()), Err)?;
+        self.launcher.choose_account(assignment)
     }
 
     fn stop_warm(&mut self) {

@@ -1,10 +1,12 @@
 //! Scratch directories. One that its task left empty is renamed for the next, which costs far less
 //! than removing it and making another.
 
-use std::os::unix::fs::MetadataExt;
+use std::fs::{DirBuilder, File};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
+use crate::account::Account;
 use crate::state;
 
 #[derive(Default)]
@@ -13,6 +15,8 @@ pub struct Scratch {
     spare: Option<PathBuf>,
     /// The mode that a new directory has here.
     mode: u32,
+    /// `in_use` belongs to another account.
+    is_lent: bool,
 }
 
 impl Scratch {
@@ -25,9 +29,20 @@ impl Scratch {
         Ok(())
     }
 
+    /// Never a spare, which another account may still have open.
+    pub fn make_for(&mut self, path: &Path, account: &Account) -> io::Result<()> {
+        state::in_folder(path, || DirBuilder::new().mode(0o700).create(path))?;
+        (self.in_use, self.is_lent) = (Some(path.into()), true);
+        path.parent().map_or(Ok(()), state::let_pass)?;
+        account.own(File::open(path)?)
+    }
+
     /// Call it when the task's processes are gone.
     pub fn release(&mut self) {
         let Some(path) = self.in_use.take() else { return };
+        if self.is_lent {
+            return fs::remove_dir(&path).unwrap_or_else(|_not_empty| state::touch(&path));
+        }
         let is_as_new = fs::symlink_metadata(&path).is_ok_and(|found| found.mode() == self.mode)
             && fs::read_dir(&path).is_ok_and(|mut entries| entries.next().is_none());
         if is_as_new {

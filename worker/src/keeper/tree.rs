@@ -12,6 +12,7 @@ use rustix::event::PollFlags;
 use rustix::process::{Pid, Signal, getpgrp, kill_process_group};
 
 use super::meter::Meter;
+use crate::account::Account;
 use crate::clock::{self, Moment, ms};
 use crate::procs::Descendants;
 
@@ -24,6 +25,8 @@ pub struct Tree {
     pub meter: Meter,
     /// Of the main process, once it has ended.
     pub status: Option<ExitStatus>,
+    /// What ends it after the grace: KILL, unless it has to end something else first.
+    pub last_signal: Signal,
     pipes: [PipeReader; 2],
     /// It holds the pipes' other ends, so that they never wake the keeper just to close.
     _command: Command,
@@ -41,13 +44,26 @@ enum Stage {
 
 impl Tree {
     /// Without `pre_exec` and with a path to the program, this takes the fast `posix_spawn`.
-    pub fn spawn(mut command: Command, cwd: String, meter: Meter) -> io::Result<Self> {
+    pub fn spawn(mut command: Command, cwd: String, meter: Meter, account: Option<&Account>) -> io::Result<Self> {
         let ((stdout, stdout_end), (stderr, stderr_end)) = (io::pipe()?, io::pipe()?);
         rustix::io::ioctl_fionbio(&stdout, true)?;
         rustix::io::ioctl_fionbio(&stderr, true)?;
+        if let Some(account) = account {
+            // Or it couldn't open /dev/stdout.
+            account.own(&stdout_end).and_then(|()| account.own(&stderr_end))?;
+        }
         // Its own group, so that a script's `kill 0` spares the keeper.
         let pid = command.stdout(stdout_end).stderr(stderr_end).process_group(0).spawn()?.id();
-        Ok(Self { pid, cwd, meter, status: None, pipes: [stdout, stderr], _command: command, stage: Stage::Running })
+        Ok(Self {
+            pid,
+            cwd,
+            meter,
+            status: None,
+            last_signal: Signal::KILL,
+            pipes: [stdout, stderr],
+            _command: command,
+            stage: Stage::Running,
+        })
     }
 
     /// The main process lives, and has not been told to stop.
@@ -109,7 +125,7 @@ impl Tree {
             Stage::Killed { pause, .. } => (pause * 2).min(ms(2000)),
             _ => ms(10),
         };
-        signal_all(&[Signal::KILL]);
+        signal_all(&[self.last_signal]);
         self.stage = Stage::Killed { again: clock::now() + pause, pause };
     }
 

@@ -274,7 +274,8 @@ impl Cluster {
         after.retain(|dependency| state_of(dependency) != State::Succeeded);
         let failed =
             after.iter().map(|dependency| (*dependency, state_of(dependency))).find(|(_, state)| state.is_final());
-        let record = JobRecord { after, ..JobRecord::new(&spec, self.now) };
+        let record =
+            JobRecord { after, is_verified: self.config.require_identity.0, ..JobRecord::new(&spec, self.now) };
         self.meta.last_job = id;
         self.changes.commit.put(Table::Specs, id.to_string(), to_bytes(&spec));
         if let Some((key, fingerprint)) = spec.key.as_ref().zip(fingerprint) {

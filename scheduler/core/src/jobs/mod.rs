@@ -92,6 +92,9 @@ pub struct JobRecord {
     /// Why it was cancelled as a whole, or else why its first failed task failed.
     #[serde(default, skip_serializing_if = "is_default")]
     pub reason: Option<Reason>,
+    /// It was submitted under `require_identity`.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub(crate) is_verified: bool,
     /// It will end so, whatever its tasks do.
     #[serde(default, skip_serializing_if = "is_default")]
     pub verdict: Option<State>,

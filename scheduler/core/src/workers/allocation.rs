@@ -268,6 +268,8 @@ impl Cluster {
             token,
             serial: allocation.serial,
             user: allocation.user.clone(),
+            is_verified: self.config.require_identity.0
+                && allocation.legs.iter().all(|(id, ..)| self.jobs[id].record.is_verified),
             booking: host.booking.clone(),
             gang: self.launch_of(host).map(|launch| Gang { rank: rank as u32, ..launch.gang.clone() }),
             inside: exec.map(|exec| exec.host),

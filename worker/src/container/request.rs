@@ -1,0 +1,102 @@
+//! The container that an order asks for. All that a job can choose is its image, command,
+//! variables and directory.
+
+use bollard::models::{
+    ContainerCreateBody, DeviceRequest, EndpointSettings, HostConfig, HostConfigLogConfig, MountType, NetworkingConfig,
+};
+
+use super::network::Network;
+use super::{Mount, Order};
+
+/// `network_id` and `hosts` come from the order's [`Network`].
+pub fn container(order: &Order, network_id: Option<&str>, hosts: &[String]) -> ContainerCreateBody {
+    let cards: Vec<String> =
+        order.cards.iter().filter(|card| order.settings.real_cards.contains(card)).cloned().collect();
+    let mut variables = order.variables.clone();
+    // CUDA's images say `all`, which NVIDIA's runtime obeys where it is the engine's default.
+    variables.insert("NVIDIA_VISIBLE_DEVICES".into(), if cards.is_empty() { "void".into() } else { cards.join(",") });
+    // So that a TERM through the engine reaches a shell's children too.
+    variables.insert("TINI_KILL_PROCESS_GROUP".into(), "1".into());
+    let devices = (!cards.is_empty()).then(|| DeviceRequest {
+        device_ids: Some(cards),
+        capabilities: Some(vec![vec!["gpu".into()]]),
+        ..DeviceRequest::default()
+    });
+    let names = if let Network::Own { names, .. } = &order.network { &names[..] } else { &[] };
+    let endpoint =
+        |id: &str| (id.into(), EndpointSettings { aliases: Some(names.into()), ..EndpointSettings::default() });
+    let is_on_host = matches!(order.network, Network::Host(_));
+    let host_config = HostConfig {
+        init: Some(true),
+        privileged: Some(false),
+        security_opt: Some(vec!["no-new-privileges".into()]),
+        group_add: Some(order.groups.iter().map(u32::to_string).collect()),
+        // Relative to the engine's default of 1024 for a container.
+        cpu_shares: Some((order.cpus * 1024 / 1000).clamp(2, 262_144) as i64),
+        memory: order.memory.map(|bytes| bytes as i64),
+        memory_swap: order.memory.map(|bytes| bytes as i64),
+        // Only what is used costs memory, and that counts towards the limit.
+        shm_size: Some(order.memory.unwrap_or(order.settings.memory / 2) as i64),
+        device_requests: devices.map(|request| vec![request]),
+        mounts: Some(order.settings.mounts.iter().chain(&order.own_mounts).map(bind).collect()),
+        // The keeper has the output, under the worker's caps.
+        log_config: Some(HostConfigLogConfig { typ: Some("none".into()), config: None }),
+        network_mode: network_id.or(is_on_host.then_some("host")).map(Into::into),
+        extra_hosts: Some(hosts.into()),
+        ..HostConfig::default()
+    };
+    ContainerCreateBody {
+        image: Some(order.image.clone()),
+        entrypoint: Some(order.argv.clone()),
+        env: Some(variables.iter().map(|(name, value)| format!("{name}={value}")).collect()),
+        working_dir: Some(order.cwd.clone()),
+        user: Some(format!("{}:{}", order.uid, order.gid)),
+        hostname: names.first().cloned(),
+        labels: Some(order.labels()),
+        host_config: Some(host_config),
+        networking_config: network_id.map(|id| NetworkingConfig { endpoints_config: Some([endpoint(id)].into()) }),
+        ..ContainerCreateBody::default()
+    }
+}
+
+fn bind(mount: &Mount) -> bollard::models::Mount {
+    bollard::models::Mount {
+        typ: Some(MountType::BIND),
+        source: Some(mount.source.to_string_lossy().into()),
+        target: Some(mount.target.to_string_lossy().into()),
+        read_only: Some(mount.read_only),
+        ..Default::default()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    fn sent(booked: &[&str]) -> Value {
+        let mut order = Order { cards: booked.iter().map(|card| card.to_string()).collect(), ..Order::default() };
+        order.settings.real_cards = ["GPU-a", "GPU-b", "GPU-c"].map(Into::into).into();
+        order.variables.insert("NVIDIA_VISIBLE_DEVICES".into(), "all".into());
+        serde_json::to_value(container(&order, None, &[])).unwrap()
+    }
+
+    #[test]
+    fn exactly_the_booked_cards_are_requested() {
+        let body = sent(&["GPU-a", "GPU-c"]);
+        assert_eq!(
+            body["HostConfig"]["DeviceRequests"],
+            json!([{"DeviceIDs": ["GPU-a", "GPU-c"], "Capabilities": [["gpu"]]}])
+        );
+        assert_eq!(body["Env"][0], "NVIDIA_VISIBLE_DEVICES=GPU-a,GPU-c");
+    }
+
+    #[test]
+    fn without_a_real_card_none_is_requested_or_visible() {
+        for body in [sent(&[]), sent(&["GPU-fake"])] {
+            assert_eq!(body["HostConfig"]["DeviceRequests"], Value::Null);
+            assert_eq!(body["Env"][0], "NVIDIA_VISIBLE_DEVICES=void");
+        }
+    }
+}
