@@ -206,8 +206,12 @@ impl Leader {
                 Request::Submit(body) => {
                     let submission = fairq_common::spec::parse(body.as_bytes()).unwrap();
                     let delivery = Delivery { fingerprint: body, is_redelivered };
-                    let admission = self.cluster.submit(submission, &sender, Some(&delivery)).unwrap();
-                    admission.duplicates.iter().for_each(|_| env.witness.note("a submission was repeated"));
+                    match self.cluster.submit(submission, &sender, Some(&delivery)) {
+                        Ok(admission) if admission.duplicates.is_empty() => {}
+                        Ok(_) => env.witness.note("a submission was repeated"),
+                        // A deposed leader reads its successor's keys, and its answer is never sent.
+                        Err(refusal) => assert!(self.epoch != env.store.epoch, "a good job was refused: {refusal:?}"),
+                    }
                 }
                 Request::Cancel(job, tasks) => {
                     if self.cluster.cancel(job, tasks.as_ref(), &sender).is_ok() {
