@@ -1,0 +1,82 @@
+//! The benchmark. `bench/run` starts it, and `docs/performance.md` says what it measures.
+//!
+//! A wrong or missing result ends the run with an error. A missed target only shows in the table.
+
+mod cluster;
+mod endless;
+mod figures;
+mod fleet;
+mod flood;
+mod floors;
+mod peers;
+mod rig;
+mod scale;
+mod speed;
+mod targets;
+mod usage;
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use clap::{Parser, ValueEnum};
+
+use self::figures::Figures;
+use self::rig::Rig;
+
+/// Measures fairq on private services, and compares it with its peers and its targets
+#[derive(Parser)]
+#[command(name = "bench/run")]
+struct Args {
+    /// What to run [default: all, which takes about twenty minutes]
+    parts: Vec<Part>,
+    /// Shrinks every count and duration to this percentage, for a smoke run
+    #[arg(long, default_value_t = 100, value_parser = clap::value_parser!(u64).range(1..=100))]
+    percent: u64,
+    /// How often to run speed, peers and floors; the table has the medians
+    #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u8).range(1..))]
+    runs: u8,
+    /// A Python that has the peers
+    #[arg(long, hide = true)]
+    python: PathBuf,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
+enum Part {
+    /// fairq's rates, round trip and idle memory
+    Speed,
+    /// The same of Celery and Dramatiq
+    Peers,
+    /// Bare spawning, a bare quorum queue and a bare synced write
+    Floors,
+    /// A thousand simulated workers and a million pending tasks
+    Scale,
+    /// One user's job during another's flood
+    Flood,
+    /// Memory during ten minutes of an endless job
+    Endless,
+}
+
+#[tokio::main]
+async fn main() -> Result<()> {
+    let Args { parts, percent, runs, python } = Args::parse();
+    let load = std::fs::read_to_string("/proc/loadavg")?;
+    let (rig, mut figures) = (Rig::start(python, percent).await?, Figures::default());
+    // The contenders take turns, so that a slow minute doesn't fall on one alone.
+    let repeated = [Part::Speed, Part::Peers, Part::Floors].repeat(runs.into());
+    let all = repeated.into_iter().chain([Part::Scale, Part::Flood, Part::Endless]);
+    for part in all.filter(|part| parts.is_empty() || parts.contains(part)) {
+        let measured = match part {
+            Part::Speed => speed::run(&rig, &mut figures).await,
+            Part::Peers => peers::run(&rig, &mut figures).await,
+            Part::Floors => floors::run(&rig, &mut figures).await,
+            Part::Scale => scale::run(&rig, &mut figures).await,
+            Part::Flood => flood::run(&rig, &mut figures).await,
+            Part::Endless => endless::run(&rig, &mut figures).await,
+        };
+        measured.with_context(|| format!("the part {part:?} failed"))?;
+    }
+    let (cores, load) = (std::thread::available_parallelism()?, load.split(' ').next().unwrap_or_default());
+    println!("{percent}% of the full size, on {cores} cores with a load of {load} beforehand\n");
+    println!("{}\n\n{}", figures.table(), targets::table(&figures));
+    Ok(())
+}
