@@ -127,6 +127,11 @@ impl Assignment {
             + self.legs.iter().map(|leg| leg.spec.weight()).sum::<usize>()
     }
 
+    /// What it takes of its worker. An exec task takes nothing more than its host has.
+    pub fn own_booking(&self) -> Booking {
+        if self.inside.is_some() { Booking::default() } else { self.booking.clone() }
+    }
+
     /// The run's tasks, in order. Reports and orders name a task by its place here.
     pub fn tasks(&self) -> impl Iterator<Item = (&Leg, &Call)> {
         self.legs.iter().flat_map(|leg| leg.calls.iter().map(move |call| (leg, call)))

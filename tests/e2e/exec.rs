@@ -90,6 +90,20 @@ fn it_outlasts_a_scheduler_and_its_caller_still_hears_the_end() {
 }
 
 #[test]
+fn a_worker_that_adopts_it_does_not_count_the_booking_twice() {
+    let cluster = Cluster::new();
+    cluster.scheduler().start();
+    let worker = cluster.worker("w1").start();
+    let id = submit(&cluster, json!({"command": UNTIL_GO, "cpus": 2}));
+    wait_for_pids(&cluster, id);
+    assert_eq!(exec(&cluster, id, &["w1"], json!("sleep 600")).1.receive()["type"], "task.started");
+    worker.kill();
+    worker.restart();
+    assert_eq!(cluster.wait(cluster.submit(json!({"command": "true", "cpus": 2})))["state"], "succeeded");
+    assert_eq!(each(&cluster.status(id), "state"), json!(["running", "running"]));
+}
+
+#[test]
 fn the_command_prefixes_each_host_and_exits_with_the_failure() {
     let cluster = cluster_of(2);
     let id = gang(&cluster).to_string();

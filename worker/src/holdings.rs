@@ -121,7 +121,7 @@ impl Holdings {
         if !self.is_new(token, assignment.serial) {
             return None;
         }
-        let booking = if assignment.inside.is_some() { Booking::default() } else { assignment.booking.clone() };
+        let booking = assignment.own_booking();
         if let Err(reason) = self.check_room(&booking) {
             self.end_unstarted(token, Some(Trouble::Refused(reason)));
             return None;

@@ -174,7 +174,7 @@ impl Run {
         Record {
             keeper,
             serial: self.assignment.serial,
-            booking: self.assignment.booking.clone(),
+            booking: self.assignment.own_booking(),
             report: self.report.clone(),
         }
     }
