@@ -32,6 +32,12 @@ impl Job {
         }
     }
 
+    /// Every task of its own has, though exec tasks may still be stopping.
+    fn has_succeeded(&self) -> bool {
+        let members = self.ended.iter().filter(|rank| self.tried[rank].state == State::Succeeded).count();
+        self.record.shelved[0] + members as u64 == self.spec.task_count()
+    }
+
     pub(crate) fn cancel_reason(&self) -> Reason {
         let whole = self.record.reason.clone().filter(|_| self.record.verdict == Some(State::Cancelled));
         whole.unwrap_or_else(|| Reason::new("cancelled", "cancelled"))
@@ -87,7 +93,7 @@ impl Cluster {
     pub(crate) fn cancel_job(&mut self, id: JobId, reason: Reason) {
         let job = self.job_mut(id);
         // A job whose last task ended earlier in this turn keeps its result.
-        if job.record.verdict.is_none() && !job.is_over() {
+        if job.record.verdict.is_none() && !job.is_over() && !job.has_succeeded() {
             (job.record.verdict, job.record.reason) = (Some(State::Cancelled), Some(reason));
         }
         let all = std::iter::once(0..job.spec.task_count()).collect();

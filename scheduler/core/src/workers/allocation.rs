@@ -370,6 +370,14 @@ impl Cluster {
         self.put_down_for_good(allocation, jobs);
     }
 
+    /// Like [`Cluster::lose_allocation`], but what is kept for a job stays booked.
+    pub(super) fn lose_run(&mut self, token: Token, reason: &Reason) {
+        let Some(mut allocation) = self.allocations.remove(&token) else { return };
+        let jobs = allocation.open_jobs();
+        self.lose_tasks(&mut allocation, reason);
+        self.put_down(allocation, &jobs);
+    }
+
     /// Releases an allocation without open tasks, even one that is being kept.
     pub(super) fn put_down_for_good(&mut self, mut allocation: Allocation, mut jobs: Vec<JobId>) {
         if let Some(id) = allocation.kept_for.take() {

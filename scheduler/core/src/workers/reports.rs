@@ -133,6 +133,8 @@ impl Cluster {
             let is_overdue = self.now >= allocation.sent_at + IN_FLIGHT_MS;
             match held.get(&token) {
                 Some(revision) if *revision > allocation.revision => self.order(incarnation, Order::Ask(token)),
+                // It is only kept for its job, and has nothing left to run.
+                None if allocation.open_tasks().next().is_none() => {}
                 None if is_overdue && is_untouched && !is_steered => self.send_assignment(token),
                 // A worker answers a steer for something that it doesn't hold with a final report.
                 None if is_overdue && !is_steered => self.send_steer(token),
@@ -145,13 +147,20 @@ impl Cluster {
         stale.is_empty()
     }
 
+    /// Whether one of `held` is an exec task inside this allocation.
+    fn hosts_any(&self, token: Token, held: &[(Token, u64)]) -> bool {
+        held.iter().filter_map(|(other, _)| self.allocations.get(other)?.exec.as_ref()).any(|exec| exec.host == token)
+    }
+
     /// A new incarnation has adopted `held`. The rest of the old one's allocations are lost.
     pub(super) fn lose_unadopted(&mut self, id: WorkerId, held: &[(Token, u64)]) {
         let worker = &self.workers[id];
         let reason = Reason::new("worker_lost", format!("worker {} restarted without it", worker.record.name));
         for token in worker.allocations.clone() {
+            let hosts_exec = self.hosts_any(token, held);
             match self.allocations.get_mut(&token).filter(|_| held.iter().any(|(adopted, _)| *adopted == token)) {
                 Some(allocation) => allocation.revision = 0,
+                None if hosts_exec => self.lose_run(token, &reason),
                 None => self.lose_allocation(token, &reason),
             }
         }
