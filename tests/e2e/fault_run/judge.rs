@@ -87,6 +87,13 @@ fn check_tasks(evidence: &Evidence, notes: &[Note], breaches: &mut Vec<String>) 
     let mut witnessed = BTreeMap::<Task, Vec<&Note>>::new();
     notes.iter().for_each(|note| witnessed.entry(note.task).or_default().push(note));
     for (id, job) in &evidence.accepted {
+        if let Kind::Gang(nodes) = job.kind {
+            let ends: Vec<&Value> = (0..nodes).flat_map(|rank| of(&finished, &(*id, rank))).copied().collect();
+            let kinds = |field: &str| ends.iter().map(|end| end[field].to_string()).collect::<HashSet<_>>().len();
+            if kinds("attempt") > 1 || kinds("worker") < ends.len() {
+                breaches.push(format!("gang {id} did not end in one attempt, on a worker each: {}", json!(ends)));
+            }
+        }
         for task in (0..job.tasks()).map(|index| (*id, index)) {
             let (ends, notes) = (finished.remove(&task).unwrap_or_default(), witnessed.remove(&task));
             let found = match ends[..] {
@@ -202,7 +209,8 @@ fn the_judge_finds_each_kind_of_breach() {
     assert_eq!(judge(&sound_evidence()), [""; 0]);
     type Tamper = fn(&mut Evidence);
     let overlap: Tamper = |e| e.witness = "start 1 0 2 w1 b\nstart 1 1 1 w1 b\nend 1 0 2 w1 b\nend 1 1 1 w1 b\n".into();
-    let cases: [(&str, Tamper); 19] = [
+    let cases: [(&str, Tamper); 20] = [
+        ("did not end in one attempt", |e| e.accepted[0].1.kind = Kind::Gang(2)),
         ("has a gap", |e| drop(e.events.remove(1))),
         ("overbooked", |e| e.events[1]["cpus_allocated"] = json!(4.5)),
         ("overbooked", |e| e.events[1]["gpus"][0]["memory_allocated"] = json!(11u64 << 30)),

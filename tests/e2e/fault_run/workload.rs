@@ -24,6 +24,8 @@ pub enum Kind {
     Broken,
     /// With `max_lost: 0`.
     AtMostOnce,
+    /// Of this many nodes.
+    Gang(u64),
 }
 
 #[derive(Clone, Debug)]
@@ -44,10 +46,12 @@ impl Job {
             2..4 => Kind::Flaky,
             4..5 => Kind::Broken,
             5..10 => Kind::AtMostOnce,
+            10..14 => Kind::Gang(2),
             _ => Kind::Single,
         };
         let sleep_ms = match rng.u8(..100) {
             _ if matches!(kind, Kind::Array(_)) => 0,
+            0..20 if matches!(kind, Kind::Gang(_)) => rng.u64(500..3000),
             0..1 => rng.u64(2000..8000),
             1..12 => rng.u64(20..300),
             _ => 0,
@@ -63,7 +67,7 @@ impl Job {
     }
 
     pub fn tasks(&self) -> u64 {
-        if let Kind::Array(tasks) = self.kind { tasks } else { 1 }
+        if let Kind::Array(tasks) | Kind::Gang(tasks) = self.kind { tasks } else { 1 }
     }
 
     pub fn spec(&self, witness: &Path) -> Value {
@@ -74,6 +78,7 @@ impl Job {
             Kind::Single => ("true", json!({"max_lost": 100})),
             Kind::Array(tasks) => ("true", json!({"max_lost": 100, "array": format!("0-{}", tasks - 1)})),
             Kind::Flaky => ("[ $FAIRQ_ATTEMPT != 1 ]", json!({"max_lost": 100, "retries": 1})),
+            Kind::Gang(nodes) => ("true", json!({"max_lost": 100, "nodes": nodes})),
             Kind::Broken => ("false", json!({"max_lost": 100})),
             Kind::AtMostOnce => ("true", json!({"max_lost": 0})),
         };

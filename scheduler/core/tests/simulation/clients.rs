@@ -7,6 +7,7 @@ use fairq_common::indices::Indices;
 use fairq_common::request::Update;
 use fairq_common::time::Millis;
 use fairq_core::jobs::JobRecord;
+use fastrand::Rng;
 use serde_json::{Value, json};
 
 use crate::leader::Schedulers;
@@ -28,6 +29,8 @@ pub enum Request {
     Retry(JobId, Option<Indices>),
     Update(JobId, Update),
     Drain(String, bool),
+    /// With the hosts and the command.
+    Exec(JobId, Vec<String>, String),
 }
 
 pub struct Clients {
@@ -69,7 +72,7 @@ impl Clients {
     }
 
     fn request(&mut self, env: &mut Env) -> Request {
-        let kind = env.random.u32(..20);
+        let kind = env.random.u32(..24);
         // Requests about one job come in bursts, so that they meet each other on their way.
         if env.one_in(2) {
             let has_failures = |record: &JobRecord| record.counts().failed + record.counts().cancelled > 0;
@@ -104,6 +107,10 @@ impl Clients {
             }
             12 if self.jobs.get(job as usize - 1).is_some_and(|job| job["key"].is_string()) => {
                 Request::Submit(self.jobs[job as usize - 1].to_string())
+            }
+            20.. => {
+                let hosts = (0..random.usize(1..3)).map(|_| random.choice(&self.workers).unwrap().clone()).collect();
+                Request::Exec(job, hosts, random.choice(["short 10", "long 10", "endless 0"]).unwrap().into())
             }
             13 => Request::Submit(json!([self.new_job(env), self.new_job(env)]).to_string()),
             _ => Request::Submit(self.new_job(env).to_string()),
@@ -146,7 +153,27 @@ impl Clients {
                 job[field] = value;
             }
         }
+        if job["array"].is_null() && random.u32(..3) == 0 {
+            self.make_gang(&mut job, random);
+        }
         self.jobs.push(job.clone());
         job
+    }
+
+    /// Like tasks fit every machine, and unlike members fit the first one together.
+    fn make_gang(&self, job: &mut Value, random: &mut Rng) {
+        let fields = job.as_object_mut().unwrap();
+        fields.retain(|field, _| !["gpus", "gpu_memory", "resources", "max_parallel"].contains(&field.as_str()));
+        if random.bool() {
+            job["nodes"] = random.usize(1..=self.workers.len()).into();
+            return;
+        }
+        job["cpus"] = json!(0.5);
+        job["memory"] = json!("1GiB");
+        job["gang"] = json!([
+            {"name": "ps", "service": true, "command": "endless 0", "resources": {"licence": 1}},
+            {"name": "trainer", "replicas": random.u32(1..3), "gpus": random.u32(..2)},
+            {"name": "judge", "command": "mixed 10", "hosts": [random.choice(&self.workers)]},
+        ]);
     }
 }

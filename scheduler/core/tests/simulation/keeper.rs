@@ -1,7 +1,7 @@
 //! A keeper, which executes one run, and the processes of its tasks.
 //!
-//! A job's command is how long its tasks take (`short`, `mixed` or `long`), and how many in a hundred
-//! fail.
+//! A job's command is how long its tasks take (`short`, `mixed`, `long` or `endless`), and how many in
+//! a hundred fail.
 
 use std::collections::BTreeMap;
 
@@ -97,8 +97,9 @@ impl Keeper {
     fn begin_task(&mut self, offer: &Offer, env: &mut Env) {
         let (leg, call) = self.assignment.tasks().nth(self.report.outcomes.len()).unwrap();
         let (token, booking) = (self.assignment.token, self.assignment.booking.clone());
-        let process =
-            Process { job: leg.job, index: call.0, attempt: call.1, token, worker: self.worker.clone(), booking };
+        let (launch, inside) = (self.assignment.gang.as_ref().map(|gang| gang.id), self.assignment.inside);
+        let worker = self.worker.clone();
+        let process = Process { job: leg.job, index: call.0, attempt: call.1, token, worker, booking, launch, inside };
         env.trace(format_args!("{} runs {process:?}", self.worker));
         let pid = env.witness.spawn(process, offer, &env.store);
         let (lasts, end) = fate(leg, env);
@@ -116,7 +117,7 @@ impl Keeper {
             self.retimed_at = self.retimed_at.max(sent_at);
         }
         if let Some(current) = self.current.as_ref().filter(|_| steer.stop.contains(&(self.begun() - 1))) {
-            env.witness.stop(current.pid);
+            env.witness.stop(current.pid, &env.store);
             self.signal(&End::Stopped, env);
         }
         if !steer.stop.is_empty() {
@@ -171,6 +172,7 @@ fn fate(leg: &Leg, env: &mut Env) -> (u64, End) {
     let Program::Shell(command) = &leg.spec.program else { unreachable!("clients submit commands") };
     let (length, failures) = command.split_once(' ').unwrap();
     let lasts = match length {
+        "endless" => NEVER / 2,
         "long" => env.random.u64(100..15_000) / env.random.u64(1..4),
         "mixed" if env.one_in(8) => env.random.u64(100..1000),
         _ => env.random.u64(1..8),

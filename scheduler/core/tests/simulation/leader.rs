@@ -7,6 +7,7 @@ use fairq_common::JobId;
 use fairq_common::config::Config;
 use fairq_common::indices::Indices;
 use fairq_common::protocol::FromWorker;
+use fairq_common::spec::Program;
 use fairq_common::time::Millis;
 use fairq_core::jobs::receipts::Delivery;
 use fairq_core::jobs::task::{Shelf, TaskRecord};
@@ -220,6 +221,10 @@ impl Leader {
                 }
                 Request::Retry(job, tasks) => self.retries.push_back((job, tasks, None)),
                 Request::Update(job, update) => _ = self.cluster.update(job, &update, &sender),
+                Request::Exec(..) if is_redelivered => {}
+                Request::Exec(job, hosts, command) => {
+                    _ = self.cluster.exec(job, &hosts, &Program::Shell(command), &sender)
+                }
                 Request::Drain(worker, on) => _ = self.cluster.drain(&worker, on, &sender),
             }
         }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use fairq_common::Reason;
-use fairq_common::protocol::{Card, End, Incarnation, Offer, Orders, Phase, Token, Trouble};
+use fairq_common::protocol::{Card, End, Incarnation, Offer, Order, Orders, Phase, Token, Trouble};
 use fairq_common::time::Millis;
 use fairq_common::units::{CORE, GIB};
 use fairq_worker::holdings::{Action, Holdings};
@@ -100,6 +100,11 @@ impl Machine {
         env.trace(format_args!("{} gets {orders:?}", self.name));
         let (epoch, sent_at) = (orders.epoch, orders.sent_at);
         let is_addressed = orders.to.is_none_or(|to| to == self.incarnation.id);
+        for order in &orders.orders {
+            if let Order::Assign(assignment) = order {
+                env.witness.receive(assignment);
+            }
+        }
         let actions = daemon.holdings.obey(orders);
         if epoch < daemon.newest_epoch {
             env.witness.note("an older epoch reached a worker");
@@ -116,7 +121,7 @@ impl Machine {
         let mut holdings = Holdings::new(self.name.clone(), self.incarnation, self.offer.clone());
         self.keepers.retain(|_, keeper| keeper.is_alive || keeper.stored.revision > 0);
         for (token, keeper) in &self.keepers {
-            holdings.adopt(keeper.assignment.serial, keeper.assignment.booking.clone(), keeper.stored.clone());
+            holdings.adopt(keeper.assignment.serial, keeper.assignment.own_booking(), keeper.stored.clone());
             if !keeper.is_alive {
                 holdings.lose(*token, keeper_lost());
             } else if keeper.stored.current.is_some() {
@@ -141,10 +146,7 @@ impl Machine {
                     self.keepers.get_mut(&token).unwrap().stop(&End::Stopped, env);
                 }
                 Action::Forget(token) => {
-                    assert!(
-                        !env.store.ledger.bookings.contains_key(&token),
-                        "a result was dropped before it was stored"
-                    );
+                    assert!(!env.store.has_allocation(token), "a result was dropped before it was stored");
                     assert!(
                         self.keepers.remove(&token).is_none_or(|keeper| !keeper.is_alive),
                         "a live run was forgotten"

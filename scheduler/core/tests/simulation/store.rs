@@ -110,6 +110,11 @@ impl Store {
         cluster
     }
 
+    /// Exec tasks have an allocation too, though they book nothing.
+    pub fn has_allocation(&self, token: Token) -> bool {
+        self.ledger.bookings.contains_key(&token) || self.bytes(Table::Allocations, &token.to_string()).is_some()
+    }
+
     pub fn job(&self, id: JobId) -> Option<Job> {
         let field = id.to_string();
         Some(Job::stored(id, Arc::new(self.record(Table::Specs, &field)?), self.record(Table::Jobs, &field)?))
@@ -141,6 +146,10 @@ impl Store {
 }
 
 impl Ledger {
+    pub fn has_ports(&self) -> bool {
+        self.capacity.iter().any(|(slot, total)| slot.starts_with("port:") && *total > 0)
+    }
+
     fn enter(&mut self, entry: &Entry) -> Result<(), String> {
         match entry {
             Entry::Capacity { slot, total } => _ = self.capacity.insert(slot.clone(), *total),

@@ -41,7 +41,8 @@ impl Witness {
         let (task, attempt) = (event.job.zip(event.task).unwrap(), event.attempt.unwrap());
         let (_, state) = State::NAMED.into_iter().find(|(name, _)| Some(*name) == event.state).unwrap();
         let (last, last_state) = self.ended.get(&task).copied().unwrap_or_default();
-        assert_ne!(last_state, State::Succeeded, "task {task:?} goes on after it has succeeded");
+        let is_gang = self.jobs[&task.0].spec.is_gang();
+        assert!(last_state != State::Succeeded || is_gang, "task {task:?} goes on after it has succeeded");
         // A task that waits for its next attempt is cancelled without one.
         let is_in_order = attempt == last + 1 || (attempt == last && state == State::Cancelled);
         assert!(is_in_order, "attempt {attempt} of task {task:?} is recorded after attempt {last}");

@@ -3,6 +3,7 @@
 //! It takes nothing from the leader's memory: what it knows was stored, or really happened.
 
 mod events;
+mod gangs;
 mod processes;
 mod records;
 mod reload;
@@ -55,6 +56,7 @@ pub struct Witness {
     exits: BTreeMap<u32, bool>,
     /// The pid that runs in each allocation.
     running: BTreeMap<Token, u32>,
+    gangs: gangs::Gangs,
 }
 
 impl Witness {
@@ -78,6 +80,7 @@ impl Witness {
     pub fn check_end(&self, store: &Store, submitted: usize) {
         assert_eq!(self.jobs.len(), submitted, "an accepted job is missing");
         assert!(self.running.is_empty(), "a process still runs");
+        assert!(!store.ledger.has_ports(), "a port is still in the ledger");
         assert_eq!(store.table(Table::Allocations).count(), 0, "an allocation is still stored");
         assert_eq!(store.members(Set::Tasks, "t").count(), 0, "an unfinished task is still stored");
         for (_, state) in State::NAMED {

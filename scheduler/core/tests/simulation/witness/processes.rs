@@ -15,6 +15,10 @@ pub struct Process {
     pub token: Token,
     pub worker: String,
     pub booking: Booking,
+    /// The id of its gang's launch.
+    pub launch: Option<Token>,
+    /// For an exec task, the allocation whose booking it shares.
+    pub inside: Option<Token>,
 }
 
 impl Witness {
@@ -23,17 +27,28 @@ impl Witness {
         let (pid, task) = (self.processes.len() as u32, (process.job, process.index));
         let earlier = self.attempts.insert((task, process.attempt), pid);
         assert!(earlier.is_none(), "an attempt started twice: {process:?}");
-        assert!(self.booked_in.contains_key(&process.token), "a task started that was never booked: {process:?}");
+        let booked = process.inside.unwrap_or(process.token);
+        assert!(self.booked_in.contains_key(&booked), "a task started that was never booked: {process:?}");
         if process.attempt > 1 {
             self.note("a task ran again");
             let is_recorded = self.ended.get(&task).is_some_and(|(last, _)| last + 1 >= process.attempt);
             assert!(is_recorded, "a task ran again with no failure or loss on record: {process:?}");
         }
+        match (process.inside, process.launch) {
+            (Some(_), _) => self.note("an exec task ran"),
+            (None, Some(launch)) => {
+                self.note(if process.attempt > 1 { "a gang's member ran again" } else { "a gang's member ran" });
+                self.check_member_start(&process, launch);
+            }
+            (None, None) => {}
+        }
         self.running.insert(process.token, pid);
         self.processes.push(process);
         let process = &self.processes[pid as usize];
         self.check_room(&process.worker, offer);
-        self.check_terms(process, store);
+        if process.inside.is_none() {
+            self.check_terms(process, store);
+        }
         pid
     }
 
@@ -43,22 +58,32 @@ impl Witness {
     }
 
     /// The scheduler stops one task.
-    pub fn stop(&mut self, pid: u32) {
+    pub fn stop(&mut self, pid: u32, store: &Store) {
         let process = &self.processes[pid as usize];
-        let mut cancels = self.cancels.iter().filter(|(commit, _)| *commit > self.booked_in[&process.token]);
-        let is_cancelled = cancels.any(|(_, cancel)| is_chosen(cancel, (process.job, process.index)));
+        let (task, booked) = ((process.job, process.index), process.inside.unwrap_or(process.token));
+        if self.has_setback(process.job, process.attempt) && process.inside.is_none() {
+            return self.note("a member was stopped with its gang");
+        } else if self.is_needless(task, process.attempt) {
+            return self.note("a service was stopped");
+        } else if process.inside.is_some()
+            && !self.live().any(|host| (host.token, host.job) == (booked, process.job) && store.has_allocation(booked))
+        {
+            return self.note("an exec task was stopped with its host");
+        }
+        let mut cancels = self.cancels.iter().filter(|(commit, _)| *commit > self.booked_in[&booked]);
+        let is_cancelled = cancels.any(|(_, cancel)| is_chosen(cancel, task));
         assert!(is_cancelled, "a task was stopped that nobody has cancelled: {process:?}");
         self.note("a task was cancelled while it ran");
     }
 
     /// The scheduler stops a whole run.
     pub fn abort(&mut self, token: Token, store: &Store) {
-        assert!(!store.ledger.bookings.contains_key(&token), "a run was stopped that is still booked: {token}");
+        assert!(!store.has_allocation(token), "a run was stopped that is still booked: {token}");
         self.note("a stale run was stopped");
     }
 
     pub(super) fn check_release(&self, token: Token, lost_workers: &[&str]) {
-        if let Some(process) = self.running.get(&token).map(|pid| &self.processes[*pid as usize]) {
+        for process in self.live().filter(|process| process.inside.unwrap_or(process.token) == token) {
             assert!(lost_workers.contains(&&*process.worker), "resources were released under a live task: {process:?}");
         }
     }
@@ -69,7 +94,11 @@ impl Witness {
 
     /// Stale processes count too.
     fn check_room(&self, worker: &str, offer: &Offer) {
-        let bookings = || self.live().filter(|process| process.worker == worker).map(|process| &process.booking);
+        let bookings = || {
+            self.live()
+                .filter(|process| process.worker == worker && process.inside.is_none())
+                .map(|process| &process.booking)
+        };
         let cpus: u64 = bookings().map(|booking| booking.cpus).sum();
         let memory: u64 = bookings().filter_map(|booking| booking.memory).sum();
         assert!(cpus <= offer.cpus && memory <= offer.memory, "the cores or memory of {worker} are overbooked");

@@ -32,26 +32,35 @@ impl Witness {
                 None => _ = self.jobs.insert(id, store.job(id).unwrap()),
             }
         }
-        for (task, record) in self.decode(cleared).into_iter().filter(|(_, record)| record.state.is_final()) {
-            let is_retried = retry.is_some_and(|retry| is_chosen(retry, task)) && record.state != State::Succeeded;
+        for (task, record, _) in self.decode(cleared).into_iter().filter(|(_, _, is_final)| *is_final) {
+            let may_repeat = record.state != State::Succeeded || self.jobs[&task.0].spec.is_gang();
+            let is_retried = retry.is_some_and(|retry| is_chosen(retry, task)) && may_repeat;
             assert!(is_retried, "task {task:?} lost its final result");
             self.results.remove(&task);
         }
-        for (task, record) in self.decode(commit.insertions.get(&Set::Tasks).map_or(&[], Vec::as_slice)) {
+        let inserted = self.decode(commit.insertions.get(&Set::Tasks).map_or(&[], Vec::as_slice));
+        for (task, record, _) in &inserted {
+            let failure =
+                record.attempts.last().filter(|attempt| attempt.state == State::Failed && !self.is_exec(*task));
+            self.gangs.setbacks.extend(failure.map(|attempt| (task.0, attempt.number)));
+        }
+        for (task, record, is_final) in inserted {
             self.check_attempts(task, &record);
-            if record.state.is_final() {
+            if is_final {
                 assert!(self.results.insert(task, record.state).is_none(), "task {task:?} has two final results");
             }
         }
         finished.into_iter().for_each(|id| self.check_finished(id));
     }
 
-    fn decode(&self, members: &[Vec<u8>]) -> Vec<(TaskId, TaskRecord)> {
+    /// With whether each is a final result, which a member's end is not until its gang has ended.
+    fn decode(&self, members: &[Vec<u8>]) -> Vec<(TaskId, TaskRecord, bool)> {
         let tasks = members.iter().flat_map(|member| {
             let (job, first, bytes) = Shelf::split(member).unwrap();
+            let is_final = !member.starts_with(Shelf::Tried.prefix().as_bytes());
             (first..)
-                .map(move |position| (job, self.jobs[&job].spec.index_at(position)))
                 .zip(TaskRecord::decode(bytes).unwrap())
+                .map(move |(position, record)| ((job, self.jobs[&job].spec.index_at(position)), record, is_final))
         });
         tasks.collect()
     }
@@ -69,6 +78,8 @@ impl Witness {
             }
             let has_succeeded = pid.and_then(|pid| self.exits.get(&pid)) == Some(&true);
             match attempt.state {
+                State::Succeeded if self.is_needless(task, number) => {}
+                State::Cancelled if self.has_setback(task.0, number) || self.is_exec(task) => {}
                 State::Succeeded => assert!(has_succeeded, "task {task:?} is recorded as a success, and was none"),
                 State::Cancelled => self.check_cancelled(task),
                 _ => {
@@ -86,6 +97,7 @@ impl Witness {
 
     /// Every index has exactly one final result, and the job's counts and state follow from them.
     fn check_finished(&self, id: JobId) {
+        self.check_gang_finished(id);
         let job = &self.jobs[&id];
         let unshelved = job.peek(Window { limit: job.spec.task_count() as usize, ..Window::STATUS }).tasks;
         let mut counts = [0; 5];
