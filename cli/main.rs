@@ -9,6 +9,7 @@ mod paging;
 mod prefixed;
 mod progress;
 mod session;
+mod simulate;
 mod spool;
 mod table;
 
@@ -79,6 +80,8 @@ enum Command {
     Retry(cancel::Args),
     /// Change a job's priority, queue or time limit, or hold it
     Update(update::Args),
+    /// Say why a job waits, and what would start now
+    Why(why::Args),
     /// Run a further command on the hosts of a running job, inside what it has booked
     Exec(exec::Args),
     /// Show the cluster at a glance
@@ -106,6 +109,8 @@ enum Command {
     Resume(drain::Workers),
     /// Run a job for each file that is put in a folder
     Spool(spool::Args),
+    /// Replay a workload on virtual time, to try a configuration or more cards first
+    Simulate(simulate::Args),
     /// Run a whole cluster on this machine
     Dev(dev::Args),
     /// Run a scheduler; one leads, and others stand by
@@ -150,6 +155,7 @@ async fn dispatch(command: Command, globals: &Globals) -> Result<ExitCode> {
         Command::Cancel(args) => cancel::run("cancel", args, &session).await,
         Command::Retry(args) => cancel::run("retry", args, &session).await,
         Command::Update(args) => done(update::run(args, &session).await),
+        Command::Why(args) => done(why::run(args, &session).await),
         Command::Exec(args) => exec::run(args, &session).await,
         Command::Summary => done(summary::run(&session).await),
         Command::Workers(args) => done(workers::run(args, &session).await),
@@ -163,6 +169,7 @@ async fn dispatch(command: Command, globals: &Globals) -> Result<ExitCode> {
         Command::Drain(args) => done(drain::drain(args, &session).await),
         Command::Resume(args) => done(drain::resume(args, &session).await),
         Command::Spool(args) => done(spool::run(args, &session).await),
+        Command::Simulate(args) => done(simulate::run(args, &session).await),
         Command::Dev(args) => done(dev::run(args, globals).await),
         Command::Scheduler(args) => done(scheduler::run(args, globals).await),
         Command::Completions(args) => done(completions::run(&args)),

@@ -21,4 +21,5 @@ pub mod update;
 pub mod usage;
 pub mod users;
 pub mod wait;
+pub mod why;
 pub mod workers;

@@ -2,7 +2,10 @@ use std::path::PathBuf;
 
 use anyhow::{Result, bail};
 use fairq_common::Json;
+use fairq_common::view::Why;
+use serde::Deserialize;
 
+use super::why;
 use crate::job::{Flags, Submission};
 use crate::output::print_line;
 use crate::session::Session;
@@ -18,6 +21,9 @@ pub struct Args {
     /// The program and its arguments
     #[arg(last = true)]
     command: Vec<String>,
+    /// Check the jobs, and say whether they would start now, without submitting them
+    #[arg(long)]
+    dry_run: bool,
     #[command(flatten)]
     flags: Flags,
 }
@@ -27,6 +33,27 @@ pub async fn run(args: Args, session: &Session<'_>) -> Result<()> {
         bail!("{}: there is no such file; a command goes after --", word.display());
     }
     let submission = Submission::build(&args.files, &args.flags, &args.command)?;
+    if args.dry_run {
+        return dry_run(submission, session).await;
+    }
     let accepted = submission.send(session, session.user().await?).await?;
     session.show(&accepted.answer, |_: Json| accepted.ids.iter().try_for_each(print_line))
+}
+
+async fn dry_run(submission: Submission, session: &Session<'_>) -> Result<()> {
+    #[derive(Deserialize)]
+    struct Answer {
+        jobs: Vec<Why>,
+    }
+    let answer = submission.dry_run(session, session.user().await?).await?;
+    session.show(&answer, |Answer { jobs }| {
+        for (number, job) in (1..).zip(&jobs) {
+            let name = if jobs.len() > 1 { format!("job {number} of the list") } else { "the job".into() };
+            why::print(
+                &format!("{name} would {}", if job.reasons.is_empty() { "start now" } else { "not start now" }),
+                job,
+            )?;
+        }
+        Ok(())
+    })
 }

@@ -65,17 +65,28 @@ impl Submission {
 
     /// Sends the jobs, as `user`'s unless they name another, and passes on any warnings.
     pub async fn send(mut self, session: &Session<'_>, user: Option<String>) -> Result<Accepted> {
-        for job in &mut self.jobs {
-            job.set_default("user", &user);
-            // The command decides for itself what to wait for.
-            job.remove("reply");
-        }
+        self.address(user);
         let accepted = session.client().await?.submit(&self).await?;
         accepted.warnings.iter().for_each(|warning| note(format_args!("warning: {warning}")));
         if accepted.duplicate {
             note("this key was used before, so the id is the first job's");
         }
         Ok(accepted)
+    }
+
+    /// The scheduler's account of what would become of the jobs.
+    pub async fn dry_run(mut self, session: &Session<'_>, user: Option<String>) -> Result<Json> {
+        self.address(user);
+        let request = BTreeMap::from([("op", Json::of(&"dry_run")), ("jobs", Json::of(&self))]);
+        Ok(session.client().await?.request(&request).await?)
+    }
+
+    fn address(&mut self, user: Option<String>) {
+        for job in &mut self.jobs {
+            job.set_default("user", &user);
+            // The command decides for itself what to wait for.
+            job.remove("reply");
+        }
     }
 
     /// The first job's `nodes`.

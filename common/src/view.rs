@@ -107,7 +107,24 @@ pub struct Job {
     /// In bytes, of each card.
     #[serde(skip_serializing_if = "is_default")]
     pub gpu_memory: Option<u64>,
+    /// This and the next five are the rest of its request. Lists of jobs leave them out.
+    #[serde(skip_serializing_if = "is_default")]
+    pub gpu_model: Option<String>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub resources: BTreeMap<String, u64>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub hosts: Vec<String>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub labels: BTreeMap<String, String>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub max_parallel: Option<u64>,
+    /// The size of a gang.
+    #[serde(skip_serializing_if = "is_default")]
+    pub nodes: Option<u32>,
     pub submitted_at: Timestamp,
+    /// When its `not_before` and its dependencies let it start, if it has either. Only in `status`.
+    #[serde(skip_serializing_if = "is_default")]
+    pub ready_at: Option<Timestamp>,
     pub started_at: Option<Timestamp>,
     pub finished_at: Option<Timestamp>,
     pub reason: Option<Reason>,
@@ -282,6 +299,19 @@ pub struct WorkerCounts {
     pub ready: u64,
     pub draining: u64,
     pub lost: u64,
+}
+
+/// The answer to `why`, and to a dry run for each job.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Why {
+    pub state: State,
+    /// The main one first. None if no task waits, or if one can start now.
+    pub reasons: Vec<Reason>,
+    /// Waiting jobs that want the same workers, and come first as things stand.
+    pub ahead: u64,
+    pub ahead_by_user: BTreeMap<String, u64>,
+    pub expected_start: Option<Timestamp>,
 }
 
 /// A submission that was refused.

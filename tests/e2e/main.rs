@@ -32,6 +32,7 @@ mod lost_workers;
 mod odd_messages;
 mod outages;
 mod queues;
+mod policy;
 mod replies;
 mod retries;
 mod run_as;

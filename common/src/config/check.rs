@@ -57,6 +57,17 @@ impl Config {
             }
         }
         for (name, queue) in &self.queues {
+            for victim in &queue.preempts.0 {
+                // Its victims would otherwise take back the room that they gave up.
+                let cause = match self.queues.get(victim) {
+                    None => "is not a queue",
+                    Some(other) if (other.rank.0, !other.preempts.0.is_empty()) >= (queue.rank.0, true) => {
+                        "must have a lower rank than this queue"
+                    }
+                    Some(_) => continue,
+                };
+                return Err(fault(&["queues", name, "preempts"], &format!("{victim:?} {cause}")));
+            }
             let defaults = &queue.defaults;
             check_variables(&["queues", name, "defaults", "env"], &defaults.env)?;
             if defaults.time_limit.zip(queue.max_time).is_some_and(|(limit, most)| limit.0 > most.0) {

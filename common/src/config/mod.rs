@@ -9,7 +9,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-pub use self::values::{Cores, Count, Duration, Flag, Names, Rank, Size, Text, Weight};
+pub use self::values::{Cores, Count, Delay, Duration, Flag, Names, Rank, Size, Text, Weight};
 use crate::json::is_default;
 use crate::spec::DEFAULT_QUEUE;
 use crate::time::DAY_MS;
@@ -97,6 +97,12 @@ pub struct Queue {
     /// Served before queues of lower rank.
     #[serde(skip_serializing_if = "is_default")]
     pub rank: Rank,
+    /// Queues whose running work may be stopped for this one's.
+    #[serde(skip_serializing_if = "is_default")]
+    pub preempts: Names,
+    /// How long a task of this queue runs before it may be preempted.
+    #[serde(skip_serializing_if = "is_default")]
+    pub min_run_time: Option<Delay>,
     /// Workers, patterns or host groups. Any, if empty.
     #[serde(skip_serializing_if = "is_default")]
     pub hosts: Names,
@@ -141,6 +147,12 @@ pub struct JobDefaults {
     pub max_lost: Option<Count>,
     #[serde(skip_serializing_if = "is_default")]
     pub env: BTreeMap<String, Text>,
+}
+
+impl Queue {
+    pub fn min_run_time_ms(&self) -> u64 {
+        self.min_run_time.map_or(30_000, |time| time.0)
+    }
 }
 
 impl Config {

@@ -105,6 +105,10 @@ value!(
     Duration(u64), units::parse_positive_duration, units::exact_duration
 );
 value!(
+    /// In milliseconds, and may be zero.
+    Delay(u64), units::parse_duration, units::exact_duration
+);
+value!(
     /// In bytes.
     Size(u64), units::parse_size, units::exact_size
 );

@@ -12,6 +12,9 @@ use crate::jobs::dependencies::Dependencies;
 use crate::jobs::receipts::Receipts;
 use crate::policy::backlog::Backlog;
 use crate::policy::fair_share::Accounts;
+use crate::policy::forecast::History;
+use crate::policy::packing::{Mix, Unhashed};
+use crate::policy::reservation::Reservation;
 use crate::store::Meta;
 use crate::turn::Changes;
 use crate::workers::allocation::Allocation;
@@ -27,16 +30,23 @@ pub struct Cluster {
     pub(crate) jobs: BTreeMap<JobId, Box<Job>>,
     pub(crate) dependencies: Dependencies,
     pub(crate) receipts: Receipts,
-    pub(crate) allocations: HashMap<Token, Allocation>,
+    pub(crate) allocations: HashMap<Token, Allocation, Unhashed>,
     pub(crate) workers: Workers,
     /// What is booked of each cluster-wide resource.
     pub(crate) shared: BTreeMap<String, u64>,
     pub(crate) accounts: Accounts,
     pub(crate) backlog: Backlog,
+    pub(crate) mix: Mix,
+    pub(crate) history: History,
+    pub(crate) reservation: Option<Reservation>,
+    /// When victims for preemption were last looked for.
+    pub(crate) searched_at: Millis,
     /// Unfinished jobs by queue, then by state: pending, starting, running.
     pub(crate) tallies: BTreeMap<String, [u64; 3]>,
     pub(crate) timers: BTreeSet<(Millis, Timer)>,
     pub(crate) ignored_reports: u64,
+    /// False in a replay, which has no reader for them.
+    pub keeps_events: bool,
     pub(crate) changes: Changes,
 }
 
@@ -46,6 +56,7 @@ pub(crate) enum Timer {
     Job(JobId),
     BackedOff(JobId, u64),
     Worker(WorkerId),
+    Plan,
     Minute,
 }
 
@@ -64,14 +75,19 @@ impl Cluster {
             jobs: BTreeMap::new(),
             dependencies: Dependencies::default(),
             receipts: Receipts::default(),
-            allocations: HashMap::new(),
+            allocations: HashMap::default(),
             workers: Workers::default(),
             shared: BTreeMap::new(),
             accounts: Accounts::default(),
             backlog: Backlog::default(),
+            mix: Mix::default(),
+            history: History::default(),
+            reservation: None,
+            searched_at: 0,
             tallies: BTreeMap::new(),
             timers: BTreeSet::from([(now + 60_000, Timer::Minute)]),
             ignored_reports: 0,
+            keeps_events: true,
             changes: Changes::default(),
         }
     }
@@ -86,6 +102,7 @@ impl Cluster {
                 Timer::Job(job) => self.touch(job),
                 Timer::BackedOff(job, position) => self.end_back_off(job, position),
                 Timer::Worker(worker) => self.review_health(worker),
+                Timer::Plan => self.backlog.stir(),
                 Timer::Minute => {
                     self.charge_holders();
                     self.forget_long_lost_workers();
@@ -97,8 +114,17 @@ impl Cluster {
 
     /// When the next turn is due if nothing arrives.
     pub fn next_turn(&self) -> Millis {
+        self.next_decision().min(self.timers.first().map_or(Millis::MAX, |(at, _)| *at))
+    }
+
+    /// Like [`Cluster::next_turn`], less the turns that only keep the books.
+    pub fn next_decision(&self) -> Millis {
         let has_chores = self.backlog.is_stirred() || self.dependencies.has_news() || !self.changes.touched.is_empty();
-        if has_chores { self.now } else { self.timers.first().map_or(Millis::MAX, |(at, _)| *at) }
+        if has_chores {
+            self.now
+        } else {
+            self.timers.iter().find(|(_, timer)| *timer != Timer::Minute).map_or(Millis::MAX, |(at, _)| *at)
+        }
     }
 
     pub fn now(&self) -> Millis {

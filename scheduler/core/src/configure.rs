@@ -71,6 +71,7 @@ impl Cluster {
             .extend(resources.filter(|name| old.resources.get(*name) != self.config.resources.get(*name)).cloned());
         self.enter_resource_totals(&old);
         self.accounts.reconfigure(&self.config);
+        self.workers.roster += 1;
         self.backlog.shapes.values_mut().for_each(|waiting| waiting.is_blocked = false);
         self.backlog.stir();
         if old.worker_timeout != self.config.worker_timeout {

@@ -98,6 +98,7 @@ fn public(reason: &Reason) -> Cow<'_, Reason> {
 
 /// The parts of a cluster that writing an event needs, so that its body can borrow the others.
 struct Log<'a> {
+    is_kept: bool,
     seq: &'a mut u64,
     lines: &'a mut Vec<u8>,
     notices: &'a mut Vec<Notice>,
@@ -107,6 +108,7 @@ struct Log<'a> {
 macro_rules! log {
     ($cluster:ident) => {
         Log {
+            is_kept: $cluster.keeps_events,
             seq: &mut $cluster.meta.seq,
             lines: &mut $cluster.changes.commit.events,
             notices: &mut $cluster.changes.notices,
@@ -117,6 +119,9 @@ macro_rules! log {
 
 impl Log<'_> {
     fn write(&mut self, kind: &str, body: &impl Serialize) {
+        if !self.is_kept {
+            return;
+        }
         *self.seq += 1;
         let event = Event { ok: None, seq: *self.seq, time: self.time, kind, body };
         serde_json::to_writer(&mut *self.lines, &event).expect("events have string keys");
@@ -206,6 +211,11 @@ impl Cluster {
     /// A task has reached its final state, or goes back for a further attempt.
     pub(crate) fn announce_end(&mut self, id: JobId, position: u64, task: &TaskRecord) {
         let (job, last) = (&self.jobs[&id], task.attempts.last());
+        let kind = match &task.reason {
+            _ if task.state.is_final() => "task.finished",
+            Some(reason) if reason.code == "preempted" => "task.preempted",
+            _ => "task.failed",
+        };
         let change = TaskChange {
             job: id,
             task: job.spec.index_at(position),
@@ -217,7 +227,7 @@ impl Cluster {
             reason: task.reason.as_ref().map(Cow::Borrowed),
             result: last.and_then(|attempt| attempt.outcome.result.as_ref()),
         };
-        log!(self).task(&job.record, if task.state.is_final() { "task.finished" } else { "task.failed" }, &change);
+        log!(self).task(&job.record, kind, &change);
     }
 
     /// An allocation was booked or released. The event says what its worker then holds.

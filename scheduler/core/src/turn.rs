@@ -101,6 +101,19 @@ impl Cluster {
         Turn { commit, orders: self.envelopes(orders), notices, jobs }
     }
 
+    /// Ends a turn that nobody will store, as in a replay, and gives only its orders.
+    pub fn finish_turn_unstored(&mut self) -> Vec<Orders> {
+        self.settle();
+        self.plan();
+        self.settle();
+        let Changes { touched, jobs, orders, .. } = mem::take(&mut self.changes);
+        self.changes.touched = touched;
+        for id in jobs.into_iter().filter(|id| self.jobs[id].record.state.is_final()).collect::<Vec<_>>() {
+            self.jobs.remove(&id);
+        }
+        self.envelopes(orders)
+    }
+
     /// Stores a job that changed, and lets go of it if it is final.
     fn write_job(&mut self, id: JobId) {
         self.announce_job(id);

@@ -3,12 +3,14 @@
 use fairq_common::config::Config;
 use fairq_common::json::to_bytes;
 use fairq_common::request::{Page, Request};
+use fairq_common::spec::Submission;
 use fairq_common::{Refusal, limits, view};
+use fairq_core::jobs::Lookups;
 use fairq_core::{Cluster, Sender};
 use serde::Serialize;
 use serde_json::json;
 
-use super::{done, not_built, ok, page};
+use super::{done, ok, page, unreadable};
 use crate::handle::Handle;
 
 pub async fn answer(handle: &Handle, sender: Sender, request: Request) -> Result<Vec<u8>, Refusal> {
@@ -71,8 +73,24 @@ pub async fn answer(handle: &Handle, sender: Sender, request: Request) -> Result
             let resource = handle.change(move |cluster| cluster.set_resource(&name, total, worker.as_deref(), &sender));
             Ok(ok(&json!({"resource": resource.await?})))
         }
-        _ => Err(not_built("dry_run")),
+        Request::DryRun(submission) => dry_run(handle, sender, submission).await,
+        _ => Err(Refusal::new("unknown_op", "this is not a request about the cluster").at("op")),
     }
+}
+
+async fn dry_run(handle: &Handle, sender: Sender, submission: Submission) -> Result<Vec<u8>, Refusal> {
+    let noted = handle.inspect(move |cluster| {
+        let mut lookups = Lookups::default();
+        cluster.note_lookups(&submission, &sender, &mut lookups);
+        Ok((lookups, submission, sender))
+    });
+    let (lookups, submission, sender) = noted.await?;
+    let recalled = handle.store.recall(lookups, |_| true).await.map_err(unreadable)?;
+    let jobs = handle.inspect(move |cluster| {
+        recalled.hand_to(cluster);
+        cluster.dry_run(submission, &sender)
+    });
+    Ok(page("jobs", &jobs.await?, None::<String>))
 }
 
 /// A look that any known sender may take.

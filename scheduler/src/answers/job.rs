@@ -10,7 +10,7 @@ use fairq_core::{Caller, Cluster, Sender};
 use serde_json::json;
 use tokio::sync::oneshot;
 
-use super::{job_answer, logs, not_built, ok, page, unreadable};
+use super::{job_answer, logs, ok, page, unreadable};
 use crate::handle::{Handle, RetryPage, Work, term_ended};
 use crate::store::persist;
 
@@ -50,7 +50,16 @@ pub async fn answer(handle: &Handle, sender: &Sender, job: JobRef, op: JobOp) ->
                 .await
                 .map(|()| None);
         }
-        JobOp::Why => return Err(not_built("why")),
+        JobOp::Why => {
+            let why = match handle.inspect(move |cluster| cluster.why(id, &asker)).await? {
+                Some(why) => why,
+                None => {
+                    let job = status(handle, sender, id).await?;
+                    view::Why { state: job.state, reasons: job.reason.into_iter().collect(), ..view::Why::default() }
+                }
+            };
+            return Ok(Some(ok(&why)));
+        }
     }
     Ok(Some(job_answer(status(handle, sender, id).await?)))
 }

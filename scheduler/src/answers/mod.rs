@@ -103,7 +103,3 @@ async fn scope(handle: &Handle, sender: &Sender) -> Result<Option<String>, Refus
     let sender = sender.clone();
     handle.inspect(move |cluster| Ok(sender.scope(cluster.config())?.map(Into::into))).await
 }
-
-fn not_built(op: &str) -> Refusal {
-    Refusal::new("unknown_op", format!("{op} is not supported by this version of fairq")).at("op")
-}

@@ -38,21 +38,13 @@ impl Leader {
                 .iter()
                 .for_each(|submission| self.cluster.note_lookups(submission, &intake.sender, &mut lookups));
         }
-        let fields: Vec<String> = lookups.keys.into_iter().collect();
-        let records = persist(|| self.store.key_records(&fields)).await?;
-        for (field, record) in fields.into_iter().zip(records) {
-            let Some(record) = record else { continue };
-            lookups.jobs.insert(record.job);
-            self.cluster.recall_key(field, record);
-        }
-        self.recall_jobs(lookups.jobs).await
+        self.recall(lookups).await
     }
 
-    async fn recall_jobs(&mut self, ids: impl IntoIterator<Item = JobId>) -> RedisResult<()> {
-        let ids: Vec<JobId> = ids.into_iter().filter(|id| self.cluster.job(*id).is_none()).collect();
-        for (id, record) in ids.iter().zip(persist(|| self.store.job_records(&ids)).await?) {
-            record.iter().for_each(|record| self.cluster.recall_job(*id, record));
-        }
+    async fn recall(&mut self, lookups: Lookups) -> RedisResult<()> {
+        let recalled = persist(|| self.store.recall(lookups.clone(), |id| self.cluster.job(*id).is_none())).await?;
+
+        recalled.hand_to(&mut self.cluster);
         Ok(())
     }
 
@@ -75,7 +67,11 @@ impl Leader {
             next = if has_more { Some(next.map_or(end, |next| next.min(end))) } else { next };
         }
         records.retain(|(position, _)| next.is_none_or(|next| *position < next));
-        self.recall_jobs(stored.iter().flat_map(|job| job.record.after.clone()).collect::<Vec<_>>()).await?;
+        self.recall(Lookups {
+            jobs: stored.iter().flat_map(|job| job.record.after.clone()).collect(),
+            ..Lookups::default()
+        })
+        .await?;
         let reopening = Reopening { stored, records, is_first: page.from.is_none(), is_last: next.is_none() };
         Ok(Some(FetchedRetry { page, reopening, next }))
     }

@@ -4,8 +4,9 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use fairq_common::{JobId, State, limits};
+use fairq_core::Cluster;
 use fairq_core::jobs::peek::Peek;
-use fairq_core::jobs::{Job, JobRecord};
+use fairq_core::jobs::{Job, JobRecord, Lookups};
 use fairq_core::store::{KeyRecord, Set, Table, index, numbered, past};
 use redis::{RedisResult, ToRedisArgs};
 use serde::de::DeserializeOwned;
@@ -31,7 +32,34 @@ pub struct Totals {
     pub jobs: u64,
 }
 
+/// Keys and finished jobs that a submission or a retry refers to.
+pub struct Recalled {
+    keys: Vec<(String, KeyRecord)>,
+    jobs: Vec<(JobId, JobRecord)>,
+}
+
+impl Recalled {
+    pub fn hand_to(self, cluster: &mut Cluster) {
+        self.keys.into_iter().for_each(|(field, record)| cluster.recall_key(field, record));
+        self.jobs.iter().for_each(|(id, record)| cluster.recall_job(*id, record));
+    }
+}
+
 impl Store {
+    /// Reads the keys, and those of the jobs and of the keys' jobs that are `wanted`.
+    pub async fn recall(&self, lookups: Lookups, is_wanted: impl Fn(&JobId) -> bool) -> RedisResult<Recalled> {
+        fn found<K, V>(names: Vec<K>, records: Vec<Option<V>>) -> Vec<(K, V)> {
+            names.into_iter().zip(records).filter_map(|(name, record)| Some((name, record?))).collect()
+        }
+        let fields: Vec<String> = lookups.keys.into_iter().collect();
+        let records = self.key_records(&fields).await?;
+        let keys = found(fields, records);
+        let ids: Vec<JobId> =
+            lookups.jobs.into_iter().chain(keys.iter().map(|(_, key)| key.job)).filter(is_wanted).collect();
+        let records = self.job_records(&ids).await?;
+        Ok(Recalled { keys, jobs: found(ids, records) })
+    }
+
     pub(super) async fn records(&self, table: Table, fields: &[impl ToRedisArgs]) -> RedisResult<Vec<Option<Vec<u8>>>> {
         if fields.is_empty() {
             return Ok(Vec::new());

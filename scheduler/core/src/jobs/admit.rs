@@ -18,7 +18,7 @@ const REJECTED_BODY_BYTES: usize = 16 * 1024;
 const WARNINGS: usize = 10;
 
 /// What must be fetched from the store before submissions can be judged.
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct Lookups {
     /// Fields of [`Table::Keys`]. The jobs that they name are needed too.
     pub keys: BTreeSet<String>,
@@ -44,7 +44,7 @@ pub(crate) struct Candidate {
     /// `None` if it repeats an earlier job.
     pub spec: Option<JobSpec>,
     fingerprint: Option<String>,
-    after: BTreeSet<JobId>,
+    pub after: BTreeSet<JobId>,
     reply: Reply,
 }
 

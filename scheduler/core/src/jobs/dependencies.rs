@@ -51,6 +51,7 @@ impl Cluster {
             let Some(job) = self.jobs.get_mut(&id).filter(|job| !job.record.state.is_final()) else { continue };
             if state == State::Succeeded {
                 job.record.after.remove(&dependency);
+                (job.record.freed_at, job.waiting_since) = (Some(self.now), self.now);
                 self.touch(id);
             } else {
                 self.cancel_job(id, failure(dependency, state));

@@ -40,7 +40,7 @@ pub(crate) struct Launch {
 
 impl Cluster {
     /// Books every member, in rank order.
-    pub(crate) fn launch(&mut self, id: JobId, places: Vec<Place>) {
+    pub(crate) fn launch(&mut self, id: JobId, places: Vec<Place>, has_passed: bool) {
         let taken: BTreeSet<u16> = self.allocations.values().filter_map(|allocation| allocation.port).collect();
         let first = self.random.u16(PORTS);
         let port = (first..PORTS.end).chain(PORTS).find(|port| !taken.contains(port)).unwrap_or(first);
@@ -79,6 +79,7 @@ impl Cluster {
                     shared,
                     legs,
                     port,
+                    has_passed,
                     kept_for: Some(id),
                     ..Allocation::default()
                 },
@@ -176,6 +177,9 @@ impl Cluster {
         };
         match (&launch.setback, verdict) {
             (None, Verdict::Failed(reason)) => launch.setback = Some(Verdict::Failed(named(&reason))),
+            (None | Some(Verdict::Failed(_)), Verdict::Preempted(reason)) => {
+                launch.setback = Some(Verdict::Preempted(reason))
+            }
             // The others often fail over a broken connection before the loss of a host is known.
             (None | Some(Verdict::Failed(_)), Verdict::Lost(reason)) => {
                 launch.setback = Some(Verdict::Lost(named(&reason)))
@@ -205,6 +209,7 @@ impl Cluster {
                 losses += 1;
                 losses <= job.max_lost()
             }
+            Some(Verdict::Preempted(_)) => true,
             _ => false,
         };
         let cause = setback.as_ref().and_then(Verdict::reason).cloned();

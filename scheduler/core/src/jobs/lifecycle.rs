@@ -21,6 +21,7 @@ impl Cluster {
         if let Some(at) = job.record.not_before.filter(|at| *at > self.now) {
             self.timers.insert((at, Timer::Job(job.id)));
         }
+        self.mix.learn(&job.spec.task_at(0).demand, job.spec.task_count());
         let id = job.id;
         self.jobs.insert(id, Box::new(job));
         self.tally(id, true);

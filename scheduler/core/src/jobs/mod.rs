@@ -28,11 +28,13 @@ use fairq_common::time::Millis;
 use fairq_common::{Counts, JobId, Reason, State, Timestamp, limits, units, view};
 use serde::{Deserialize, Serialize};
 
+pub(crate) use self::admit::Candidate;
 pub use self::admit::{Admission, Lookups};
 pub use self::retry::Reopening;
 use self::task::{Shelf, TaskRecord};
 use crate::Caller;
 use crate::policy::backlog::Listing;
+use crate::policy::forecast::Likeness;
 use crate::store::{Kept, index};
 
 #[derive(Debug)]
@@ -56,6 +58,9 @@ pub struct Job {
     /// A large retry is still arriving, so the job must not finish yet.
     pub(crate) reopening_until: Option<Millis>,
     pub(crate) listing: Option<Listing>,
+    pub(crate) likeness: Likeness,
+    /// Since it became free to start, or since its latest task did.
+    pub(crate) waiting_since: Millis,
     pub(crate) indexed: Option<index::Place>,
     /// The digest of what events have last said about it.
     pub(crate) announced: u64,
@@ -85,6 +90,9 @@ pub struct JobRecord {
     pub time_limit_ms: Option<u64>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub not_before: Option<Millis>,
+    /// When its last dependency succeeded, or it was retried.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub freed_at: Option<Millis>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub started_at: Option<Millis>,
     #[serde(default, skip_serializing_if = "is_default")]
@@ -154,6 +162,10 @@ impl JobRecord {
         }
     }
 
+    pub(crate) fn ready_at(&self) -> Option<Millis> {
+        self.not_before.max(self.freed_at).map(|at| at.max(self.submitted_at))
+    }
+
     pub fn counts(&self) -> Counts {
         let [pending, running, succeeded, failed, cancelled] = self.counts;
         Counts { pending, running, succeeded, failed, cancelled }
@@ -199,6 +211,8 @@ impl Job {
     pub fn stored(id: JobId, spec: Arc<JobSpec>, record: JobRecord) -> Self {
         Self {
             id,
+            likeness: Likeness::of(&record.user, &spec),
+            waiting_since: record.ready_at().unwrap_or(record.submitted_at),
             spec,
             indexed: Some(index::Place::of(&record)),
             announced: crate::events::digest(&record),

@@ -39,13 +39,17 @@ pub(crate) enum Verdict {
     /// Counted against `max_lost`.
     Lost(Reason),
     Cancelled(Reason),
+    /// Counted against nothing.
+    Preempted(Reason),
 }
 
 impl Verdict {
     pub fn reason(&self) -> Option<&Reason> {
         match self {
             Self::Succeeded => None,
-            Self::Failed(reason) | Self::Lost(reason) | Self::Cancelled(reason) => Some(reason),
+            Self::Failed(reason) | Self::Lost(reason) | Self::Cancelled(reason) | Self::Preempted(reason) => {
+                Some(reason)
+            }
         }
     }
 }
@@ -66,6 +70,12 @@ impl Cluster {
     /// Records attempts that ended one after another in one allocation.
     pub(crate) fn end_attempts(&mut self, site: &Site, endings: Vec<Ending>) {
         let mut streak = Streak::default();
+        let ran_its_course =
+            |ending: &&Ending| ending.stop.is_none() && !ending.is_lost && ending.outcome.started.is_some();
+        for ending in endings.iter().rev().take(2).filter(ran_its_course) {
+            let job = self.jobs.get(&ending.task.job).filter(|job| ending.task.position < job.spec.task_count());
+            job.into_iter().for_each(|job| self.history.learn(job, ending.outcome.micros / 1000));
+        }
         for ending in endings {
             let RunTask { job: id, position, .. } = ending.task;
             if let Some(started) = ending.outcome.started.as_ref().filter(|_| !ending.was_running) {
@@ -118,7 +128,7 @@ impl Cluster {
         let (state, reason) = match &verdict {
             Verdict::Succeeded => (State::Succeeded, None),
             Verdict::Failed(reason) | Verdict::Lost(reason) => (State::Failed, Some(reason.clone())),
-            Verdict::Cancelled(reason) => (State::Cancelled, Some(reason.clone())),
+            Verdict::Cancelled(reason) | Verdict::Preempted(reason) => (State::Cancelled, Some(reason.clone())),
         };
         task.push(AttemptRecord {
             number: task.attempts_made() + 1,
@@ -138,6 +148,7 @@ impl Cluster {
                 task.not_before = Some(now + back_off_ms(task.failures));
                 self.requeue(id, position, task);
             }
+            Verdict::Preempted(_) => self.requeue(id, position, task),
             Verdict::Lost(_) if task.losses < job.max_lost() => {
                 task.losses += 1;
                 self.requeue(id, position, task);
@@ -163,6 +174,7 @@ impl Cluster {
             (Some(Stop::Host), End::Stopped) => {
                 Verdict::Cancelled(Reason::new("job_ended", "stopped, since its job has ended there"))
             }
+            (Some(Stop::Preempt(reason)), End::Stopped) => Verdict::Preempted(reason.clone()),
             (None, End::Stopped) => Verdict::Lost(Reason::new("worker_stopped", "the worker stopped it unasked")),
         }
     }

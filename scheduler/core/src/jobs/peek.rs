@@ -9,7 +9,8 @@ use std::sync::Arc;
 use fairq_common::json::to_bytes;
 use fairq_common::protocol::Outcome;
 use fairq_common::spec::JobSpec;
-use fairq_common::{JobId, State, limits, view};
+use fairq_common::time::Millis;
+use fairq_common::{JobId, State, Timestamp, limits, view};
 
 use super::Job;
 use super::task::{AttemptRecord, Shelf, TaskRecord};
@@ -52,6 +53,7 @@ pub struct Peek {
     pub tasks: BTreeMap<u64, TaskRecord>,
     /// Nothing from this position on can be shown yet, since a shelf was not read that far.
     horizon: Option<u64>,
+    ready_at: Option<Millis>,
 }
 
 impl Job {
@@ -87,7 +89,16 @@ impl Job {
                 && (*shelf == Shelf::Exec || window.state.is_none_or(|state| Shelf::of(state) == *shelf))
         };
         let shelves = Shelf::FINAL.into_iter().chain([Shelf::Exec]).filter(is_wanted).collect();
-        Peek { job: self.record.view(self.id), spec: self.spec.clone(), window, start, shelves, tasks, horizon: None }
+        Peek {
+            job: self.record.view(self.id),
+            spec: self.spec.clone(),
+            window,
+            start,
+            shelves,
+            tasks,
+            horizon: None,
+            ready_at: self.record.ready_at(),
+        }
     }
 }
 
@@ -199,7 +210,12 @@ impl Peek {
     /// The job with its first tasks.
     pub fn status(self) -> view::Job {
         let (tasks, _) = self.page();
-        let mut job = self.job;
+        let (mut job, demand) = (self.job, self.spec.task_at(0).demand.clone());
+        (job.gpu_model, job.resources, job.hosts, job.labels) =
+            (demand.gpu_model, demand.resources, demand.hosts, demand.labels);
+        (job.max_parallel, job.nodes) =
+            (self.spec.max_parallel, self.spec.is_gang().then(|| self.spec.task_count() as u32));
+        job.ready_at = self.ready_at.map(Timestamp);
         job.tasks = tasks;
         job
     }

@@ -80,10 +80,7 @@ impl Cluster {
             return conflict(format!("job {id} is still being cancelled; retry it when it has ended"));
         }
         if !has_work || record.state == State::Succeeded {
-            return conflict(format!(
-                "job {id} is {}, and has no failed or cancelled task to retry there",
-                record.state
-            ));
+            return conflict(format!("job {id} has no failed or cancelled task to retry, or none among those named"));
         }
         self.open_queue(&record.queue, &record.user)?;
         for dependency in record.after.iter().filter(|_| record.state.is_final()) {
@@ -102,6 +99,7 @@ impl Cluster {
 
     fn reopen(&mut self, mut job: Job) {
         let id = job.id;
+        (job.record.freed_at, job.waiting_since) = (Some(self.now), self.now);
         let finished = &mut self.meta.finished[job.record.state as usize - State::Succeeded as usize];
         *finished = finished.saturating_sub(1);
         let record = &mut job.record;

@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 
 use fairq_common::JobId;
-use fairq_common::config::Policy;
+
 use fairq_common::spec::{Demand, JobSpec, Program, TaskSpec, Tasks};
 
 use super::fair_share::UserId;
@@ -99,6 +99,8 @@ pub(crate) struct Waiting {
     pub shape: Arc<Shape>,
     pub lines: BTreeMap<UserId, Line>,
     pub is_blocked: bool,
+    /// Whether idle workers could hold it, as of a roster.
+    pub servable: Option<(u64, bool)>,
 }
 
 /// One user's jobs of one shape.
@@ -139,7 +141,7 @@ impl Backlog {
         self.last_id += 1;
         let (id, shape) = (ShapeId(self.last_id), Arc::new(shape));
         self.ids.insert(shape.clone(), id);
-        self.shapes.insert(id, Waiting { shape, lines: BTreeMap::new(), is_blocked: false });
+        self.shapes.insert(id, Waiting { shape, lines: BTreeMap::new(), is_blocked: false, servable: None });
         id
     }
 
@@ -189,6 +191,9 @@ impl Cluster {
         });
         if new != old {
             self.backlog.replace(old, new);
+            if new.is_none() && self.reservation.take_if(|held| held.job == id).is_some() {
+                self.backlog.stir();
+            }
             self.job_mut(id).listing = new;
         }
     }
@@ -205,10 +210,5 @@ impl Cluster {
             && record.verdict.is_none()
             && record.not_before.is_none_or(|at| at <= self.now)
             && job.spec.max_parallel.is_none_or(|most| (job.allocations.len() as u64) < most)
-    }
-
-    /// Whether the planner serves this queue.
-    pub(crate) fn is_planned(&self, queue: &str) -> bool {
-        self.config.queues.get(queue).is_some_and(|queue| !queue.paused.0 && queue.policy != Policy::External)
     }
 }

@@ -50,6 +50,9 @@ impl Cluster {
             ));
         }
         reasons.extend(surveys.entry(shape).or_insert_with_key(|shape| self.survey(shape)).clone());
+        if reasons.is_empty() {
+            reasons.extend(self.reservation_reason(job));
+        }
         reasons
     }
 
@@ -95,7 +98,7 @@ impl Cluster {
     }
 
     fn cap_reason(&self, job: &Job, shape: &Shape) -> Option<Reason> {
-        let (user, demand) = (job.listing?.user, &shape.demand);
+        let (user, demand) = (self.accounts.find_id(&job.record.user)?, &shape.demand);
         let largest =
             || self.workers.iter().flat_map(|(_, worker)| &worker.record.offer.cards).map(|card| card.memory).max();
         let each = demand
@@ -121,12 +124,13 @@ impl Cluster {
         self.workers.iter().filter(|(_, worker)| !worker.is_lost())
     }
 
-    /// Whether it would fit if the present workers were idle.
-    pub(super) fn could_fit(&self, shape: &Shape) -> bool {
+    /// Whether it would fit if the chosen workers were idle.
+    pub(super) fn could_fit(&self, shape: &Shape, is_chosen: impl Fn(&Worker) -> bool) -> bool {
+        let mut able = self.workers.iter().filter(|(_, worker)| is_chosen(worker) && self.could_hold(shape, worker));
         if shape.members.is_empty() {
-            return self.present_workers().any(|(_, worker)| fit::fits(&self.config, shape, worker, &Used::default()));
+            return able.next().is_some();
         }
-        let workers: Vec<WorkerId> = self.present_workers().map(|(id, _)| id).collect();
+        let workers: Vec<WorkerId> = able.map(|(id, _)| id).collect();
         self.find_places(shape, &workers, &Draft::idle(&workers)).is_some()
     }
 
@@ -156,7 +160,7 @@ impl Cluster {
                 parts.push(format!("{} {cause}", text::count(count, "worker")));
             }
         }
-        Some(match self.could_fit(shape) {
+        Some(match self.could_fit(shape, |worker| !worker.is_lost()) {
             true => Reason::new("resources", format!("waiting for room: {}", parts.join("; "))),
             false => Reason::new("no_fit", format!("no present worker could hold it: {}", parts.join("; "))),
         })
@@ -173,7 +177,7 @@ impl Cluster {
             Some(format!("it needs {amount} of {name}, and the cluster has {total}"))
         };
         let message = match shape.demand.resources.iter().find_map(beyond) {
-            None if self.could_fit(&shape) => return None,
+            None if self.could_fit(&shape, |worker| !worker.is_lost()) => return None,
             None => self.survey(&shape)?.message,
             Some(message) => message,
         };

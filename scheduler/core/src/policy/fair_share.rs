@@ -114,8 +114,21 @@ impl Accounts {
         id
     }
 
+    pub fn find_id(&self, name: &str) -> Option<UserId> {
+        self.ids.get(name).copied()
+    }
+
     pub fn find(&self, name: &str) -> Option<&Account> {
-        self.ids.get(name).map(|id| &self[*id])
+        self.find_id(name).map(|id| &self[id])
+    }
+
+    /// Whether a user's part of all that is held is above a quarter, and above their weight's part
+    /// among the users who have work.
+    pub fn holds_much(&self, id: UserId) -> bool {
+        let active = self.list.iter().filter(|account| account.jobs != [0; 2]);
+        let (cost, weight) =
+            active.fold((0, 0.0), |(cost, weight), account| (cost + account.held.cost, weight + account.weight));
+        self[id].held.cost as f64 > cost as f64 * (self[id].weight / weight).max(0.25)
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (UserId, &Account)> {

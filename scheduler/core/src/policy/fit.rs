@@ -80,7 +80,7 @@ pub(crate) fn usable_cards<'a>(
 
 /// Every word of `wanted` is a word of `model`, so `A100` matches `NVIDIA A100-SXM4-80GB` and
 /// `A10` doesn't. `|` separates alternatives.
-fn is_model(wanted: &str, model: &str) -> bool {
+pub(crate) fn is_model(wanted: &str, model: &str) -> bool {
     fn words(text: &str) -> impl Iterator<Item = &str> {
         text.split(|c: char| !c.is_alphanumeric()).filter(|word| !word.is_empty())
     }

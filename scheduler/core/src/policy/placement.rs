@@ -10,7 +10,7 @@ use super::backlog::Shape;
 use super::fair_share::{self, UserId};
 use super::{fit, runs};
 use crate::workers::allocation::Allocation;
-use crate::workers::{Used, WorkerId};
+use crate::workers::{Used, Worker, WorkerId};
 use crate::{Cluster, Sender};
 
 /// Where one task goes.
@@ -33,6 +33,16 @@ impl Draft {
     pub fn apply(&mut self, cluster: &Cluster, id: WorkerId, booking: &Booking, add: bool) {
         let worker = &cluster.workers[id];
         self.0.entry(id).or_insert_with(|| worker.used.clone()).apply(&worker.record.offer, booking, add);
+    }
+
+    /// The part about one worker.
+    pub fn of(&self, id: WorkerId) -> Self {
+        Self(self.0.get(&id).map(|used| (id, used.clone())).into_iter().collect())
+    }
+
+    /// For these workers alone, the more of this and of what they hold now.
+    pub fn with_present(&self, cluster: &Cluster, workers: &[WorkerId]) -> Self {
+        Self(workers.iter().map(|id| (*id, self.used(cluster, *id).most_with(&cluster.workers[*id].used))).collect())
     }
 
     /// Treats these workers as empty.
@@ -73,27 +83,38 @@ impl Cluster {
         Some(places.concat())
     }
 
-    /// Work without cards keeps off workers that have some free. Work with cards takes the worker
-    /// and the cards that it fills best.
+    /// Where it strands the least. Between equals, work with cards takes the fuller worker, and work
+    /// without takes the one with the fewest cards free and then the idler.
     fn best_place(&self, shape: &Shape, workers: impl Iterator<Item = WorkerId>, draft: &Draft) -> Option<Place> {
         let demand = &shape.demand;
         let waste = |id: &WorkerId| {
             let (worker, used) = (&self.workers[*id], draft.used(self, *id));
             let offer = &worker.record.offer;
-            let free_cards = (0..offer.cards.len()).filter(|at| used.card(*at) == 0).count();
-            let tightest =
-                demand.gpu_memory.and_then(|_| fit::usable_cards(demand, worker, used).map(|(_, free)| free).min());
-            (tightest, free_cards, used.cpus * 1000 / offer.cpus, *id)
+            let free: u64 =
+                offer.cards.iter().enumerate().map(|(at, card)| card.memory.saturating_sub(used.card(at))).sum();
+            let harm = (self.mix.least_harm(demand, worker, used) * 1e6).round() as i64;
+            let cores = if demand.gpus > 0 { offer.cpus - used.cpus } else { used.cpus * 1000 / offer.cpus };
+            (harm, free, cores, *id)
         };
-        let id = workers
-            .filter(|id| fit::fits(&self.config, shape, &self.workers[*id], draft.used(self, *id)))
-            .min_by_key(waste)?;
-        let cards = fit::tightest_cards(demand, &self.workers[id], draft.used(self, id));
+        let mut fitting =
+            workers.filter(|id| fit::fits(&self.config, shape, &self.workers[*id], draft.used(self, *id))).peekable();
+        let first = fitting.next()?;
+        let id = if fitting.peek().is_some() { fitting.chain([first]).min_by_key(waste)? } else { first };
+        let cards = if demand.gpus > 0 {
+            self.mix.best_cards(demand, &self.workers[id], draft.used(self, id)).0
+        } else {
+            Vec::new()
+        };
         Some(Place {
             worker: id,
             booking: fit::booking(&self.config, demand, &self.workers[id], &cards),
             shared: fit::shared(&self.config, demand),
         })
+    }
+
+    /// Whether the worker could hold a task of the shape if it were idle.
+    pub(super) fn could_hold(&self, shape: &Shape, worker: &Worker) -> bool {
+        shape.parts().any(|part| fit::fits(&self.config, part, worker, &Used::default()))
     }
 
     /// The `max_gpus` that these places would break: whose it is, and the cap.
@@ -137,7 +158,7 @@ impl Cluster {
             return Err(Refusal::new("no_room", format!("{owner} may hold {} at once", text::count(cap, "GPU"))));
         }
         if job.spec.is_gang() {
-            self.launch(id, places);
+            self.launch(id, places, false);
             return Ok(true);
         }
         for Place { worker, booking, shared } in places {

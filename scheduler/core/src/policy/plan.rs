@@ -1,31 +1,36 @@
-//! Starts what can start: queue by rank, user by fair share, job by priority and arrival.
+//! Starts what can start.
+//!
+//! Jobs start in order until one is blocked. That one gets the reservation, and the rest start only
+//! where they won't delay it: first those that will be gone in time, shortest first, and then, in
+//! order again, those that leave it its room.
 
-use std::cmp::Reverse;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use fairq_common::JobId;
-use fairq_common::config::Policy;
 
-use super::backlog::{Shape, ShapeId, Ticket};
-use super::fair_share::{self, Standings, UserId};
+use super::backlog::{Shape, ShapeId, Ticket, Waiting};
+use super::fair_share::{self, UserId};
 use super::fit;
+
+use super::order::{Lineup, Tier};
 use super::placement::{Draft, Place};
 use crate::Cluster;
 use crate::cluster::STEPS_PER_TURN;
 use crate::workers::allocation::Allocation;
 use crate::workers::{Worker, WorkerId};
 
-/// Queues are served by rank. At one rank, `priority` queues come before `fair` ones.
-pub(super) type Tier = (Reverse<i32>, bool);
+/// How far into one user's jobs of one shape backfill looks for a short one.
+const BACKFILL_DEPTH: usize = 16;
 
-/// A user with the shapes that may still fit in this round.
-struct Contender {
-    user: UserId,
-    shapes: Vec<ShapeId>,
-    score: (f64, f64),
-    head: (Ticket, ShapeId),
+/// A job that may be started.
+#[derive(Clone, Copy)]
+pub(super) struct Pick {
+    pub user: UserId,
+    pub shape: ShapeId,
+    pub ticket: Ticket,
 }
 
+#[derive(PartialEq)]
 enum Try {
     Started,
     /// Not for this user in this round.
@@ -33,48 +38,65 @@ enum Try {
     NoRoom,
 }
 
+struct Round {
+    budget: usize,
+    /// The shapes that fit somewhere, as far as is known.
+    open: BTreeSet<ShapeId>,
+    has_reserved: bool,
+}
+
 impl Cluster {
     pub(crate) fn plan(&mut self) {
         if !self.backlog.is_stirred() {
             return;
         }
-        let mut budget = STEPS_PER_TURN;
-        for (tier, shapes) in &self.open_shapes() {
-            self.serve(tier.1, shapes, &mut budget);
+        let mut round = Round { budget: STEPS_PER_TURN, open: BTreeSet::new(), has_reserved: false };
+        let tiers = self.survey_shapes(&mut round.open);
+        let tried = round.open.clone();
+        for (tier, shapes) in &tiers {
+            if !round.has_reserved {
+                self.serve_in_order(*tier, shapes, &mut round);
+            }
+            if round.has_reserved {
+                self.backfill(*tier, shapes, &mut round);
+            }
         }
-        if budget > 0 {
+        // What still fits was held back by something else, and must look everywhere next time.
+        for id in tried {
+            let is_blocked = !round.open.contains(&id) || self.workers.open.is_empty();
+            self.backlog.shapes.entry(id).and_modify(|waiting| waiting.is_blocked = is_blocked);
+        }
+        if round.budget > 0 {
             self.backlog.calm();
         }
+        self.preempt();
     }
 
-    pub(super) fn tier_of(&self, queue: &str) -> Tier {
-        self.config
-            .queues
-            .get(queue)
-            .map_or((Reverse(0), true), |queue| (Reverse(queue.rank.0), queue.policy != Policy::Priority))
-    }
-
-    /// The shapes that fit somewhere. The others are marked as blocked.
-    fn open_shapes(&mut self) -> BTreeMap<Tier, Vec<ShapeId>> {
+    /// The shapes that the planner serves, by tier. Those that fit somewhere are added to `open`,
+    /// and the others are marked as blocked.
+    fn survey_shapes(&mut self, open: &mut BTreeSet<ShapeId>) -> BTreeMap<Tier, Vec<ShapeId>> {
         let mut tiers: BTreeMap<Tier, Vec<ShapeId>> = BTreeMap::new();
         let mut verdicts = Vec::new();
         for (id, waiting) in &self.backlog.shapes {
             let shape = &waiting.shape;
-            if !self.is_planned(&shape.queue) || self.lacking_resource(&shape.demand.resources).is_some() {
+            let Some(tier) =
+                self.tier_of(&shape.queue).filter(|_| self.lacking_resource(&shape.demand.resources).is_none())
+            else {
                 // It misses the news of free room, so it must look everywhere next time.
                 verdicts.extend(waiting.is_blocked.then_some((*id, false)));
-            } else if self.candidates(shape, waiting.is_blocked).next().is_some() {
-                tiers.entry(self.tier_of(&shape.queue)).or_default().push(*id);
+                continue;
+            };
+            tiers.entry(tier).or_default().push(*id);
+            if self.candidates(shape, waiting.is_blocked).next().is_some() {
+                open.insert(*id);
             } else {
                 verdicts.extend((!waiting.is_blocked).then_some((*id, true)));
             }
         }
-        verdicts.into_iter().for_each(|(id, is_blocked)| self.mark(id, is_blocked));
+        for (id, is_blocked) in verdicts {
+            self.backlog.shapes.entry(id).and_modify(|waiting| waiting.is_blocked = is_blocked);
+        }
         tiers
-    }
-
-    fn mark(&mut self, id: ShapeId, is_blocked: bool) {
-        self.backlog.shapes.entry(id).and_modify(|waiting| waiting.is_blocked = is_blocked);
     }
 
     /// The workers that could take a task of the shape, among those that are worth a look.
@@ -94,99 +116,151 @@ impl Cluster {
         })
     }
 
-    fn serve(&mut self, is_fair: bool, shapes: &[ShapeId], budget: &mut usize) {
-        let mut standings = Standings::new(self);
-        let mut contenders = self.contenders(shapes, &mut standings);
-        let mut full = Vec::new();
-        let order = |a: &Contender, b: &Contender| {
-            let by_share = a.score.0.total_cmp(&b.score.0).then(a.score.1.total_cmp(&b.score.1));
-            if is_fair { by_share.then(a.head.0.1.cmp(&b.head.0.1)) } else { a.head.cmp(&b.head) }
-        };
-        while *budget > 0
-            && !self.workers.open.is_empty()
-            && let Some(at) = (0..contenders.len()).min_by(|a, b| order(&contenders[*a], &contenders[*b]))
+    fn is_spent(&self, round: &Round) -> bool {
+        round.budget == 0 || round.open.is_empty() || self.workers.open.is_empty()
+    }
+
+    /// Starts jobs up to the first that is blocked, but could fit one day.
+    fn serve_in_order(&mut self, tier: Tier, shapes: &[ShapeId], round: &mut Round) {
+        if self.is_spent(round) {
+            return;
+        }
+        let mut lineup = Lineup::new(self, tier, shapes);
+        while !self.is_spent(round)
+            && let Some((pick, is_aged)) = lineup.first()
         {
-            let (user, ((_, head), shape)) = (contenders[at].user, contenders[at].head);
-            match self.try_start(shape, user, head) {
+            match self.try_start(pick, &Draft::default(), false, round) {
+                Try::Started => lineup.started(self, pick.user),
+                Try::Barred => lineup.drop_line(self, pick),
+                Try::NoRoom if self.is_servable(pick.shape) => {
+                    round.has_reserved = true;
+                    return self.reserve_for(pick.ticket.1, is_aged);
+                }
+                Try::NoRoom => lineup.drop_shape(self, pick.shape),
+            }
+        }
+    }
+
+    fn backfill(&mut self, tier: Tier, shapes: &[ShapeId], round: &mut Round) {
+        let is_open = |id: &ShapeId| round.open.contains(id) && self.backlog.shapes.contains_key(id);
+        let shapes: Vec<ShapeId> = shapes.iter().copied().filter(is_open).collect();
+        if self.is_spent(round) || shapes.is_empty() {
+            return;
+        }
+        let (mut outlook, budget) = (self.outlook(), round.budget);
+        if let Some(outlook) = &outlook {
+            self.start_short_jobs(&shapes, outlook.start.at.saturating_sub(self.now), round);
+        }
+        if round.budget < budget {
+            outlook = self.outlook();
+        }
+        let mut guarded = outlook.map(|outlook| outlook.guarded).unwrap_or_default();
+        // Most rounds end here, without ranking anyone.
+        let has_room = |id: &ShapeId| {
+            let Some(Waiting { shape, is_blocked, .. }) = self.backlog.shapes.get(id) else { return false };
+            let fits = |worker| fit::fits(&self.config, shape, &self.workers[worker], guarded.used(self, worker));
+            !shape.members.is_empty() || self.candidates(shape, *is_blocked).any(fits)
+        };
+        let shapes: Vec<ShapeId> = shapes.into_iter().filter(has_room).collect();
+        let mut lineup = Lineup::new(self, tier, &shapes);
+        while !self.is_spent(round)
+            && let Some((pick, _)) = lineup.first()
+        {
+            match self.try_start(pick, &guarded, false, round) {
                 Try::Started => {
-                    *budget -= 1;
-                    standings.forget(&self.accounts[user]);
-                    let group = self.accounts[user].group;
-                    let is_affected = |other: &&mut Contender| {
-                        other.user == user || (group.is_some() && self.accounts[other.user].group == group)
-                    };
-                    contenders
-                        .iter_mut()
-                        .filter(is_affected)
-                        .for_each(|other| other.score = standings.score(&self.accounts, other.user));
+                    lineup.started(self, pick.user);
+                    guarded = self.outlook().map(|outlook| outlook.guarded).unwrap_or_default();
                 }
-                Try::Barred => contenders[at].shapes.retain(|own| *own != shape),
-                Try::NoRoom => {
-                    full.push(shape);
-                    contenders.retain_mut(|other| {
-                        other.shapes.retain(|own| *own != shape);
-                        other.head.1 != shape || self.find_head(other)
-                    });
-                    continue;
-                }
-            }
-            if !self.find_head(&mut contenders[at]) {
-                contenders.swap_remove(at);
+                Try::Barred => lineup.drop_line(self, pick),
+                Try::NoRoom => lineup.drop_shape(self, pick.shape),
             }
         }
-        let is_all_full = self.workers.open.is_empty();
-        shapes.iter().for_each(|id| self.mark(*id, is_all_full || full.contains(id)));
     }
 
-    fn contenders(&self, shapes: &[ShapeId], standings: &mut Standings) -> Vec<Contender> {
-        let mut lines: Vec<(UserId, Ticket, ShapeId)> = Vec::new();
-        for (id, waiting) in shapes.iter().filter_map(|id| self.backlog.shapes.get_key_value(id)) {
-            lines.extend(waiting.lines.iter().filter_map(|(user, line)| Some((*user, *line.tickets.first()?, *id))));
+    /// Fills the reserved workers with work that is expected to be gone within `gap` ms.
+    fn start_short_jobs(&mut self, shapes: &[ShapeId], gap: u64, round: &mut Round) {
+        let is_aged = self.reservation.as_ref().is_some_and(|held| held.is_aged);
+        let mut short = Vec::new();
+        for (shape, waiting) in shapes.iter().filter_map(|id| self.backlog.shapes.get_key_value(id)) {
+            for (user, line) in &waiting.lines {
+                for ticket in line.tickets.iter().take(BACKFILL_DEPTH) {
+                    let job = &self.jobs[&ticket.1];
+                    let ms = if is_aged { job.record.time_limit_ms } else { self.history.run_time(job) };
+                    short.extend(
+                        ms.filter(|ms| *ms < gap).map(|ms| (ms, Pick { user: *user, shape: *shape, ticket: *ticket })),
+                    );
+                }
+            }
         }
-        lines.sort();
-        let contender = |own: &[(UserId, Ticket, ShapeId)]| Contender {
-            user: own[0].0,
-            shapes: own.iter().map(|line| line.2).collect(),
-            score: standings.score(&self.accounts, own[0].0),
-            head: (own[0].1, own[0].2),
-        };
-        lines.chunk_by(|a, b| a.0 == b.0).map(contender).collect()
+        short.sort_by_key(|(ms, pick)| (*ms, pick.ticket));
+        for (_, pick) in short {
+            let is_listed = |cluster: &Self| cluster.jobs[&pick.ticket.1].listing.is_some();
+            while !self.is_spent(round)
+                && is_listed(self)
+                && self.try_start(pick, &Draft::default(), true, round) == Try::Started
+            {}
+        }
     }
 
-    /// False if the contender has nothing left to try.
-    fn find_head(&self, contender: &mut Contender) -> bool {
-        let first = |shape: &ShapeId| Some((*self.backlog.line(*shape, contender.user)?.tickets.first()?, *shape));
-        contender.shapes.iter().filter_map(first).min().map(|head| contender.head = head).is_some()
-    }
-
-    fn try_start(&mut self, id: ShapeId, user: UserId, head: JobId) -> Try {
-        let waiting = &self.backlog.shapes[&id];
+    /// `guarded` stands in for what some workers hold. A job that `passes` goes only on the
+    /// reserved ones.
+    fn try_start(&mut self, pick: Pick, guarded: &Draft, passes: bool, round: &mut Round) -> Try {
+        let waiting = &self.backlog.shapes[&pick.shape];
         let shape = waiting.shape.clone();
-        let least_gpus =
-            if shape.demand.gpu_memory.is_some() { 1 } else { u64::from(shape.demand.gpus) * fair_share::CARD };
-        if self.lacking_resource(&shape.demand.resources).is_some()
-            || self.accounts.broken_cap(user, least_gpus).is_some()
-        {
+        if self.is_barred(&shape, pick.user) {
             return Try::Barred;
         }
-        let workers: Vec<WorkerId> = self.candidates(&shape, waiting.is_blocked && shape.members.is_empty()).collect();
-        let Some(mut places) = self.find_places(&shape, &workers, &Draft::default()) else { return Try::NoRoom };
-        if self.cap_against(user, &places).is_some() {
+        if !round.open.contains(&pick.shape) {
+            return Try::NoRoom;
+        }
+        let mut workers: Vec<WorkerId> =
+            self.candidates(&shape, waiting.is_blocked && shape.members.is_empty()).collect();
+        if workers.is_empty() {
+            round.open.remove(&pick.shape);
+        }
+        let reserved =
+            self.reservation.as_ref().filter(|_| passes && shape.members.is_empty()).map(|held| &held.workers);
+        workers.retain(|id| {
+            reserved.is_none_or(|reserved| reserved.contains(id)) && !self.is_being_cleared(*id, &shape.queue)
+        });
+        let Some(mut places) = self.find_places(&shape, &workers, guarded) else { return Try::NoRoom };
+        if self.cap_against(pick.user, &places).is_some() {
             return Try::Barred;
         }
         let jobs: Vec<JobId> = match places.pop_if(|_| shape.members.is_empty()) {
             Some(Place { worker, booking, shared }) => {
-                let (kind, legs) = self.take_run(id, user, worker);
-                let (jobs, user) = (legs.iter().map(|leg| leg.0).collect(), self.accounts[user].name.clone());
-                self.book(worker, Allocation { user, booking, shared, legs, kind, ..Allocation::default() });
+                let (kind, legs) = self.take_run(pick, worker);
+                let (jobs, user) = (legs.iter().map(|leg| leg.0).collect(), self.accounts[pick.user].name.clone());
+                self.book(
+                    worker,
+                    Allocation { user, booking, shared, legs, kind, has_passed: passes, ..Allocation::default() },
+                );
                 jobs
             }
             None => {
-                self.launch(head, places);
-                vec![head]
+                self.launch(pick.ticket.1, places, passes);
+                vec![pick.ticket.1]
             }
         };
+        self.reservation.take_if(|held| jobs.contains(&held.job));
         jobs.into_iter().for_each(|job| self.relist(job));
+        round.budget -= 1;
         Try::Started
+    }
+
+    /// By a cluster-wide resource or by `max_gpus`, wherever it would go.
+    pub(super) fn is_barred(&self, shape: &Shape, user: UserId) -> bool {
+        let least_gpus =
+            if shape.demand.gpu_memory.is_some() { 1 } else { u64::from(shape.demand.gpus) * fair_share::CARD };
+        self.lacking_resource(&shape.demand.resources).is_some() || self.accounts.broken_cap(user, least_gpus).is_some()
+    }
+
+    /// Whether the workers that take work could hold the shape if they were idle.
+    fn is_servable(&mut self, id: ShapeId) -> bool {
+        let (waiting, roster) = (&self.backlog.shapes[&id], self.workers.roster);
+        let known = waiting.servable.filter(|(checked, _)| *checked == roster).map(|(_, is_servable)| is_servable);
+        let is_servable = known.unwrap_or_else(|| self.could_fit(&waiting.shape, Worker::is_ready));
+        self.backlog.shapes.entry(id).and_modify(|waiting| waiting.servable = Some((roster, is_servable)));
+        is_servable
     }
 }

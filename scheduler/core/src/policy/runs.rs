@@ -12,7 +12,7 @@ use fairq_common::spec::{Program, TaskSpec};
 use fairq_common::time::Millis;
 
 use super::backlog::ShapeId;
-use super::fair_share::UserId;
+use super::plan::Pick;
 use crate::Cluster;
 use crate::jobs::outcome::Ending;
 use crate::workers::allocation::Allocation;
@@ -52,10 +52,11 @@ pub(crate) fn kind_of(user: &str, task: &TaskSpec) -> u64 {
 }
 
 impl Cluster {
-    /// Takes the next run from the head of a line, and gives its kind and its legs.
-    pub(super) fn take_run(&mut self, shape: ShapeId, user: UserId, worker: WorkerId) -> (u64, Vec<(JobId, u64, u64)>) {
+    /// Takes the next run from a line, starting with the picked job, and gives its kind and its legs.
+    pub(super) fn take_run(&mut self, pick: Pick, worker: WorkerId) -> (u64, Vec<(JobId, u64, u64)>) {
+        let Pick { user, shape, ticket: (priority, head) } = pick;
         let line = &self.backlog.shapes[&shape].lines[&user];
-        let (priority, head) = *line.tickets.first().expect("an empty line is removed");
+
         let account = &self.accounts[user];
         let kind = kind_of(&account.name, &self.jobs[&head].spec.task);
         let pace = account
@@ -69,7 +70,7 @@ impl Cluster {
         };
         let (mut legs, mut bytes) = (Vec::new(), 0);
         let mut previous: Option<Arc<TaskSpec>> = None;
-        for (_, id) in line.tickets.iter().take_while(|ticket| ticket.0 == priority) {
+        for (_, id) in line.tickets.range(pick.ticket..).take_while(|ticket| ticket.0 == priority) {
             let Some(job) = self.jobs.get_mut(id).filter(|_| left > 0 && bytes <= RUN_BYTES) else { break };
             let task = job.spec.task.clone();
             let is_like = previous

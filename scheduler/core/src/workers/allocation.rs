@@ -82,6 +82,12 @@ pub(crate) struct Allocation {
     /// It books nothing, and runs inside another.
     #[serde(default, skip_serializing_if = "is_default")]
     pub exec: Option<Exec>,
+    /// How long its task was expected to run.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub forecast_ms: Option<u64>,
+    /// It took reserved room, since it was expected to be gone in time.
+    #[serde(skip)]
+    pub has_passed: bool,
     /// See [`kind_of`](crate::policy::runs::kind_of).
     pub kind: u64,
     /// Of the last report that this leader applied.
@@ -106,6 +112,8 @@ pub(crate) enum Stop {
     Gang,
     /// What this exec task ran inside has ended.
     Host,
+    /// Says who displaced it.
+    Preempt(Reason),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -120,6 +128,11 @@ impl Allocation {
     pub fn open_tasks(&self) -> impl Iterator<Item = RunTask> + '_ {
         let tasks = self.legs.iter().flat_map(|(job, start, end)| (*start..*end).map(|position| (*job, position)));
         (0..).zip(tasks).skip(self.done as usize).map(|(place, (job, position))| RunTask { place, job, position })
+    }
+
+    /// The job that it is working for.
+    pub fn job(&self) -> Option<JobId> {
+        self.open_legs().next().map(|(job, _)| job).or(self.kept_for)
     }
 
     pub fn current_task(&self) -> Option<RunTask> {
@@ -182,6 +195,9 @@ impl Cluster {
         allocation.worker = record.name.clone();
         allocation.serial = Serial { epoch: self.epoch, number: self.workers.next_serial(&allocation.worker) };
         (allocation.token, allocation.assigned_at) = (self.new_token(), self.now);
+        if let Some(job) = allocation.job().and_then(|id| self.jobs.get_mut(&id)) {
+            (allocation.forecast_ms, job.waiting_since) = (self.history.run_time(job), self.now);
+        }
         let (token, user) = (allocation.token, allocation.user.clone());
         self.changes.allocations.insert(token);
         self.changes.resources.extend(allocation.shared.keys().cloned());

@@ -7,6 +7,7 @@ use fairq_common::{Reason, Refusal, limits, text, units, view};
 use super::allocation::slot;
 use super::{Used, Worker, WorkerId, WorkerRecord, health};
 use crate::cluster::Timer;
+use crate::policy::packing::scramble;
 use crate::store::{Entry, Table};
 use crate::{Cluster, Sender};
 
@@ -253,6 +254,8 @@ impl Cluster {
         self.set_offer(id, Offer::default());
         self.workers.open.remove(&id);
         self.changes.workers.remove(&id);
+        self.workers.roster += 1;
+        self.backlog.stir();
         let Some(worker) = self.workers.slots[id.0].take() else { return };
         self.workers.names.remove(&worker.record.name);
         self.announce("worker.removed", &serde_json::json!({"worker": worker.record.name}));
@@ -286,6 +289,11 @@ impl Cluster {
         for allocation in worker.allocations.iter().filter_map(|token| allocations.get(token)) {
             worker.used.apply(&offer, &allocation.booking, true);
         }
+        worker.models = offer
+            .cards
+            .iter()
+            .flat_map(|card| card.model.bytes())
+            .fold(0, |digest, byte| scramble(digest, byte.into()));
         worker.record.offer = offer;
         let new = worker.capacities();
         let gone =

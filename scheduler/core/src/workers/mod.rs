@@ -30,6 +30,8 @@ pub(crate) struct Workers {
     owners: HashMap<String, WorkerId>,
     /// Those that take work and have a core free.
     pub open: BTreeSet<WorkerId>,
+    /// Changes whenever a worker's state or offer does, or the configuration.
+    pub roster: u64,
     /// How long the scheduler is known to have been able to hear workers. Silence is measured in
     /// this time, so an outage of the broker is nobody's death.
     listened_ms: u64,
@@ -45,6 +47,10 @@ pub(crate) struct Worker {
     pub used: Used,
     pub allocations: BTreeSet<Token>,
     pub health: Health,
+    /// A digest of its cards' models.
+    pub models: u64,
+    /// Spares most workers the search for work that is being preempted.
+    pub has_been_preempted: bool,
     /// In listening time.
     heard_at: u64,
     last_heartbeat: u64,
@@ -102,6 +108,16 @@ impl Used {
         for (name, amount) in &booking.resources {
             step(self.resources.entry(name.clone()).or_default(), *amount);
         }
+    }
+
+    /// The larger of each amount.
+    pub fn most_with(&self, other: &Self) -> Self {
+        let mut resources = self.resources.clone();
+        for (name, amount) in &other.resources {
+            resources.entry(name.clone()).and_modify(|own| *own = *amount.max(own)).or_insert(*amount);
+        }
+        let cards = (0..self.cards.len().max(other.cards.len())).map(|at| self.card(at).max(other.card(at))).collect();
+        Self { cpus: self.cpus.max(other.cpus), memory: self.memory.max(other.memory), cards, resources }
     }
 
     pub fn card(&self, at: usize) -> u64 {
@@ -214,6 +230,8 @@ impl Workers {
             used: Used::default(),
             allocations: BTreeSet::new(),
             health: Health::default(),
+            models: 0,
+            has_been_preempted: false,
             heard_at: self.listened_ms,
             last_heartbeat: 0,
             is_in_step: false,
@@ -258,6 +276,9 @@ impl Cluster {
     /// Call after changing a worker's record.
     pub(crate) fn worker_changed(&mut self, id: WorkerId) {
         self.changes.workers.insert(id);
+        self.workers.roster += 1;
+        // A reservation may have lost its worker.
+        self.backlog.stir();
         self.reconsider(id, true);
         let worker = &mut self.workers[id];
         let is_lost = worker.is_lost();

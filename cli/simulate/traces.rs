@@ -1,0 +1,102 @@
+//! Replays of public trace formats.
+
+use std::fmt::Write;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use fairq_common::config::Config;
+use fairq_common::{Json, text};
+use fairq_replay::{Waits, openb, swf};
+use serde::Serialize;
+
+use super::read;
+use crate::output::note;
+use crate::session::Session;
+use crate::table::print_facts;
+
+#[derive(clap::Args)]
+pub struct Swf {
+    file: PathBuf,
+    /// Write each job's times to this CSV file, in seconds
+    #[arg(long, value_name = "OUT.csv")]
+    schedule: Option<PathBuf>,
+    /// The size of the machine [default: MaxProcs of the header]
+    #[arg(long, value_name = "N")]
+    cpus: Option<u64>,
+    /// Don't tell the scheduler the requested times, as if no user had set a limit
+    #[arg(long)]
+    no_limits: bool,
+}
+
+#[derive(clap::Args)]
+pub struct Openb {
+    /// The node list, as CSV
+    #[arg(long, value_name = "FILE")]
+    nodes: PathBuf,
+    /// The pod list, as CSV
+    #[arg(long, value_name = "FILE")]
+    pods: PathBuf,
+    /// Decides the order of arrival
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    seed: u64,
+}
+
+pub fn swf(args: &Swf, config: Config, session: &Session) -> Result<()> {
+    #[derive(Serialize)]
+    struct Figures {
+        #[serde(flatten)]
+        waits: Waits,
+        dropped: u64,
+        never_ran: usize,
+    }
+    let trace = read(&args.file, |bytes| swf::Trace::parse(bytes, args.cpus))?;
+    let visits = trace.replay(config, !args.no_limits).map_err(anyhow::Error::msg)?;
+    let ran: Vec<_> = trace
+        .jobs
+        .iter()
+        .zip(&visits)
+        .filter_map(|(job, visit)| Some((job, visit.started_at?, visit.ended_at?)))
+        .collect();
+    let never_ran = trace.jobs.len() - ran.len();
+    if never_ran > 0 {
+        let cause = visits
+            .iter()
+            .find_map(|visit| visit.refusal.as_ref())
+            .map(|refusal| format!("; the first refusal: {refusal}"));
+        note(format_args!(
+            "{} never ran under this configuration{}",
+            text::count(never_ran as u64, "job"),
+            cause.unwrap_or_default()
+        ));
+    }
+    if let Some(path) = &args.schedule {
+        let mut csv = String::from("job,user,submit,start,end,cpus\n");
+        for (job, start, end) in &ran {
+            let [submit, start, end] = [job.submit_ms, *start, *end].map(|ms| ms as f64 / 1000.0);
+            writeln!(csv, "{},{},{submit},{start},{end},{}", job.number, job.user, job.cpus)?;
+        }
+        std::fs::write(path, csv).with_context(|| path.display().to_string())?;
+    }
+    let waits = Waits::of(ran.iter().map(|(job, start, end)| (job.submit_ms, *start, *end)));
+    session.show(&Json::of(&Figures { waits, dropped: trace.dropped, never_ran }), |_: Json| {
+        print_facts(&[
+            ("jobs", format!("{} on {} cores, {} dropped", waits.jobs, trace.processors, trace.dropped)),
+            ("mean wait", format!("{:.0} s", waits.mean_wait)),
+            ("mean bounded slowdown", format!("{:.1}", waits.mean_bounded_slowdown)),
+            ("longest wait", format!("{:.0} s", waits.longest_wait)),
+        ])
+    })
+}
+
+pub fn openb(args: &Openb, config: Config, session: &Session) -> Result<()> {
+    let (nodes, pods) = (read(&args.nodes, openb::Nodes::parse)?, read(&args.pods, openb::Pods::parse)?);
+    let packing = openb::replay(&nodes, &pods, args.seed, config).map_err(anyhow::Error::msg)?;
+    session.show(&Json::of(&packing), |_: Json| {
+        print_facts(&[
+            ("cluster", format!("{} nodes, {} cards", packing.nodes, packing.cards)),
+            ("pods", format!("{} offered, {} placed", packing.pods, packing.placed)),
+            ("allocated at 100% of demand", format!("{:.2}%", packing.allocated_at_100)),
+            ("allocated at 130% of demand", format!("{:.2}%", packing.allocated_at_130)),
+        ])
+    })
+}

@@ -1,0 +1,149 @@
+//! The order in which waiting jobs are served: queue by rank, then long waits, then user by fair
+//! share, then job by priority and arrival.
+
+use std::cmp::{Ordering, Reverse};
+use std::collections::BTreeSet;
+
+use fairq_common::config::Policy;
+use fairq_common::time::{DAY_MS, Millis};
+
+use super::backlog::{ShapeId, Ticket};
+use super::fair_share::{Standings, UserId};
+
+use super::plan::Pick;
+use crate::Cluster;
+
+/// A job that has waited this long goes to the front, whatever its user's past usage.
+const LONG_WAIT_MS: u64 = 2 * DAY_MS;
+
+/// Queues are served by rank. At one rank, those that preempt come first, and `priority` ones
+/// before `fair` ones.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Tier {
+    rank: Reverse<i32>,
+    is_meek: bool,
+    pub is_fair: bool,
+}
+
+/// The users who wait in one tier, for one round.
+pub(super) struct Lineup {
+    is_fair: bool,
+    standings: Standings,
+    contenders: Vec<Contender>,
+}
+
+struct Contender {
+    user: UserId,
+    shapes: Vec<ShapeId>,
+    score: (f64, f64),
+    head: (Ticket, ShapeId),
+    /// Since when the head has waited, if that counts as long.
+    aged: Option<Millis>,
+}
+
+impl Cluster {
+    /// `None` for a queue that the planner doesn't serve.
+    pub(super) fn tier_of(&self, queue: &str) -> Option<Tier> {
+        let queue =
+            self.config.queues.get(queue).filter(|queue| !queue.paused.0 && queue.policy != Policy::External)?;
+        Some(Tier {
+            rank: Reverse(queue.rank.0),
+            is_meek: queue.preempts.0.is_empty(),
+            is_fair: queue.policy == Policy::Fair,
+        })
+    }
+}
+
+impl Lineup {
+    pub fn new(cluster: &Cluster, tier: Tier, shapes: &[ShapeId]) -> Self {
+        let mut lines: Vec<(UserId, ShapeId)> = Vec::new();
+        for (id, waiting) in shapes.iter().filter_map(|id| cluster.backlog.shapes.get_key_value(id)) {
+            lines.extend(waiting.lines.keys().map(|user| (*user, *id)));
+        }
+        lines.sort_by_key(|(user, _)| *user);
+        let mut lineup = Self { is_fair: tier.is_fair, standings: Standings::new(cluster), contenders: Vec::new() };
+        for own in lines.chunk_by(|a, b| a.0 == b.0) {
+            let (user, shapes) = (own[0].0, own.iter().map(|line| line.1).collect());
+            let score = lineup.standings.score(&cluster.accounts, user);
+            let mut contender = Contender { user, shapes, score, head: (Ticket::default(), own[0].1), aged: None };
+            if contender.find_head(cluster) {
+                lineup.contenders.push(contender);
+            }
+        }
+        lineup
+    }
+
+    /// The job that is next, and whether it is so for its long wait.
+    pub fn first(&self) -> Option<(Pick, bool)> {
+        let first = self.contenders.iter().min_by(|a, b| self.compare(a, b))?;
+        Some((Pick { user: first.user, shape: first.head.1, ticket: first.head.0 }, first.aged.is_some()))
+    }
+
+    /// The users who would be served before this one, who may have no job or account yet.
+    pub fn users_before(mut self, cluster: &Cluster, user: Option<UserId>) -> BTreeSet<UserId> {
+        let score = user.map_or((0.0, 0.0), |user| self.standings.score(&cluster.accounts, user));
+        let own = self.contenders.iter().find(|contender| Some(contender.user) == user);
+        let is_before = |other: &&Contender| {
+            own.map_or(other.aged.is_some() || other.score <= score, |own| self.compare(other, own).is_lt())
+        };
+        self.contenders.iter().filter(is_before).map(|contender| contender.user).collect()
+    }
+
+    fn compare(&self, a: &Contender, b: &Contender) -> Ordering {
+        if !self.is_fair {
+            return a.head.cmp(&b.head);
+        }
+        let by_age = a.aged.unwrap_or(Millis::MAX).cmp(&b.aged.unwrap_or(Millis::MAX));
+        by_age
+            .then(a.score.0.total_cmp(&b.score.0))
+            .then(a.score.1.total_cmp(&b.score.1))
+            .then(a.head.0.1.cmp(&b.head.0.1))
+    }
+
+    pub fn started(&mut self, cluster: &Cluster, user: UserId) {
+        let (accounts, standings) = (&cluster.accounts, &mut self.standings);
+        let group = accounts[user].group;
+        standings.forget(&accounts[user]);
+        self.contenders.retain_mut(|other| {
+            if other.user == user || (group.is_some() && accounts[other.user].group == group) {
+                other.score = standings.score(accounts, other.user);
+            }
+            other.user != user || other.find_head(cluster)
+        });
+    }
+
+    /// Passes over one user's jobs of one shape.
+    pub fn drop_line(&mut self, cluster: &Cluster, pick: Pick) {
+        self.drop_where(cluster, pick.shape, |user| user == pick.user);
+    }
+
+    pub fn drop_shape(&mut self, cluster: &Cluster, shape: ShapeId) {
+        self.drop_where(cluster, shape, |_| true);
+    }
+
+    fn drop_where(&mut self, cluster: &Cluster, shape: ShapeId, is_chosen: impl Fn(UserId) -> bool) {
+        self.contenders.retain_mut(|contender| {
+            if !is_chosen(contender.user) {
+                return true;
+            }
+            contender.shapes.retain(|own| *own != shape);
+            contender.head.1 != shape || contender.find_head(cluster)
+        });
+    }
+}
+
+impl Contender {
+    /// False if it has nothing left to try.
+    fn find_head(&mut self, cluster: &Cluster) -> bool {
+        let first = |shape: &ShapeId| Some((*cluster.backlog.line(*shape, self.user)?.tickets.first()?, *shape));
+        let Some(head) = self.shapes.iter().filter_map(first).min() else { return false };
+        // A week-old backlog must not shut newcomers out, so age counts only while one holds little.
+        let since = cluster.jobs[&head.0.1].waiting_since;
+        // Once workers are being drained for it, it keeps its place, or that would be for nothing.
+        let has_reserved = || cluster.reservation.as_ref().is_some_and(|held| held.is_aged && held.job == head.0.1);
+        let is_aged =
+            since + LONG_WAIT_MS <= cluster.now && (has_reserved() || !cluster.accounts.holds_much(self.user));
+        (self.head, self.aged) = (head, is_aged.then_some(since));
+        true
+    }
+}

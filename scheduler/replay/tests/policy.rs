@@ -1,0 +1,199 @@
+//! The scheduling policy, on virtual time. Times are in seconds.
+
+use fairq_common::config::Config;
+use fairq_common::protocol::{Card, Offer};
+use fairq_common::spec;
+use fairq_common::units::GIB;
+use fairq_replay::{Arrival, Stage, Visit};
+use serde_json::{Value, json};
+
+const HOUR: u64 = 3600;
+const URGENT: &str = "[queues.default]\nmin_run_time = '1m'\n[queues.urgent]\nrank = 10\npreempts = ['default']";
+
+/// Each worker is its cores and its cards, of 10 GiB.
+fn stage(config: &str, workers: &[(u64, u32)]) -> Stage {
+    let mut stage = Stage::new(Config::parse(config.as_bytes()).unwrap(), 0);
+    for (at, (cpus, gpus)) in workers.iter().enumerate() {
+        let card = |index| Card { uuid: format!("{at}/{index}"), index, memory: 10 * GIB, ..Card::default() };
+        let offer =
+            Offer { cpus: cpus * 1000, memory: 100 * GIB, cards: (0..*gpus).map(card).collect(), ..Offer::default() };
+        stage.add_worker(&format!("w{at}"), offer).unwrap();
+    }
+    stage
+}
+
+fn job(at: u64, runs: u64, mut fields: Value) -> Arrival {
+    fields["command"] = fields.get("command").cloned().unwrap_or(json!("work"));
+    let (spec, _) = spec::parse(fields.to_string().as_bytes()).unwrap().jobs.remove(0);
+    Arrival { at: at * 1000, spec, run_ms: vec![runs * 1000] }
+}
+
+fn starts(visits: &[Visit]) -> Vec<u64> {
+    visits.iter().map(|visit| visit.started_at.expect("every job starts") / 1000).collect()
+}
+
+fn preemptions(visits: &[Visit]) -> Vec<u32> {
+    visits.iter().map(|visit| visit.preemptions).collect()
+}
+
+#[test]
+fn a_whole_host_job_and_a_gang_start_amid_an_endless_stream_of_small_jobs() {
+    for large in [json!({"user": "big", "cpus": 4}), json!({"user": "big", "cpus": 4, "nodes": 2})] {
+        // No limits, and run times that mislead every forecast.
+        let mut jobs: Vec<_> =
+            (0..3000).map(|n| job(n, [7, 31, 13, 59, 3][n as usize % 5], json!({"user": "small"}))).collect();
+        jobs.push(job(500, 10, large));
+        let start = *starts(&stage("", &[(4, 0), (4, 0)]).play(&jobs)).last().unwrap();
+        assert!(start <= 500 + 2 * 59, "it started at {start}");
+    }
+}
+
+#[test]
+fn only_work_that_ends_in_time_passes_the_first_blocked_job() {
+    let jobs = [
+        job(0, 100, json!({"user": "a", "gpus": 1, "time_limit": 100})),
+        job(1, 50, json!({"user": "b", "gpus": 2})),
+        job(2, 500, json!({"user": "c", "gpus": 1, "time_limit": 500})),
+        job(3, 500, json!({"user": "d", "gpus": 1})),
+        job(4, 60, json!({"user": "e", "gpus": 1, "time_limit": 60})),
+    ];
+    assert_eq!(starts(&stage("", &[(8, 2)]).play(&jobs)), [0, 100, 150, 150, 4]);
+}
+
+#[test]
+fn a_learned_run_time_lets_work_without_a_limit_pass() {
+    let quick = |at| job(at, 10, json!({"user": "c", "gpus": 1}));
+    let jobs = [
+        quick(0),
+        job(20, 100, json!({"user": "a", "gpus": 1, "time_limit": 100})),
+        job(21, 50, json!({"user": "b", "gpus": 2})),
+        quick(30),
+    ];
+    assert_eq!(starts(&stage("", &[(8, 2)]).play(&jobs)), [0, 20, 120, 30]);
+}
+
+#[test]
+fn idle_cores_are_used_while_the_first_job_waits_for_cards_or_fits_nowhere() {
+    let jobs = [
+        job(0, 100, json!({"user": "a", "gpus": 1})),
+        job(1, 10, json!({"user": "b", "gpus": 9})),
+        job(2, 10, json!({"user": "c", "gpus": 2, "cpus": 4})),
+        job(3, 900, json!({"user": "d", "cpus": 4})),
+        job(4, 900, json!({"user": "e", "cpus": 1})),
+    ];
+    let visits = stage("", &[(8, 2)]).play(&jobs);
+    let starts: Vec<_> = visits.iter().map(|visit| visit.started_at.map(|ms| ms / 1000)).collect();
+    // The last would take a core that the reservation needs.
+    assert_eq!(starts, [Some(0), None, Some(100), Some(3), Some(110)]);
+}
+
+#[test]
+fn a_reservation_takes_only_the_worker_that_is_free_soonest() {
+    let jobs = [
+        job(0, 900, json!({"user": "a", "gpus": 1, "hosts": "w0", "time_limit": 900})),
+        job(0, 100, json!({"user": "a", "gpus": 1, "hosts": "w1", "time_limit": 100})),
+        job(1, 10, json!({"user": "b", "gpus": 2})),
+        job(2, 5000, json!({"user": "c", "gpus": 1})),
+        job(3, 5000, json!({"user": "c", "gpus": 1})),
+    ];
+    assert_eq!(starts(&stage("", &[(8, 2), (8, 2)]).play(&jobs)), [0, 0, 100, 2, 110]);
+}
+
+#[test]
+fn a_long_wait_outweighs_past_usage_but_an_old_backlog_shuts_nobody_out() {
+    let config = "half_life = '100d'\n[users.heavy]\nweight = 0.001";
+    let mut jobs =
+        vec![job(0, HOUR, json!({"user": "heavy", "cpus": 2})), job(1, HOUR, json!({"user": "heavy", "cpus": 2}))];
+    jobs.push(job(0, HOUR, json!({"user": "light", "array": "0-399"})));
+    assert_eq!(starts(&stage(config, &[(2, 0)]).play(&jobs))[1], 49 * HOUR);
+
+    let mut jobs: Vec<_> = (0..400).map(|_| job(0, HOUR, json!({"user": "sweep"}))).collect();
+    jobs.push(job(100 * HOUR + 1, HOUR, json!({"user": "newcomer"})));
+    assert_eq!(starts(&stage("", &[(2, 0)]).play(&jobs))[400], 101 * HOUR);
+}
+
+#[test]
+fn users_who_always_wait_get_gpu_time_by_their_weights() {
+    let config = "[users.a]\nweight = 1\n[users.b]\nweight = 2\n[users.c]\nweight = 4";
+    // Each user's cards for a job, and its length in minutes.
+    for kinds in [[(1, 20), (2, 180), (4, 45)], [(8, 240), (1, 10), (2, 90)], [(1, 15), (4, 300), (8, 60)]] {
+        let (mut random, mut jobs, mut sizes) = (fastrand::Rng::with_seed(1), Vec::new(), Vec::new());
+        let end = 14 * 24 * HOUR;
+        for (user, (gpus, minutes)) in kinds.into_iter().enumerate() {
+            for _ in 0..end * 16 * [2, 3, 5][user] / 7 / (gpus * minutes * 60) {
+                jobs.push(job(0, random.u64(30..90) * minutes, json!({"user": (["a", "b", "c"][user]), "gpus": gpus})));
+                sizes.push((user, gpus));
+            }
+        }
+        let mut held = [0.0; 3];
+        for (visit, (user, gpus)) in stage(config, &[(32, 8), (32, 8)]).play(&jobs).iter().zip(sizes) {
+            held[user] +=
+                (gpus * (visit.ended_at.unwrap().min(end * 1000) - visit.started_at.unwrap().min(end * 1000))) as f64;
+        }
+        let errors: Vec<f64> =
+            (0..3).map(|user| held[user] / held.iter().sum::<f64>() * 7.0 / [1.0, 2.0, 4.0][user] - 1.0).collect();
+        println!(
+            "{kinds:?}: off their shares by {errors:.4?}, busy {:.3}",
+            held.iter().sum::<f64>() / (end * 16_000) as f64
+        );
+        assert!(errors.iter().all(|error| error.abs() < 0.03), "{kinds:?}: {errors:?}");
+    }
+}
+
+#[test]
+fn work_without_cards_keeps_off_the_cores_that_cards_need() {
+    let mut stage = stage("", &[(8, 1), (16, 1)]);
+    let mut offer = |fields| stage.offer(job(0, 0, fields).spec).unwrap();
+    assert!(!offer(json!({"gpus": 1, "cpus": 8, "hosts": "elsewhere"})));
+    assert!(offer(json!({"cpus": 4})) && offer(json!({"cpus": 4})));
+    assert!(offer(json!({"gpus": 1, "cpus": 8})) && offer(json!({"gpus": 1, "cpus": 8})));
+}
+
+#[test]
+fn a_share_goes_where_it_leaves_room_for_the_usual_requests() {
+    let mut stage = stage("", &[(8, 2)]);
+    let mut offer = |gib: u64, hosts| {
+        stage.offer(job(0, 0, json!({"gpu_memory": format!("{gib}GiB"), "hosts": hosts})).spec).unwrap()
+    };
+    assert!(offer(6, "w0") && offer(5, "w0"));
+    (0..20).for_each(|_| assert!(!offer(4, "elsewhere")));
+    // The tightest card has 4 GiB left, which the usual request needs whole.
+    assert!(offer(1, "w0") && offer(4, "w0") && offer(4, "w0"));
+}
+
+#[test]
+fn preemption_stops_the_least_work_after_the_minimum_run_time_and_uses_no_retry() {
+    let jobs = [
+        job(0, 5000, json!({"gpus": 2, "hosts": "w0"})),
+        job(900, 5000, json!({"gpus": 1, "hosts": "w1"})),
+        job(980, 5000, json!({"gpus": 1, "hosts": "w1"})),
+        job(1000, 100, json!({"gpus": 1, "queue": "urgent"})),
+        job(2000, 100, json!({"gpus": 1, "queue": "urgent"})),
+    ];
+    let visits = stage(URGENT, &[(8, 2), (8, 2)]).play(&jobs);
+    // At 1000 the third has done the least, but has not run its minute.
+    assert_eq!(preemptions(&visits), [0, 2, 0, 0, 0]);
+    assert_eq!(starts(&visits)[3..], [1000, 2000]);
+    assert_eq!(visits[1].ended_at, Some(7_100_000));
+}
+
+#[test]
+fn preemption_waits_for_its_time_and_spares_what_would_not_help_or_must_not_rerun() {
+    let jobs = [
+        job(0, 500, json!({"gpus": 1, "max_lost": 0})),
+        job(0, 500, json!({"gpus": 1})),
+        job(0, 500, json!({})),
+        job(10, 100, json!({"gpus": 1, "queue": "urgent"})),
+        job(200, 100, json!({"gpus": 2, "queue": "urgent"})),
+    ];
+    let visits = stage(URGENT, &[(8, 2)]).play(&jobs);
+    assert_eq!(starts(&visits)[3..], [60, 500]);
+    assert_eq!(preemptions(&visits), [0, 2, 0, 0, 0]);
+}
+
+#[test]
+fn a_gang_is_preempted_and_requeued_as_one() {
+    let jobs = [job(0, 500, json!({"gpus": 1, "nodes": 2})), job(100, 50, json!({"gpus": 1, "queue": "urgent"}))];
+    let visits = stage(URGENT, &[(8, 1), (8, 1)]).play(&jobs);
+    assert_eq!((preemptions(&visits), starts(&visits), visits[0].ended_at), (vec![2, 0], vec![0, 100], Some(650_000)));
+}
