@@ -135,6 +135,11 @@ impl Reader {
         if !state.is_final() && attempt >= latest {
             return Err(refusal.into());
         }
+        // The worker may have come back, and reported the end, while we were asking.
+        match self.read(client, LONG_POLL).await {
+            Err(Error::Refused(again)) if again.is_temporary() => {}
+            other => return other,
+        }
         let (offset, note) = (self.offset, Some(format!("output may be missing: {refusal}")));
         let end =
             Log { offset, next_offset: offset, attempt, eof: true, state, attempts: latest, note, ..Log::default() };
