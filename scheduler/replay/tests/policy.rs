@@ -44,7 +44,8 @@ fn a_whole_host_job_and_a_gang_start_amid_an_endless_stream_of_small_jobs() {
             (0..3000).map(|n| job(n, [7, 31, 13, 59, 3][n as usize % 5], json!({"user": "small"}))).collect();
         jobs.push(job(500, 10, large));
         let start = *starts(&stage("", &[(4, 0), (4, 0)]).play(&jobs)).last().unwrap();
-        assert!(start <= 500 + 2 * 59, "it started at {start}");
+        // What ran at its arrival, the gap that was guessed from that, and one job that passed.
+        assert!(start <= 500 + 3 * 59, "it started at {start}");
     }
 }
 

@@ -61,7 +61,10 @@ pub(crate) fn check_room(config: &Config, demand: &Demand, worker: &Worker, used
 }
 
 pub(crate) fn fits(config: &Config, shape: &Shape, worker: &Worker, used: &Used) -> bool {
-    check_room(config, &shape.demand, worker, used).is_ok() && check_traits(config, shape, worker).is_ok()
+    // Cores are the quickest to rule a worker out.
+    used.cpus + shape.demand.cpus() <= worker.record.offer.cpus
+        && check_room(config, &shape.demand, worker, used).is_ok()
+        && check_traits(config, shape, worker).is_ok()
 }
 
 /// The cards that could each take the task's part, with their places and their free memory.

@@ -39,6 +39,10 @@ struct Contender {
     head: (Ticket, ShapeId),
     /// Since when the head has waited, if that counts as long.
     aged: Option<Millis>,
+    /// The head has waited long, whether or not that counts.
+    is_old: bool,
+    /// Workers are being drained for the head, for its long wait.
+    has_reserved: bool,
 }
 
 impl Cluster {
@@ -65,7 +69,15 @@ impl Lineup {
         for own in lines.chunk_by(|a, b| a.0 == b.0) {
             let (user, shapes) = (own[0].0, own.iter().map(|line| line.1).collect());
             let score = lineup.standings.score(&cluster.accounts, user);
-            let mut contender = Contender { user, shapes, score, head: (Ticket::default(), own[0].1), aged: None };
+            let mut contender = Contender {
+                user,
+                shapes,
+                score,
+                head: (Ticket::default(), own[0].1),
+                aged: None,
+                is_old: false,
+                has_reserved: false,
+            };
             if contender.find_head(cluster) {
                 lineup.contenders.push(contender);
             }
@@ -75,7 +87,8 @@ impl Lineup {
 
     /// The job that is next, and whether it is so for its long wait.
     pub fn first(&self) -> Option<(Pick, bool)> {
-        let first = self.contenders.iter().min_by(|a, b| self.compare(a, b))?;
+        let goes_by_age = self.goes_by_age();
+        let first = self.contenders.iter().min_by(|a, b| self.compare(a, b, goes_by_age))?;
         Some((Pick { user: first.user, shape: first.head.1, ticket: first.head.0 }, first.aged.is_some()))
     }
 
@@ -83,17 +96,28 @@ impl Lineup {
     pub fn users_before(mut self, cluster: &Cluster, user: Option<UserId>) -> BTreeSet<UserId> {
         let score = user.map_or((0.0, 0.0), |user| self.standings.score(&cluster.accounts, user));
         let own = self.contenders.iter().find(|contender| Some(contender.user) == user);
+        let goes_by_age = self.goes_by_age();
         let is_before = |other: &&Contender| {
-            own.map_or(other.aged.is_some() || other.score <= score, |own| self.compare(other, own).is_lt())
+            own.map_or((goes_by_age && other.aged.is_some()) || other.score <= score, |own| {
+                self.compare(other, own, goes_by_age).is_lt()
+            })
         };
         self.contenders.iter().filter(is_before).map(|contender| contender.user).collect()
     }
 
-    fn compare(&self, a: &Contender, b: &Contender) -> Ordering {
+    /// Age lets a job pass younger ones. When everyone's backlog is old, the shares stand.
+    fn goes_by_age(&self) -> bool {
+        !self.contenders.iter().all(|contender| contender.is_old)
+    }
+
+    fn compare(&self, a: &Contender, b: &Contender, goes_by_age: bool) -> Ordering {
         if !self.is_fair {
             return a.head.cmp(&b.head);
         }
-        let by_age = a.aged.unwrap_or(Millis::MAX).cmp(&b.aged.unwrap_or(Millis::MAX));
+        let age = |contender: &Contender| {
+            contender.aged.filter(|_| goes_by_age || contender.has_reserved).unwrap_or(Millis::MAX)
+        };
+        let by_age = age(a).cmp(&age(b));
         by_age
             .then(a.score.0.total_cmp(&b.score.0))
             .then(a.score.1.total_cmp(&b.score.1))
@@ -140,9 +164,9 @@ impl Contender {
         // A week-old backlog must not shut newcomers out, so age counts only while one holds little.
         let since = cluster.jobs[&head.0.1].waiting_since;
         // Once workers are being drained for it, it keeps its place, or that would be for nothing.
-        let has_reserved = || cluster.reservation.as_ref().is_some_and(|held| held.is_aged && held.job == head.0.1);
-        let is_aged =
-            since + LONG_WAIT_MS <= cluster.now && (has_reserved() || !cluster.accounts.holds_much(self.user));
+        self.has_reserved = cluster.reservation.as_ref().is_some_and(|held| held.is_aged && held.job == head.0.1);
+        self.is_old = since + LONG_WAIT_MS <= cluster.now;
+        let is_aged = self.is_old && (self.has_reserved || !cluster.accounts.holds_much(self.user));
         (self.head, self.aged) = (head, is_aged.then_some(since));
         true
     }

@@ -101,11 +101,13 @@ impl Cluster {
 
     /// The workers that could take a task of the shape, among those that are worth a look.
     fn candidates<'a>(&'a self, shape: &'a Shape, is_blocked: bool) -> impl Iterator<Item = WorkerId> {
-        let ids = if is_blocked { &self.backlog.roomier } else { &self.workers.open };
         let fits = |worker: &Worker| shape.parts().any(|part| fit::fits(&self.config, part, worker, &worker.used));
-        ids.iter()
-            .copied()
-            .filter(move |id| (!is_blocked || self.workers.open.contains(id)) && fits(&self.workers[*id]))
+        self.worth_a_look(is_blocked).filter(move |id| fits(&self.workers[*id]))
+    }
+
+    fn worth_a_look(&self, is_blocked: bool) -> impl Iterator<Item = WorkerId> {
+        let ids = if is_blocked { &self.backlog.roomier } else { &self.workers.open };
+        ids.iter().copied().filter(move |id| !is_blocked || self.workers.open.contains(id))
     }
 
     /// A cluster-wide resource of which too little is free: its name, and how much is.
@@ -213,11 +215,12 @@ impl Cluster {
         if !round.open.contains(&pick.shape) {
             return Try::NoRoom;
         }
-        let mut workers: Vec<WorkerId> =
-            self.candidates(&shape, waiting.is_blocked && shape.members.is_empty()).collect();
-        if workers.is_empty() {
+        let is_blocked = waiting.is_blocked && shape.members.is_empty();
+        if self.candidates(&shape, is_blocked).next().is_none() {
             round.open.remove(&pick.shape);
+            return Try::NoRoom;
         }
+        let mut workers: Vec<WorkerId> = self.worth_a_look(is_blocked).collect();
         let reserved =
             self.reservation.as_ref().filter(|_| passes && shape.members.is_empty()).map(|held| &held.workers);
         workers.retain(|id| {

@@ -13,8 +13,10 @@ use crate::Cluster;
 use crate::workers::WorkerId;
 use crate::workers::allocation::Allocation;
 
-/// The choice of workers looks at every allocation, so it is renewed at most this often.
-const CHOICE_LASTS_MS: u64 = 1000;
+/// A move gives up the room that has been drained, and the search looks at every allocation. So
+/// other workers are considered this seldom, and taken only if they halve a wait this long.
+const CHOICE_LASTS_MS: u64 = 10_000;
+const WORTH_A_MOVE_MS: u64 = 10 * 60_000;
 
 #[derive(Clone)]
 pub(crate) struct Reservation {
@@ -46,15 +48,16 @@ impl Cluster {
     pub(super) fn outlook(&mut self) -> Option<Outlook> {
         let mut reservation = self.reservation.clone()?;
         let shape = self.backlog.shapes.get(&self.job(reservation.job)?.listing?.shape)?.shape.clone();
-        let is_recent = reservation.chosen_at.is_some_and(|at| self.now < at + CHOICE_LASTS_MS);
-        let kept = is_recent.then(|| self.soonest(&shape, &reservation.workers, Some(&reservation))).flatten();
-        let (start, places, mut then) = match kept {
-            Some(found) => found,
-            None => {
-                reservation.chosen_at = Some(self.now);
-                self.soonest_anywhere(&shape, Some(&reservation))?
-            }
-        };
+        let mut best = self.soonest(&shape, &reservation.workers, Some(&reservation));
+        let wait = |(start, ..): &(Expected, _, _)| start.at.saturating_sub(self.now);
+        let is_due = reservation.chosen_at.is_none_or(|at| self.now >= at + CHOICE_LASTS_MS);
+        let has_choice = self.workers.iter().nth(reservation.workers.len()).is_some();
+        if best.as_ref().is_none_or(|best| is_due && has_choice && wait(best) > WORTH_A_MOVE_MS) {
+            reservation.chosen_at = Some(self.now);
+            let other = self.soonest_anywhere(&shape, Some(&reservation));
+            best = other.filter(|other| best.as_ref().is_none_or(|best| wait(other) < wait(best) / 2)).or(best);
+        }
+        let (start, places, mut then) = best?;
         places.iter().for_each(|place| then.apply(self, place.worker, &place.booking, true));
         reservation.workers = places.iter().map(|place| place.worker).collect();
         reservation.workers.sort();
@@ -84,7 +87,7 @@ impl Cluster {
             self.workers.get(*id).is_some_and(|worker| worker.takes_work() && self.could_hold(shape, worker))
         };
         let workers: Vec<WorkerId> = workers.iter().copied().filter(is_able).collect();
-        let mut ends: Vec<(Expected, WorkerId, &Allocation)> = Vec::new();
+        let mut ends: Vec<Ending<'_>> = Vec::new();
         for id in &workers {
             for allocation in self.workers[*id].allocations.iter().map(|token| &self.allocations[token]) {
                 let end = self.expected_end(allocation, held.is_some_and(|held| held.is_aged));
@@ -96,26 +99,58 @@ impl Cluster {
             }
         }
         ends.sort_by_key(|(end, ..)| end.at);
-        let (mut draft, mut start) = (Draft::default(), Expected { at: self.now, is_guess: false });
+        let mut draft = Draft::default();
         if let Some(places) = self.find_places(shape, &workers, &draft) {
-            return Some((start, places, draft));
+            return Some((Expected { at: self.now, is_guess: false }, places, draft));
         }
         // A gang is costly to try, so it is tried some dozens of times at most.
         let stride = if shape.members.is_empty() { 1 } else { ends.len().div_ceil(32) };
-        for (freed, (end, id, allocation)) in (1..).zip(&ends) {
+        for (freed, (start, id, allocation)) in (1..).zip(&ends) {
             draft.apply(self, *id, &allocation.booking, false);
-            start = Expected { at: end.at, is_guess: start.is_guess || end.is_guess };
+
             let among = if shape.members.is_empty() { std::slice::from_ref(id) } else { &workers };
             if (freed % stride == 0 || freed == ends.len())
                 && let Some(places) = self.find_places(shape, among, &draft)
             {
-                // What else ends by then leaves room for others.
-                for (_, id, allocation) in ends[freed..].iter().take_while(|(end, ..)| end.at <= start.at) {
-                    draft.apply(self, *id, &allocation.booking, false);
+                // What else is known to end by then leaves room for others.
+                for (end, id, allocation) in ends[freed..].iter().take_while(|(end, ..)| end.at <= start.at) {
+                    if !end.is_guess {
+                        draft.apply(self, *id, &allocation.booking, false);
+                    }
                 }
-                return Some((start, places, draft));
+                return Some(self.without_guesses(shape, &ends[..freed], places, draft));
             }
         }
         None
     }
+
+    /// Of the `freed` allocations whose end is a guess, counts on only those that must end.
+    fn without_guesses(
+        &self,
+        shape: &Shape,
+        freed: &[Ending<'_>],
+        mut places: Vec<Place>,
+        mut draft: Draft,
+    ) -> (Expected, Vec<Place>, Draft) {
+        let mut workers: Vec<WorkerId> = places.iter().map(|place| place.worker).collect();
+        workers.sort();
+        workers.dedup();
+        let mut start = Expected { at: self.now, is_guess: false };
+        let mut tries = if shape.members.is_empty() { usize::MAX } else { 64 };
+        for (end, id, allocation) in freed.iter().rev().filter(|(_, id, _)| workers.binary_search(id).is_ok()) {
+            if end.is_guess && tries > 0 {
+                tries -= 1;
+                draft.apply(self, *id, &allocation.booking, true);
+                if let Some(others) = self.find_places(shape, &workers, &draft) {
+                    places = others;
+                    continue;
+                }
+                draft.apply(self, *id, &allocation.booking, false);
+            }
+            start = Expected { at: start.at.max(end.at), is_guess: start.is_guess || end.is_guess };
+        }
+        (start, places, draft)
+    }
 }
+
+type Ending<'a> = (Expected, WorkerId, &'a Allocation);
