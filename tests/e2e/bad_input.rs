@@ -57,7 +57,7 @@ fn a_bad_field_is_refused_by_name_and_with_it_its_whole_list() {
         ("each", json!([[], "abc", {}])),
         ("array", json!(["9-0", "", "a-b", "-5", "1-5:0", "1,,2", "1-2-3", "1.5", 100, "0-99999999999999999999"])),
         ("after", json!([[0], [1.5], [{}]])),
-        ("image", json!(["debian"])),
+        ("image", json!(["", {}])),
         ("nodes", json!([0])),
         ("gang", json!([[]])),
     ];
