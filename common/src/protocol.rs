@@ -152,7 +152,7 @@ pub struct Gang {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Peer {
-    /// `trainer-2` for a replica of a member, and `node-2` under `nodes`.
+    /// `trainer-2` for a replica of a member, and `task-2` under `nodes`.
     pub name: String,
     pub worker: String,
     pub address: String,

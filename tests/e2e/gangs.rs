@@ -83,7 +83,7 @@ fn every_rank_is_told_the_same_peers_and_a_booked_port() {
         for (name, value) in [
             ("FAIRQ_RANK PET_NODE_RANK FAIRQ_TASK_INDEX", rank.to_string()),
             ("FAIRQ_SIZE PET_NNODES PET_NPROC_PER_NODE", "2".into()),
-            ("FAIRQ_MEMBER", format!("node-{rank}")),
+            ("FAIRQ_MEMBER", format!("task-{rank}")),
             ("FAIRQ_HOSTS", format!("{},{}", address(0), address(1))),
             ("MASTER_ADDR PET_MASTER_ADDR", address(0)),
             ("MASTER_PORT PET_MASTER_PORT", port.clone()),
@@ -182,7 +182,7 @@ fn a_failed_member_stops_the_rest_and_all_are_retried_as_one() {
     assert_eq!((&job["state"], each(&job, "state")), (&json!("failed"), json!(["cancelled", "failed"])));
     assert_eq!((each(&job, "attempt"), &job["tasks"][1]["exit_code"]), (json!([2, 2]), &json!(7)));
     assert_eq!(job["tasks"][0]["reason"]["code"], "gang_stopped");
-    let host = format!("node-1 (rank 1) on {}", job["tasks"][1]["worker"].as_str().unwrap());
+    let host = format!("task-1 (rank 1) on {}", job["tasks"][1]["worker"].as_str().unwrap());
     assert!(job["reason"]["message"].as_str().unwrap().starts_with(&host), "{job}");
     assert!(!is_alive(job["tasks"][0]["pid"].as_u64().unwrap()));
     assert_nothing_is_booked(&cluster);
@@ -289,7 +289,7 @@ fn run_shows_every_rank_and_exits_with_the_code_of_the_one_that_failed() {
     let mut lines: Vec<&str> = run.stdout.lines().collect();
     lines.sort_unstable();
     assert_eq!((run.code, lines), (7, vec!["[0] out0", "[1] out1"]));
-    for text in ["[0] err0\n", "[1] err1\n", "node-1 (rank 1) on w"] {
+    for text in ["[0] err0\n", "[1] err1\n", "task-1 (rank 1) on w"] {
         assert!(run.stderr.contains(text), "{}", run.stderr);
     }
 }

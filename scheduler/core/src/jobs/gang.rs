@@ -51,7 +51,7 @@ impl Cluster {
                 name: job
                     .spec
                     .member_at(rank)
-                    .map_or(format!("node-{rank}"), |(member, replica)| format!("{}-{replica}", member.name)),
+                    .map_or(format!("task-{rank}"), |(member, replica)| format!("{}-{replica}", member.name)),
                 worker: record.name.clone(),
                 address: record.offer.address.clone(),
                 slots: if booking.cards.is_empty() {
