@@ -89,7 +89,8 @@ async fn watch_config(path: PathBuf, handle: Handle) -> anyhow::Result<()> {
         sleep(CONFIG_CHECK).await;
         let bytes = tokio::fs::read(&path).await.ok();
         // A file that is being written may be empty or cut short, and still be valid.
-        if bytes != known && bytes == previous {
+        // One that stays empty is more likely a full disk than a wish to drop every setting.
+        if bytes != known && bytes == previous && bytes.as_ref().is_none_or(|bytes| !bytes.is_empty()) {
             known.clone_from(&bytes);
             let applied = async {
                 let config = crate::read_config(&path)?;
