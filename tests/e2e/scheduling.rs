@@ -119,7 +119,10 @@ fn a_job_that_asks_for_exactly_what_remains_starts() {
         (json!({"gpu_memory": "7169M"}), "GPU"),
     ];
     for (more, words) in more {
-        assert_waits(&cluster, cluster.submit(sleeper(with(rest.clone(), more))), "resources", words);
+        let id = cluster.submit(sleeper(with(rest.clone(), more)));
+        assert_waits(&cluster, id, "resources", words);
+        // It would reserve what remains.
+        cluster.cancel(id);
     }
     cluster.wait_for_state(cluster.submit(sleeper(rest)), "running");
 }
