@@ -144,8 +144,15 @@ impl Cluster {
     }
 
     fn backfill(&mut self, tier: Tier, shapes: &[ShapeId], round: &mut Round) {
-        let is_open = |id: &ShapeId| round.open.contains(id) && self.backlog.shapes.contains_key(id);
-        let shapes: Vec<ShapeId> = shapes.iter().copied().filter(is_open).collect();
+        // What has started in this round may have taken the room that a shape had.
+        let still_fits = |id: &ShapeId| {
+            self.backlog
+                .shapes
+                .get(id)
+                .is_some_and(|waiting| self.candidates(&waiting.shape, waiting.is_blocked).next().is_some())
+        };
+        round.open.retain(still_fits);
+        let shapes: Vec<ShapeId> = shapes.iter().copied().filter(|id| round.open.contains(id)).collect();
         if self.is_spent(round) || shapes.is_empty() {
             return;
         }
@@ -182,8 +189,17 @@ impl Cluster {
     /// Fills the reserved workers with work that is expected to be gone within `gap` ms.
     fn start_short_jobs(&mut self, shapes: &[ShapeId], gap: u64, round: &mut Round) {
         let is_aged = self.reservation.as_ref().is_some_and(|held| held.is_aged);
+        let reserved = self.reservation.as_ref().map_or(&[][..], |held| &held.workers);
+        let fits_there = |shape: &Shape| {
+            let mut workers = reserved.iter().map(|id| &self.workers[*id]);
+            !shape.members.is_empty() || workers.any(|worker| fit::fits(&self.config, shape, worker, &worker.used))
+        };
         let mut short = Vec::new();
-        for (shape, waiting) in shapes.iter().filter_map(|id| self.backlog.shapes.get_key_value(id)) {
+        for (shape, waiting) in shapes
+            .iter()
+            .filter_map(|id| self.backlog.shapes.get_key_value(id))
+            .filter(|(_, waiting)| fits_there(&waiting.shape))
+        {
             for (user, line) in &waiting.lines {
                 for ticket in line.tickets.iter().take(BACKFILL_DEPTH) {
                     let job = &self.jobs[&ticket.1];
