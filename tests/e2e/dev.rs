@@ -61,6 +61,7 @@ fn dev_restarts_its_parts_and_leaves_no_server_when_it_is_killed() {
     let dev = start(&cluster, &[]);
     let run = fairq(&cluster, &["run", "-c", "echo up; until [ -e go ]; do sleep 0.05; done; echo down"]).spawn();
     run.wait_for_stdout("up");
+    wait_until_queues_are_stored(&cluster.path("dev/rabbitmq"));
     let names = ["beam.smp", "-server 127.0.0.1:", "fairq scheduler", "fairq worker"];
     for pid in names.map(|name| part(&cluster, name)) {
         cluster.program("sh").args(["-c", &format!("kill -s KILL {pid}")]).run().success();

@@ -39,8 +39,8 @@ pub use self::processes::is_alive;
 pub use self::proxy::Proxy;
 pub use self::publishing::{Inbox, Reply};
 pub use self::raw_amqp::RawProperties;
-pub use self::services::Service;
 use self::services::Services;
+pub use self::services::{Service, wait_until_queues_are_stored};
 pub use self::waiting::{DEADLINE, eventually, eventually_within};
 
 pub struct Cluster {

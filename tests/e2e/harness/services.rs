@@ -6,7 +6,7 @@ use std::sync::{Arc, LazyLock, Mutex, MutexGuard};
 
 use fairq_services::{Kind, Lifeline, Server};
 
-use super::{Proxy, Signal, lock};
+use super::{Proxy, Signal, eventually, lock};
 
 pub struct Services {
     pub broker: Service,
@@ -29,6 +29,18 @@ impl Services {
 fn shared_broker() -> Service {
     static BROKER: LazyLock<Service> = LazyLock::new(|| Service::start_new(Kind::RabbitMq, "", true));
     BROKER.clone()
+}
+
+/// RabbitMQ writes the name of a new quorum queue to disk a moment after declaring it, and if it is
+/// killed in between, that queue doesn't work after the restart. `dir` is any server's.
+pub fn wait_until_queues_are_stored(dir: &Path) {
+    let queues = dir.join("data/fairq@localhost/quorum/fairq@localhost");
+    if fs::read_dir(&queues).into_iter().flatten().flatten().any(|entry| entry.path().is_dir()) {
+        // The scheduler declares this one last.
+        let is_stored =
+            || String::from_utf8_lossy(&fs::read(queues.join("names.dets")).unwrap_or_default()).contains(".request");
+        eventually("the broker has stored its queues' names", is_stored, |stored| *stored);
+    }
 }
 
 /// RabbitMQ or Redis. Only a private one may be disturbed.
@@ -61,7 +73,9 @@ impl Service {
     }
 
     pub fn kill(&self) {
-        self.own().kill();
+        let mut server = self.own();
+        wait_until_queues_are_stored(server.log_file().parent().unwrap());
+        server.kill();
     }
 
     /// Shuts it down in good order.
