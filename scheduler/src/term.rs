@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::sync::atomic::AtomicI64;
+
 use std::time::{Duration, Instant};
 
 use anyhow::anyhow;
@@ -40,13 +40,17 @@ pub async fn lead(
 ) -> anyhow::Result<()> {
     let (began, clock) = (Instant::now(), Clock::starting_at(lease.acquired_at));
     let new_store = || Store::new(&site.redis, site.endpoint.namespace());
-    let room = Arc::new(AtomicI64::new(lease_store.info(&["memory"]).await?.room()));
     let mut duties: JoinSet<anyhow::Result<()>> = JoinSet::new();
-    let (renewer, shared_room) = (lease_store.clone(), room.clone());
-    duties.spawn(async move { store::keep(&renewer, lease, &shared_room).await });
+    let renewer = lease_store.clone();
+    duties.spawn(async move { store::keep(&renewer, lease).await });
 
+    // One connection, so that the lineage is that of the server whose data is loaded.
     let store = new_store();
-    let (mut cluster, last_commit) = store.load(lease).await?;
+    let (vitals, lineage) = store.examine().await?;
+    let (mut cluster, last_commit) = store.load(lease, &lineage).await?;
+    let (vitals, watcher) = (Arc::new(vitals), new_store());
+    let watched = vitals.clone();
+    duties.spawn(async move { watcher.watch(&watched, &lineage).await });
     if let Some(path) = &site.config {
         log_config(path, crate::read_config(path).and_then(|config| Ok(cluster.apply_config_file(config)?)));
     }
@@ -65,7 +69,7 @@ pub async fn lead(
     tracing::info!(name = site.name, epoch = lease.epoch, loaded_in = ?began.elapsed(), "leading");
 
     let clock = clock.at_least(cluster.now());
-    let leader = Leader::new(cluster, store, last_commit, clock, handle, outbox, room);
+    let leader = Leader::new(cluster, store, last_commit, clock, handle, outbox, vitals);
     let mut turns = JoinSet::new();
     turns.spawn(leader.run(inbox, submissions, stop.clone()));
     let ended = tokio::select! {

@@ -33,6 +33,7 @@ mod odd_messages;
 mod outages;
 mod policy;
 mod queues;
+mod replication;
 mod replies;
 mod retries;
 mod run_as;

@@ -106,6 +106,8 @@ impl Cluster {
                 Timer::Minute => {
                     self.charge_holders();
                     self.forget_long_lost_workers();
+                    // The longer ago the last commit, the further a new generation's ids must skip.
+                    self.changes.notes_time = !self.meta.lineage.is_empty();
                     self.timers.insert((self.now + 60_000, Timer::Minute));
                 }
             }

@@ -47,6 +47,8 @@ pub(crate) struct Changes {
     pub notices: Vec<Notice>,
     /// The turn's time, as events write it.
     pub time: Option<String>,
+    /// The time is stored even if nothing else has changed.
+    pub notes_time: bool,
     /// Keys and final states that were fetched for this turn, and keys that were added in it.
     pub keys: HashMap<String, KeyRecord>,
     pub finished: HashMap<JobId, (String, State)>,
@@ -73,7 +75,8 @@ impl Cluster {
         }
         self.write_workers();
         self.announce_resources();
-        let Changes { mut commit, touched, tasks, allocations, orders, notices, .. } = mem::take(&mut self.changes);
+        let Changes { mut commit, touched, tasks, allocations, orders, notices, notes_time, .. } =
+            mem::take(&mut self.changes);
         self.changes.touched = touched;
         for ((shelf, job, position), write) in tasks {
             let key = shelf.key(job, position);
@@ -94,7 +97,7 @@ impl Cluster {
         commit.half_life_ms = self.config.half_life.0;
         commit.event_log_bytes = self.config.event_log_size.0;
         commit.seq = self.meta.seq;
-        if !commit.is_empty() {
+        if notes_time || !commit.is_empty() {
             self.meta.now = self.now;
             commit.put(Table::State, names::META.into(), to_bytes(&self.meta));
         }

@@ -10,7 +10,7 @@ mod submissions;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::sync::atomic::AtomicI64;
+
 use std::time::Duration;
 
 use anyhow::bail;
@@ -22,7 +22,7 @@ use crate::answers;
 use crate::broker::{Batch, Intake, Outbox};
 use crate::clock::Clock;
 use crate::handle::{Afterwards, Handle, RetryPage, Work};
-use crate::store::{Outcome, Store, persist};
+use crate::store::{Outcome, Store, Vitals, persist};
 
 /// Bounds on one turn.
 const WORK_ITEMS: usize = 5000;
@@ -36,8 +36,7 @@ pub struct Leader {
     clock: Clock,
     handle: Handle,
     outbox: Outbox,
-    /// The bytes that Redis can still take for new jobs.
-    room: Arc<AtomicI64>,
+    vitals: Arc<Vitals>,
     work: VecDeque<Work>,
     submissions: VecDeque<Intake>,
     /// Submissions that have no `reply_to`, and so can't be told that Redis is full.
@@ -54,7 +53,7 @@ impl Leader {
         clock: Clock,
         handle: Handle,
         outbox: Outbox,
-        room: Arc<AtomicI64>,
+        vitals: Arc<Vitals>,
     ) -> Self {
         let (work, submissions, parked, retries) = Default::default();
         Self {
@@ -64,7 +63,7 @@ impl Leader {
             clock,
             handle,
             outbox,
-            room,
+            vitals,
             work,
             submissions,
             parked,
@@ -117,7 +116,15 @@ impl Leader {
 
         let number = (!commit.is_empty()).then_some(self.last_commit + 1);
         let encoded = self.store.encode(self.handle.epoch, number, &commit);
-        match persist(|| self.store.commit(&encoded)).await? {
+        let (store, vitals) = (&self.store, &*self.vitals);
+        let commit_for_good = || async {
+            let outcome = store.commit(&encoded).await?;
+            if number.is_some() && outcome == Outcome::Stored {
+                store.replicate(vitals).await?;
+            }
+            Ok(outcome)
+        };
+        match persist(commit_for_good).await? {
             Outcome::Stored => self.last_commit = number.unwrap_or(self.last_commit),
             Outcome::Fenced => bail!("another scheduler has taken over"),
             Outcome::Refused { code, detail } => bail!("Redis refused a commit ({code}: {detail})"),

@@ -20,7 +20,7 @@ impl Leader {
     pub(super) fn next_submissions(&mut self, batch: &mut Batch) -> Vec<Intake> {
         let (mut taken, mut jobs, mut bytes) = (Vec::new(), 0, 0);
         while jobs < JOBS && bytes < BYTES {
-            let is_full = self.room.load(Ordering::Relaxed) <= 0;
+            let is_full = self.vitals.room.load(Ordering::Relaxed) <= 0;
             let parked = if is_full { None } else { self.parked.pop_front() };
             let Some(mut intake) = parked.or_else(|| self.submissions.pop_front()) else { break };
             match &intake.submission {
@@ -35,7 +35,7 @@ impl Leader {
                 }
                 Ok(submission) => {
                     jobs += submission.jobs.len();
-                    self.room.fetch_sub(
+                    self.vitals.room.fetch_sub(
                         (intake.body.len() + submission.jobs.len() * JOB_OVERHEAD) as i64,
                         Ordering::Relaxed,
                     );

@@ -1,14 +1,18 @@
 //! A commit, as `commit.lua` takes it.
 
+use std::sync::atomic::Ordering;
+
 use fairq_common::json::to_bytes;
 use fairq_core::store::{Commit, Entry};
 use redis::{RedisResult, ScriptInvocation};
 use serde::Serialize;
 
-use super::{COMMIT, Store, set_name, table_name};
+use super::{COMMIT, Store, Vitals, set_name, table_name};
 
 /// Lua unpacks about 8,000 values at most.
 const ARGUMENTS: usize = 4000;
+/// How often a commit that no replica confirms looks whether one is still expected to.
+const REPLICA_WAIT_MS: u64 = 200;
 
 #[derive(Debug, PartialEq)]
 pub enum Outcome {
@@ -104,5 +108,16 @@ impl Store {
             "fenced" => Outcome::Fenced,
             _ => Outcome::Refused { code, detail },
         })
+    }
+
+    /// Waits until a replica has what this connection wrote, if one is expected to. After an error
+    /// the commit must be sent again, since a new connection has written nothing.
+    pub async fn replicate(&self, vitals: &Vitals) -> RedisResult<()> {
+        while vitals.needs_replica.load(Ordering::Relaxed) {
+            if self.connection.command::<u64>(redis::cmd("WAIT").arg(1).arg(REPLICA_WAIT_MS)).await? > 0 {
+                break;
+            }
+        }
+        Ok(())
     }
 }

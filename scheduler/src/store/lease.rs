@@ -3,7 +3,6 @@
 //! The lease only decides when a standby may take over. Safety comes from the epoch, which every
 //! commit and every worker checks: a leader that was paused past its lease changes nothing.
 
-use std::sync::atomic::{AtomicI64, Ordering};
 use std::time::{Duration, Instant};
 
 use anyhow::bail;
@@ -58,14 +57,11 @@ pub async fn campaign(store: &Store, name: &str) -> anyhow::Result<Lease> {
     }
 }
 
-/// Renews the lease until it is lost, and keeps `room` up to date with the memory left in Redis.
-pub async fn keep(store: &Store, lease: Lease, room: &AtomicI64) -> anyhow::Result<()> {
+/// Renews the lease until it is lost.
+pub async fn keep(store: &Store, lease: Lease) -> anyhow::Result<()> {
     let mut call = store.call(&RENEW);
     call.arg(lease.epoch).arg("renew");
     while persist(|| store.connection.script::<String>(&call)).await? == "ok" {
-        if let Ok(info) = store.info(&["memory"]).await {
-            room.store(info.room(), Ordering::Relaxed);
-        }
         sleep(RENEW_EVERY).await;
     }
     bail!("another scheduler has taken over")
@@ -78,4 +74,6 @@ pub async fn resign(store: &Store, lease: Lease) {
     if !matches!(timeout(Duration::from_secs(1), store.connection.script::<String>(&call)).await, Ok(Ok(_))) {
         tracing::debug!("could not resign the lease");
     }
+    // The next term may be on another primary.
+    store.connection.close().await;
 }

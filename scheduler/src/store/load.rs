@@ -15,13 +15,16 @@ const PAGE: usize = 2000;
 
 impl Store {
     /// Gives the cluster, and the number of its last commit.
-    pub async fn load(&self, lease: Lease) -> anyhow::Result<(Cluster, u64)> {
+    pub async fn load(&self, lease: Lease, lineage: &str) -> anyhow::Result<(Cluster, u64)> {
         let last: Option<u64> =
             self.connection.command(redis::cmd("HGET").arg(self.key("store")).arg("commit")).await?;
-        let state = self.records(Table::State, &[names::META, names::CONFIG]).await?;
+        let state = self.records(Table::State, &[names::META, names::CONFIG, names::RESTORED]).await?;
         let mut loader =
             Loader::new(lease.epoch, fastrand::u64(..), lease.acquired_at, state[0].as_deref(), state[1].as_deref())
                 .map_err(|cause| anyhow!("{cause}; restore {} from a backup", self.key(table_name(Table::State))))?;
+        if loader.follow(lineage, state[2].is_some()) {
+            tracing::warn!("Redis has a new primary or was restored, so job ids and event numbers skip forward");
+        }
         for (user, account) in self.whole_hash("accounts").await? {
             loader.account(&user, serde_json::from_slice(&account).unwrap_or_default());
         }

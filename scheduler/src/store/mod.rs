@@ -1,21 +1,26 @@
 //! Redis: the truth about a cluster. Only the scripts in `lua/` write to it.
 
+mod address;
 mod commit;
 mod connection;
+mod fitness;
 mod lease;
 mod load;
 mod read;
+mod vitals;
 
 use std::sync::{Arc, LazyLock};
 
 use fairq_core::store::{Set, Table};
 use redis::{Script, ScriptInvocation};
 
+pub use self::address::Address;
 pub use self::commit::{Encoded, Outcome};
-pub use self::connection::Address;
 use self::connection::Connection;
+pub use self::fitness::Finding;
 pub use self::lease::{Lease, campaign, keep, resign};
 pub use self::read::{Range, Totals};
+pub use self::vitals::Vitals;
 
 /// Joins a script to the parts of `lua/lib` that it uses.
 macro_rules! script {

@@ -20,6 +20,12 @@ use crate::jobs::task::{Shelf, TaskRecord};
 use crate::jobs::{Job, JobRecord};
 use crate::workers::allocation::Allocation;
 
+/// More than any leader gives out in a millisecond.
+const IDS_PER_MS: u64 = 100;
+const EVENTS_PER_MS: u64 = 5000;
+/// A new generation starts after a multiple of this.
+const GENERATION_STEP: u64 = 1_000_000;
+
 /// A user's usage, as the ledger holds it.
 #[derive(Clone, Copy, Debug, Default, serde::Deserialize)]
 pub struct StoredAccount {
@@ -52,6 +58,23 @@ impl Loader {
         cluster.config = read(super::names::CONFIG, config)?;
         cluster.enter_resource_totals(&Default::default());
         Ok(Self { cluster, damage: Vec::new(), broken: BTreeSet::new(), bookings: BTreeSet::new() })
+    }
+
+    /// Takes the store's lineage. If commits may have been lost, it starts a new generation and says
+    /// so: job ids and event numbers skip all that those commits could have used.
+    pub fn follow(&mut self, lineage: &str, was_restored: bool) -> bool {
+        let Cluster { meta, changes, now, .. } = &mut self.cluster;
+        let is_new = (was_restored || meta.lineage != lineage) && meta.now > 0;
+        if is_new {
+            let unknown_ms = *now - meta.now + 1;
+            meta.last_job = (meta.last_job + unknown_ms * IDS_PER_MS).next_multiple_of(GENERATION_STEP);
+            meta.seq = (meta.seq + unknown_ms * EVENTS_PER_MS).next_multiple_of(GENERATION_STEP);
+        }
+        meta.lineage = lineage.into();
+        // It also makes the first turn wait for a replica, so that no worker hears of an epoch that
+        // only a replaced primary knows.
+        changes.commit.delete(Table::State, super::names::RESTORED.into());
+        is_new
     }
 
     pub fn account(&mut self, user: &str, stored: StoredAccount) {

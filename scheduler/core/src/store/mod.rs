@@ -24,6 +24,8 @@ pub const FORMAT: u32 = 1;
 pub mod names {
     pub const META: &str = "meta";
     pub const CONFIG: &str = "config";
+    /// Set by an administrator who has restored a backup.
+    pub const RESTORED: &str = "restored";
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -66,6 +68,9 @@ pub struct Meta {
     pub finished: [u64; 3],
     /// The fingerprint of the `--config` file that was last applied.
     pub config_file: Option<String>,
+    /// Names the primary of a replicated store. Another one may lack the latest commits.
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub lineage: String,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -15,6 +15,8 @@ end
 if commit.number then
   local last = tonumber(redis.call('HGET', key('store'), 'commit')) or 0
   if commit.number == last then
+    -- A write, so that a WAIT on this connection covers the commit.
+    redis.call('HSET', key('store'), 'commit', commit.number)
     return { 'repeat' }
   elseif commit.number ~= last + 1 then
     return { 'gap', 'the last commit was ' .. last }
