@@ -114,10 +114,31 @@ fn a_long_wait_outweighs_past_usage_but_an_old_backlog_shuts_nobody_out() {
 }
 
 #[test]
+fn work_without_limits_passes_a_job_that_has_waited_long_if_its_kind_has_always_been_short() {
+    let jobs = [
+        job(0, HOUR, json!({"user": "quick"})),
+        job(0, 30 * HOUR, json!({"user": "uneven"})),
+        job(30 * HOUR, HOUR, json!({"user": "uneven"})),
+        job(0, 90 * HOUR, json!({"user": "long", "time_limit": 90 * HOUR})),
+        job(31 * HOUR, HOUR, json!({"user": "wide", "cpus": 3})),
+        job(80 * HOUR, HOUR, json!({"user": "quick"})),
+        job(80 * HOUR, HOUR, json!({"user": "uneven"})),
+    ];
+    assert_eq!(starts(&stage("", &[(3, 0)]).play(&jobs))[4..], [90 * HOUR, 80 * HOUR, 91 * HOUR]);
+}
+
+#[test]
 fn users_who_always_wait_get_gpu_time_by_their_weights() {
     let config = "[users.a]\nweight = 1\n[users.b]\nweight = 2\n[users.c]\nweight = 4";
     // Each user's cards for a job, and its length in minutes.
-    for kinds in [[(1, 20), (2, 180), (4, 45)], [(8, 240), (1, 10), (2, 90)], [(1, 15), (4, 300), (8, 60)]] {
+    let mixes = [
+        [(1, 20), (2, 180), (4, 45)],
+        [(8, 240), (1, 10), (2, 90)],
+        [(1, 15), (4, 300), (8, 60)],
+        [(1, 600), (2, 60), (4, 10)],
+        [(1, 120), (3, 60), (8, 30)],
+    ];
+    for kinds in mixes {
         let (mut random, mut jobs, mut sizes) = (fastrand::Rng::with_seed(1), Vec::new(), Vec::new());
         let end = 14 * 24 * HOUR;
         for (user, (gpus, minutes)) in kinds.into_iter().enumerate() {
@@ -132,9 +153,11 @@ fn users_who_always_wait_get_gpu_time_by_their_weights() {
                 (gpus * (visit.ended_at.unwrap().min(end * 1000) - visit.started_at.unwrap().min(end * 1000))) as f64;
         }
         let percents = held.map(|own| 100.0 * own / held.iter().sum::<f64>());
-        println!("{kinds:?}: {percents:.2?}% of the GPU time");
+        let busy = 100.0 * held.iter().sum::<f64>() / (16 * end * 1000) as f64;
+        println!("{kinds:?}: {percents:.2?}% of the GPU time, with the cards {busy:.0}% busy");
+        assert!(busy > 85.0, "{kinds:?}: the cards were {busy}% busy");
         for (percent, weight) in percents.into_iter().zip([1.0, 2.0, 4.0]) {
-            assert!((percent - 100.0 * weight / 7.0).abs() < 3.0, "{kinds:?}: {percents:?}");
+            assert!((percent - 100.0 * weight / 7.0).abs() < 2.0, "{kinds:?}: {percents:?}");
         }
     }
 }

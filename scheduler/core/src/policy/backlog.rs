@@ -64,6 +64,10 @@ impl Shape {
         }
     }
 
+    pub fn wants_cards(&self) -> bool {
+        self.parts().any(|part| part.demand.gpus > 0)
+    }
+
     /// The shapes of its tasks: a gang's members, or itself.
     pub fn parts(&self) -> impl Iterator<Item = &Shape> {
         self.members.iter().map(|(member, _)| member).chain(self.members.is_empty().then_some(self))

@@ -12,6 +12,7 @@ use fairq_common::protocol::{Booking, Offer};
 use fairq_common::time::Millis;
 use fairq_common::units::{CORE, GIB};
 
+use super::backlog::Shape;
 use super::runs::Paces;
 use crate::Cluster;
 use crate::store::{Entry, Held, StoredAccount};
@@ -68,6 +69,15 @@ pub(crate) fn held(booking: &Booking, offer: &Offer) -> Held {
     let cost =
         part(booking.cpus, CORES_PER_CARD * CORE).max(part(booking.memory.unwrap_or(0), MEMORY_PER_CARD)).max(gpus);
     Held { cost, cpus: booking.cpus, gpus }
+}
+
+/// About what a shape will be charged as, in cards. A share's part of its card is not known yet.
+pub(super) fn rough_cards(shape: &Shape) -> f64 {
+    if !shape.members.is_empty() {
+        return shape.members.iter().map(|(member, replicas)| rough_cards(member) * f64::from(*replicas)).sum();
+    }
+    let whole_cards = if shape.demand.gpu_memory.is_some() { 0 } else { shape.demand.gpus };
+    (shape.demand.cpus() as f64 / (CORES_PER_CARD * CORE) as f64).max(whole_cards.into())
 }
 
 impl Account {

@@ -15,9 +15,17 @@ use crate::workers::allocation::Allocation;
 
 const HISTORIES_KEPT: usize = 100_000;
 
-/// The last two run times, in ms, of each group of tasks that tend to be alike.
+/// For each group of tasks that tend to be alike.
 #[derive(Default)]
-pub(crate) struct History(HashMap<u64, [u64; 2], Unhashed>);
+pub(crate) struct History(HashMap<u64, RunTimes, Unhashed>);
+
+/// In ms.
+#[derive(Clone, Copy)]
+struct RunTimes {
+    last_two: [u64; 2],
+    /// It shrinks by a fifth with each shorter run.
+    longest: u64,
+}
 
 /// What a job's groups are made from: its user, and its program with its request.
 #[derive(Clone, Copy, Debug)]
@@ -50,16 +58,31 @@ impl History {
             self.0.retain(|key, _| key.is_multiple_of(2) == ms.is_multiple_of(2));
         }
         for group in groups(job) {
-            self.0.entry(group).and_modify(|times| *times = [times[1], ms]).or_insert([ms; 2]);
+            let times = self.0.entry(group).or_insert(RunTimes { last_two: [ms; 2], longest: ms });
+            *times = RunTimes { last_two: [times.last_two[1], ms], longest: ms.max(times.longest - times.longest / 5) };
         }
+    }
+
+    fn of(&self, job: &Job) -> Option<&RunTimes> {
+        groups(job).iter().find_map(|group| self.0.get(group))
     }
 
     /// `None` if there is nothing to go by.
     pub fn run_time(&self, job: &Job) -> Option<u64> {
         let limit = job.record.time_limit_ms;
         // Run times are skewed, and a mean would let one long run keep a user's short ones waiting.
-        let learned = groups(job).iter().find_map(|group| self.0.get(group)).map(|times| times[0].min(times[1]));
+        let learned = self.of(job).map(|times| times.last_two[0].min(times.last_two[1]));
         learned.map(|ms| ms.min(limit.unwrap_or(ms))).or(limit)
+    }
+
+    /// What tasks like it have taken. A limit alone says too little.
+    pub fn usual(&self, job: &Job) -> Option<u64> {
+        self.of(job).map(|times| times.last_two[0].midpoint(times.last_two[1]))
+    }
+
+    /// For when it must not take longer: its limit, or else the longest lately.
+    pub fn bound(&self, job: &Job) -> Option<u64> {
+        job.record.time_limit_ms.or_else(|| self.of(job).map(|times| times.longest))
     }
 }
 
@@ -72,6 +95,12 @@ pub(crate) struct Expected {
 }
 
 impl Cluster {
+    /// How long a task is taken to run, when it asks to pass the reserved job.
+    pub(super) fn time_to_pass(&self, job: &Job) -> Option<u64> {
+        let is_aged = self.reservation.as_ref().is_some_and(|held| held.is_aged);
+        if is_aged { self.history.bound(job) } else { self.history.run_time(job) }
+    }
+
     /// With `by_limit`, a time limit overrides the forecast.
     pub(crate) fn expected_end(&self, allocation: &Allocation, by_limit: bool) -> Expected {
         let began = allocation.current.as_ref().map_or(allocation.assigned_at, |current| current.at);

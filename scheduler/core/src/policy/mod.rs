@@ -12,4 +12,5 @@ mod plan;
 mod preemption;
 pub(crate) mod reservation;
 pub(crate) mod runs;
+mod scraps;
 mod why;

@@ -8,13 +8,17 @@ use fairq_common::config::Policy;
 use fairq_common::time::{DAY_MS, Millis};
 
 use super::backlog::{ShapeId, Ticket};
-use super::fair_share::{Standings, UserId};
+use super::fair_share::{Standings, UserId, rough_cards};
 
 use super::plan::Pick;
 use crate::Cluster;
+use crate::jobs::Job;
 
 /// A job that has waited this long goes to the front, whatever its user's past usage.
 const LONG_WAIT_MS: u64 = 2 * DAY_MS;
+
+/// As a part of the user's score, so that one who has used much less is always first.
+const LONGEST_STRIDE: f64 = 0.25;
 
 /// Queues are served by rank. At one rank, those that preempt come first, and `priority` ones
 /// before `fair` ones.
@@ -36,6 +40,8 @@ struct Contender {
     user: UserId,
     shapes: Vec<ShapeId>,
     score: (f64, f64),
+    /// What is added to the score for the head's own size.
+    stride: (f64, f64),
     head: (Ticket, ShapeId),
     /// Since when the head has waited, if that counts as long.
     aged: Option<Millis>,
@@ -73,6 +79,7 @@ impl Lineup {
                 user,
                 shapes,
                 score,
+                stride: (0.0, 0.0),
                 head: (Ticket::default(), own[0].1),
                 aged: None,
                 is_old: false,
@@ -119,8 +126,8 @@ impl Lineup {
         };
         let by_age = age(a).cmp(&age(b));
         by_age
-            .then(a.score.0.total_cmp(&b.score.0))
-            .then(a.score.1.total_cmp(&b.score.1))
+            .then((a.score.0 + a.stride.0).total_cmp(&(b.score.0 + b.stride.0)))
+            .then((a.score.1 + a.stride.1).total_cmp(&(b.score.1 + b.stride.1)))
             .then(a.head.0.1.cmp(&b.head.0.1))
     }
 
@@ -139,6 +146,13 @@ impl Lineup {
     /// Passes over one user's jobs of one shape.
     pub fn drop_line(&mut self, cluster: &Cluster, pick: Pick) {
         self.drop_where(cluster, pick.shape, |user| user == pick.user);
+    }
+
+    /// Passes over lines for as long as the first job is one of these.
+    pub fn drop_while(&mut self, cluster: &Cluster, mut is_chosen: impl FnMut(&Job) -> bool) {
+        while let Some((pick, _)) = self.first().filter(|(pick, _)| is_chosen(&cluster.jobs[&pick.ticket.1])) {
+            self.drop_line(cluster, pick);
+        }
     }
 
     pub fn drop_shape(&mut self, cluster: &Cluster, shape: ShapeId) {
@@ -162,12 +176,20 @@ impl Contender {
         let first = |shape: &ShapeId| Some((*cluster.backlog.line(*shape, self.user)?.tickets.first()?, *shape));
         let Some(head) = self.shapes.iter().filter_map(first).min() else { return false };
         // A week-old backlog must not shut newcomers out, so age counts only while one holds little.
-        let since = cluster.jobs[&head.0.1].waiting_since;
+        let job = &cluster.jobs[&head.0.1];
+        let since = job.waiting_since;
         // Once workers are being drained for it, it keeps its place, or that would be for nothing.
         self.has_reserved = cluster.reservation.as_ref().is_some_and(|held| held.is_aged && held.job == head.0.1);
         self.is_old = since + LONG_WAIT_MS <= cluster.now;
         let is_aged = self.is_old && (self.has_reserved || !cluster.accounts.holds_much(self.user));
         (self.head, self.aged) = (head, is_aged.then_some(since));
+        // A user's usage swings between where they start a task and a whole task above that. Ranked
+        // by the low end, those with large tasks would stay above their share.
+        let account = &cluster.accounts[self.user];
+        let seconds = cluster.history.usual(job).unwrap_or(0) as f64 / 1000.0;
+        let half = rough_cards(&cluster.backlog.shapes[&head.1].shape) * seconds / 2.0 / account.weight;
+        let own = half.min(self.score.1 * LONGEST_STRIDE);
+        self.stride = (if account.group.is_none() { own } else { 0.0 }, own);
         true
     }
 }

@@ -172,6 +172,7 @@ impl Cluster {
         };
         let shapes: Vec<ShapeId> = shapes.into_iter().filter(has_room).collect();
         let mut lineup = Lineup::new(self, tier, &shapes);
+        lineup.drop_while(self, self.gives_way());
         while !self.is_spent(round)
             && let Some((pick, _)) = lineup.first()
         {
@@ -183,12 +184,12 @@ impl Cluster {
                 Try::Barred => lineup.drop_line(self, pick),
                 Try::NoRoom => lineup.drop_shape(self, pick.shape),
             }
+            lineup.drop_while(self, self.gives_way());
         }
     }
 
     /// Fills the reserved workers with work that is expected to be gone within `gap` ms.
     fn start_short_jobs(&mut self, shapes: &[ShapeId], gap: u64, round: &mut Round) {
-        let is_aged = self.reservation.as_ref().is_some_and(|held| held.is_aged);
         let reserved = self.reservation.as_ref().map_or(&[][..], |held| &held.workers);
         let fits_there = |shape: &Shape| {
             let mut workers = reserved.iter().map(|id| &self.workers[*id]);
@@ -202,8 +203,7 @@ impl Cluster {
         {
             for (user, line) in &waiting.lines {
                 for ticket in line.tickets.iter().take(BACKFILL_DEPTH) {
-                    let job = &self.jobs[&ticket.1];
-                    let ms = if is_aged { job.record.time_limit_ms } else { self.history.run_time(job) };
+                    let ms = self.time_to_pass(&self.jobs[&ticket.1]);
                     short.extend(
                         ms.filter(|ms| *ms < gap).map(|ms| (ms, Pick { user: *user, shape: *shape, ticket: *ticket })),
                     );

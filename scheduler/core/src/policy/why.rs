@@ -63,11 +63,15 @@ impl Cluster {
         }
         let outlook = outlook.filter(|_| self.reservation.as_ref().is_some_and(|held| held.job != job.id));
         let gap = outlook.map(|outlook| outlook.start.at.saturating_sub(self.now));
-        let would_pass = gap.is_none_or(|gap| self.history.run_time(job).is_some_and(|ms| ms < gap));
+        let would_pass = gap.is_none_or(|gap| self.time_to_pass(job).is_some_and(|ms| ms < gap));
         let guarded = outlook.filter(|_| !would_pass).map(|outlook| outlook.guarded.clone()).unwrap_or_default();
         let open: Vec<WorkerId> = self.workers.open.iter().copied().collect();
         let starts = |shape: &Shape| self.find_places(shape, &open, &guarded).is_some();
-        if starts(&shape) {
+        if starts(&shape) && self.gives_way()(job) {
+            let message = "it leaves the last free room to the larger jobs of a user who has had less than their share";
+            why.reasons.push(Reason::new("over_share", message));
+            return why;
+        } else if starts(&shape) {
             why.reasons.retain(|reason| reason.code != "reserved");
             let start = Timestamp(job.record.not_before.unwrap_or(0).max(self.now));
             why.expected_start = is_only(&why, &["not_before"]).then_some(start);
