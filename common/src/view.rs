@@ -168,6 +168,24 @@ pub struct Task {
     /// In seconds.
     #[serde(skip_serializing_if = "is_default")]
     pub cpu_time: Option<f64>,
+    /// The most cores that it kept busy for a second.
+    #[serde(skip_serializing_if = "is_default")]
+    pub peak_cpus: Option<f64>,
+    /// In bytes, on any one of its cards.
+    #[serde(skip_serializing_if = "is_default")]
+    pub peak_gpu_memory: Option<u64>,
+    /// In seconds of one real card. A share of a card counts by its memory.
+    #[serde(skip_serializing_if = "is_default")]
+    pub gpu_time: Option<f64>,
+    /// The part of `gpu_time` in which its cards computed, where that can be measured.
+    #[serde(skip_serializing_if = "is_default")]
+    pub gpu_time_used: Option<f64>,
+    /// While it runs: the seconds for which all its cards have been idle.
+    #[serde(skip_serializing_if = "is_default")]
+    pub gpu_idle: Option<f64>,
+    /// What it asked far too much of, once it has succeeded.
+    #[serde(skip_serializing_if = "is_default")]
+    pub hints: Vec<Reason>,
     /// The end of its output, as lossy UTF-8. `logs` gives all of it.
     #[serde(skip_serializing_if = "is_default")]
     pub stdout_tail: Option<String>,
@@ -237,6 +255,46 @@ pub struct Card {
     pub memory: u64,
     pub memory_allocated: u64,
     pub fake: bool,
+    /// It is this MIG instance of card `index`.
+    #[serde(skip_serializing_if = "is_default")]
+    pub instance: Option<u32>,
+    /// The `index` of each card that NVLink joins it to.
+    #[serde(skip_serializing_if = "is_default")]
+    pub nvlink: Vec<u32>,
+    /// The bytes that count as taken by processes outside fairq.
+    pub memory_outside: u64,
+    /// Why it is withdrawn.
+    pub fault: Option<Reason>,
+    /// Only in the answer to `workers`, since no event follows it.
+    #[serde(skip_serializing_if = "is_default")]
+    pub reading: Option<CardReading>,
+}
+
+/// A card's latest sample. What its driver can't tell is `None`.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct CardReading {
+    pub memory_used: Option<u64>,
+    /// In percent.
+    pub utilization: Option<u32>,
+    /// In degrees Celsius.
+    pub temperature: Option<u32>,
+    /// In watts.
+    pub power: Option<f64>,
+    /// The largest. `None` if the worker can't tell whose they are.
+    pub processes: Option<Vec<CardProcess>>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct CardProcess {
+    pub pid: u32,
+    pub memory: u64,
+    /// Neither is set for an outsider, or for a function's process between calls.
+    pub job: Option<JobId>,
+    pub task: Option<u64>,
+    /// fairq did not start it on this card.
+    pub outside: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -277,7 +335,7 @@ pub struct Summary {
     pub ignored_reports: u64,
 }
 
-/// Of workers that are not lost. A card is free only while its worker takes work.
+/// Of workers that are not lost. A card is free only while a task could have all of it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct CardCounts {
@@ -285,6 +343,9 @@ pub struct CardCounts {
     pub free: u64,
     pub in_use: u64,
     pub fake: u64,
+    pub withdrawn: u64,
+    /// Those on which processes outside fairq hold memory that counts as taken.
+    pub outside: u64,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -179,6 +179,7 @@ impl Worker {
             memory: card.memory,
             memory_allocated: self.used.card(at),
             fake: card.fake,
+            ..view::Card::default()
         };
         view::Worker {
             name: self.record.name.clone(),
