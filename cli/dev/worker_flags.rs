@@ -38,6 +38,7 @@ impl Args for WorkerFlags {
     fn augment_args(command: Command) -> Command {
         Options::augment_args(command)
             .mut_arg("name", |flag| flag.help("Numbered when there are several [default: dev-1, dev-2, …]"))
+            .mut_arg("share", |flag| flag.hide(true))
             .mut_arg("state_dir", |flag| flag.help("Holds a folder for each worker [default: DIR/workers]"))
     }
 

@@ -23,6 +23,7 @@ mod logs;
 mod offer;
 mod options;
 mod procs;
+mod share;
 mod state;
 mod wire;
 

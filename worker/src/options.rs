@@ -18,6 +18,10 @@ pub struct Options {
     /// [default: ~/.local/state/fairq/workers/NAMESPACE/NAME, and with --run-as under /var/lib/fairq]
     #[arg(long, value_name = "DIR")]
     pub(crate) state_dir: Option<PathBuf>,
+    /// Divide the cores and memory with the other workers on this machine that name this directory.
+    /// Each gets a number after its name, and a state directory in it
+    #[arg(long, value_name = "DIR", conflicts_with = "state_dir")]
+    pub(crate) share: Option<PathBuf>,
     /// Cores to offer [default: those that this process may use]
     #[arg(long, value_name = "N", value_parser = cpus, allow_negative_numbers = true)]
     pub(crate) cpus: Option<u64>,

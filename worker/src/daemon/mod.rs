@@ -32,6 +32,7 @@ pub use self::sweep::sweep;
 use crate::account::RunAs;
 use crate::clock::{self, Moment, ms};
 use crate::holdings::{Action, Holdings};
+use crate::share::Share;
 use crate::state::StateDir;
 use crate::wire::{FromKeeper, Setup, Start};
 use crate::{Options, cgroup, offer};
@@ -77,6 +78,7 @@ struct Daemon {
     pool: Pool,
     broker: Broker,
     invocation: Invocation,
+    share: Option<Share>,
     live: watch::Sender<HashSet<Token>>,
     course: Course,
     is_connected: bool,
@@ -100,7 +102,7 @@ pub fn run(options: Options, endpoint: Endpoint, functions: Vec<String>) -> anyh
 }
 
 async fn start(
-    options: Options,
+    mut options: Options,
     endpoint: Endpoint,
     functions: Vec<String>,
     invocation: Invocation,
@@ -111,6 +113,7 @@ async fn start(
         hang_up: signal(SignalKind::hangup())?,
         child: signal(SignalKind::child())?,
     };
+    let share = Share::join(&mut options)?;
     let name = options.name.clone().unwrap_or_else(offer::host_name);
     let is_shared = options.run_as.as_ref().map(RunAs::check).transpose()?.is_some();
     let path =
@@ -152,6 +155,7 @@ async fn start(
         pool,
         broker,
         invocation,
+        share,
         live,
         course: Course::Serve,
         is_connected: false,
@@ -224,6 +228,7 @@ impl Daemon {
 
     fn next_step(&self) -> Moment {
         let beat = self.last_beat + self.heartbeat_interval;
+        let beat = self.share.as_ref().map_or(beat, |share| beat.min(share.due_at));
         match self.course {
             Course::Restart { at } | Course::Drain { give_up_at: Some(at) } => at.min(beat),
             _ => beat,
@@ -231,6 +236,10 @@ impl Daemon {
     }
 
     fn step(&mut self) -> anyhow::Result<()> {
+        let is_leaving = matches!(self.course, Course::Drain { .. });
+        if self.share.as_mut().is_some_and(|share| share.review(&mut self.holdings, is_leaving)) {
+            self.prepare_restart();
+        }
         let now = clock::now();
         if now >= self.last_beat + self.heartbeat_interval {
             self.last_beat = now;
