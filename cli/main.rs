@@ -1,13 +1,16 @@
 //! The `fairq` binary. Results go to stdout, and everything else to stderr.
 
+mod accounts;
 mod commands;
 mod dev;
+mod doctor;
 mod follow;
 mod job;
 mod output;
 mod paging;
 mod prefixed;
 mod progress;
+mod secrets;
 mod session;
 mod simulate;
 mod spool;
@@ -101,6 +104,12 @@ enum Command {
     /// Apply, check or show the cluster's configuration
     #[command(subcommand)]
     Config(config::Action),
+    /// List, add and remove the broker accounts of people and hosts
+    Accounts(accounts::Args),
+    /// Check the cluster and this host, and say how to fix what is wrong
+    Doctor(doctor::Args),
+    /// Make a new cluster's passwords and certificates, or renew its certificate
+    Setup(setup::Args),
     /// Print the rabbitmqctl lines that give broker accounts a role
     Permissions(permissions::Args),
     /// Let workers finish their tasks and take no more
@@ -165,6 +174,9 @@ async fn dispatch(command: Command, globals: &Globals) -> Result<ExitCode> {
         Command::Resources(args) => done(resources::run(args, &session).await),
         Command::Events(args) => done(events::run(args, &session).await),
         Command::Config(action) => done(config::run(action, &session).await),
+        Command::Accounts(args) => done(accounts::run(args, globals)),
+        Command::Doctor(args) => doctor::run(args, globals).await,
+        Command::Setup(args) => done(setup::run(args, globals)),
         Command::Permissions(args) => done(permissions::run(args, globals)),
         Command::Drain(args) => done(drain::drain(args, &session).await),
         Command::Resume(args) => done(drain::resume(args, &session).await),

@@ -1,4 +1,4 @@
-//! One file for each command. `dev` and `spool` are larger, and have folders of their own.
+//! One file for each command. The larger ones, such as `dev`, have folders of their own.
 
 pub mod cancel;
 pub mod completions;
@@ -13,6 +13,7 @@ pub mod queues;
 pub mod resources;
 pub mod run;
 pub mod scheduler;
+pub mod setup;
 pub mod status;
 pub mod submit;
 pub mod summary;

@@ -7,7 +7,7 @@
 use anyhow::Result;
 use fairq_common::Endpoint;
 use fairq_common::amqp::Names;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::Globals;
 use crate::output::{print_json, print_line};
@@ -23,8 +23,8 @@ pub struct Args {
     vhost: String,
 }
 
-#[derive(Clone, Copy, clap::ValueEnum)]
-enum Role {
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+pub enum Role {
     /// Submits and asks
     Client,
     /// A client that may also listen to everyone's events
@@ -35,19 +35,30 @@ enum Role {
     Scheduler,
 }
 
+impl std::fmt::Display for Role {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.pad(["client", "observer", "worker", "scheduler"][*self as usize])
+    }
+}
+
 pub fn run(Args { role, logins, vhost }: Args, globals: &Globals) -> Result<()> {
     // Only the namespace matters, so no broker need be named.
     let endpoint = Endpoint::find(Some("amqp://localhost"), globals.namespace.as_deref())?;
-    let [configure, write, read] = patterns(role, &Names::new(endpoint.namespace()));
     if globals.json {
-        let entry =
-            |login| json!({"user": login, "vhost": vhost, "configure": configure, "write": write, "read": read});
-        return print_json(&json!({"permissions": logins.iter().map(entry).collect::<Vec<_>>()}));
+        let entries: Vec<_> = logins.iter().map(|login| grant(role, login, &vhost, endpoint.namespace())).collect();
+        return print_json(&json!({"permissions": entries}));
     }
+    let [configure, write, read] = patterns(role, &Names::new(endpoint.namespace()));
     logins.iter().try_for_each(|login| {
         let [vhost, rest @ ..] = [&vhost, login, &configure, &write, &read].map(|word| quoted(word));
         print_line(format_args!("rabbitmqctl set_permissions -p {vhost} -- {}", rest.join(" ")))
     })
+}
+
+/// As RabbitMQ's definitions and its HTTP API write it.
+pub fn grant(role: Role, login: &str, vhost: &str, namespace: &str) -> Value {
+    let [configure, write, read] = patterns(role, &Names::new(namespace));
+    json!({"user": login, "vhost": vhost, "configure": configure, "write": write, "read": read})
 }
 
 /// For `configure`, `write` and `read`.
@@ -74,6 +85,7 @@ fn patterns(role: Role, names: &Names) -> [String; 3] {
     lists.map(|list| format!("^({list})$"))
 }
 
-fn quoted(word: &str) -> String {
+/// For a shell.
+pub fn quoted(word: &str) -> String {
     format!("'{}'", word.replace('\'', r"'\''"))
 }

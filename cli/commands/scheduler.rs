@@ -1,14 +1,15 @@
 use std::path::PathBuf;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
+use fairq_common::endpoint::Settings;
 
 use crate::Globals;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Where the cluster's state is kept, such as redis://:PASSWORD@HOST:6379
+    /// Where the cluster's state is kept, such as redis://:PASSWORD@HOST:6379 [default: the config file]
     #[arg(long, value_name = "URL", env = "FAIRQ_REDIS", hide_env_values = true)]
-    redis: String,
+    redis: Option<String>,
     /// A cluster.toml, applied whenever it has changed
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
@@ -18,6 +19,11 @@ pub struct Args {
 }
 
 pub async fn run(Args { redis, config, http: _ }: Args, globals: &Globals) -> Result<()> {
+    let redis = match redis {
+        Some(url) => url,
+        None => (Settings::find(globals.amqp.as_deref())?.redis)
+            .context("no Redis is set: name it with --redis, FAIRQ_REDIS or `redis` in the config file")?,
+    };
     fairq_scheduler::run(fairq_scheduler::Options { endpoint: globals.endpoint()?, redis, config }).await
 }
 

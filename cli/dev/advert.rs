@@ -7,8 +7,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use fairq_common::endpoint::{self, Settings};
-use fairq_common::{Endpoint, text};
+use fairq_common::{Endpoint, endpoint, text};
 
 use super::Parts;
 use crate::output::print_line;
@@ -25,7 +24,7 @@ impl Advert {
         let variables = format!("export FAIRQ_AMQP={url}\nexport FAIRQ_NAMESPACE={namespace}\n");
         open_private(&env_file).and_then(|file| replace(&file, &variables)).context(env_file.display().to_string())?;
 
-        let settings = toml::to_string(&Settings { amqp: Some(url.clone()), namespace: Some(namespace.into()) })?;
+        let settings = toml::to_string(&parts.settings)?;
         let locked = claim(&endpoint::dev_file(), &settings).context(endpoint::dev_file().display().to_string())?;
 
         let is_found =
@@ -41,8 +40,12 @@ impl Advert {
         } else {
             format!("{}, with the password in that file", parts.endpoint)
         };
+        let others = match parts.settings.public_amqp {
+            Some(_) => "\n  fairq accounts add-user NAME\n  fairq accounts add-host NAME",
+            None => "",
+        };
         print_line(format_args!(
-            "fairq is ready, with {}. In another terminal:\n\n  {first}fairq run -- hostname\n\n\
+            "fairq is ready, with {}. In another terminal:\n\n  {first}fairq run -- hostname{others}\n\n\
              Other AMQP clients publish to the exchange {namespace:?} with the routing key \"submit\".\n  \
              Variables  {source}\n  Broker     {url}\n  Logs       {}\n\nCtrl-C stops everything.",
             text::count(parts.worker_names.len() as u64, "worker"),

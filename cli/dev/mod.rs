@@ -3,6 +3,7 @@
 //! A part that ends before the cluster is ready is an error. Later it is started again.
 
 mod advert;
+mod opening;
 mod parts;
 mod worker_flags;
 
@@ -25,6 +26,7 @@ use self::advert::Advert;
 use self::parts::Parts;
 use self::worker_flags::WorkerFlags;
 use crate::Globals;
+use crate::secrets::Address;
 
 const POLL: Duration = Duration::from_millis(50);
 const SUPERVISION_PERIOD: Duration = Duration::from_millis(250);
@@ -41,6 +43,9 @@ pub struct Args {
     /// A cluster.toml, applied whenever it has changed
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
+    /// Open it to other hosts, through TLS, at this name or address of this one [default port: 5671]
+    #[arg(long, value_name = "HOST[:PORT]")]
+    listen: Option<Address>,
     #[command(flatten, next_help_heading = "For each worker")]
     worker: WorkerFlags,
 }

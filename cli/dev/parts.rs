@@ -7,11 +7,13 @@ use std::{env, fs};
 
 use anyhow::{Context, Result, bail};
 use fairq_common::Endpoint;
+use fairq_common::endpoint::Settings;
 use fairq_services::{Kind, Process, Server, log_tail};
 use rustix::process::{Pid, Signal, WaitOptions, getpid, kill_process, set_child_subreaper, waitpid};
 use tokio::time::sleep;
 use tracing::{info, warn};
 
+use super::opening::Opening;
 use super::{Args, POLL};
 
 /// A part that keeps failing is started no more often than this.
@@ -22,6 +24,8 @@ const SCHEDULER_STOP_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub struct Parts {
     pub endpoint: Endpoint,
+    /// What other commands need to reach it, and to manage it.
+    pub settings: Settings,
     pub worker_names: Vec<String>,
     broker: Server,
     redis: Server,
@@ -32,9 +36,22 @@ pub struct Parts {
 
 impl Parts {
     pub fn new(dir: &Path, args: &Args, namespace: Option<&str>) -> Result<Self> {
-        let broker = Server::new(Kind::RabbitMq, &dir.join("rabbitmq"), "")?;
+        let opening = args.listen.as_ref().map(|address| Opening::prepare(dir, address)).transpose()?;
+        let broker_config = opening.as_ref().map_or("", |opening| &opening.broker_config);
+        let mut broker = Server::new(Kind::RabbitMq, &dir.join("rabbitmq"), broker_config)?;
         let redis = Server::new(Kind::Redis, &dir.join("redis"), "")?;
         let endpoint = Endpoint::find(Some(&broker.url()), namespace)?;
+        let settings = Settings {
+            amqp: Some(broker.url()),
+            namespace: Some(endpoint.namespace().into()),
+            redis: Some(redis.url()),
+            management: opening.as_ref().map(|_| broker.enable_management()),
+            public_amqp: opening.as_ref().map(|opening| opening.url.clone()),
+        };
+        let config = match (&args.config, opening) {
+            (None, Some(_)) => Some(Opening::default_config(dir, endpoint.login())?),
+            (given, _) => given.clone(),
+        };
         let program = env::current_exe().context("can't find the fairq program")?;
         // Passwords go in variables, since anyone can read a process's arguments.
         let daemon = |role: &str, name: String, log: String| {
@@ -44,7 +61,7 @@ impl Parts {
         };
         let mut scheduler = daemon("scheduler", "the scheduler".into(), "scheduler.log".into());
         scheduler.command.env("FAIRQ_REDIS", redis.url());
-        scheduler.command.args(args.config.iter().flat_map(|file| [Path::new("--config"), file]));
+        scheduler.command.args(config.iter().flat_map(|file| [Path::new("--config"), file]));
         let (worker_names, workers) = (1..=args.workers)
             .map(|number| {
                 let (name, flags) = args.worker.for_worker(number, args.workers, dir);
@@ -53,7 +70,7 @@ impl Parts {
                 (name, worker)
             })
             .unzip();
-        Ok(Self { endpoint, worker_names, broker, redis, scheduler, workers, last_restart: Instant::now() })
+        Ok(Self { endpoint, settings, worker_names, broker, redis, scheduler, workers, last_restart: Instant::now() })
     }
 
     pub fn amqp_url(&self) -> String {

@@ -5,12 +5,16 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, ToSocketAddrs, UdpSocket};
 use std::path::{Path, PathBuf};
 use std::{env, fmt, fs, io};
 
-use lapin::uri::AMQPUri;
+use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
+use lapin::uri::{AMQPScheme, AMQPUri};
+use percent_encoding::percent_decode_str;
 use serde::{Deserialize, Serialize};
 
 use crate::{Error, text};
 
 pub const DEFAULT_NAMESPACE: &str = "fairq";
+/// Names a file to read in place of the user's config file.
+const CONFIG_VARIABLE: &str = "FAIRQ_CONFIG";
 
 /// The address of a cluster. Printing it never shows a password.
 #[derive(Clone)]
@@ -22,8 +26,16 @@ pub struct Endpoint {
 #[derive(Clone)]
 pub(crate) struct Broker {
     pub uri: AMQPUri,
-    /// The `cacertfile` of the URL's query.
-    pub ca_file: Option<PathBuf>,
+    /// The only authority to trust for TLS. Without one, the system's are.
+    pub authority: Option<Authority>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Authority {
+    /// The URL's `cacertfile`: PEM, which is read for each connection, so that it can be renewed.
+    File(PathBuf),
+    /// The URL's `cacert`: DER.
+    Inline(Vec<u8>),
 }
 
 /// The user's config file, and the file by which `fairq dev` is found.
@@ -32,6 +44,12 @@ pub(crate) struct Broker {
 pub struct Settings {
     pub amqp: Option<String>,
     pub namespace: Option<String>,
+    /// For a scheduler, and for `fairq doctor`.
+    pub redis: Option<String>,
+    /// RabbitMQ's HTTP API, for `fairq accounts`.
+    pub management: Option<String>,
+    /// The brokers as other hosts reach them, for `fairq accounts`.
+    pub public_amqp: Option<String>,
 }
 
 impl Endpoint {
@@ -48,23 +66,23 @@ impl Endpoint {
                 text::excerpt(namespace)
             )));
         }
-        let brokers = split_urls(amqp, "amqp").into_iter().map(broker).collect::<Result<_, _>>()?;
+        let mut brokers: Vec<_> = split_urls(amqp, "amqp").into_iter().map(broker).collect::<Result<_, _>>()?;
+        let shared = brokers.iter().find_map(|broker| broker.authority.clone());
+        for broker in brokers.iter_mut().filter(|broker| broker.is_encrypted() && broker.authority.is_none()) {
+            broker.authority.clone_from(&shared);
+        }
         Ok(Self { brokers, namespace: namespace.into() })
     }
 
     /// Takes what is not given from `FAIRQ_AMQP` and `FAIRQ_NAMESPACE`, else from the user's config
     /// file, else from a running `fairq dev`.
     pub fn find(amqp: Option<&str>, namespace: Option<&str>) -> Result<Self, Error> {
-        let variable = |name| env::var(name).ok().filter(|value: &String| !value.is_empty());
-        let mut found = Settings {
-            amqp: amqp.map(Into::into).or_else(|| variable("FAIRQ_AMQP")),
-            namespace: namespace.map(Into::into).or_else(|| variable("FAIRQ_NAMESPACE")),
-        };
+        let mut found = Settings::given(amqp, namespace);
         if found.amqp.is_none() || found.namespace.is_none() {
-            found.fill_from(&config_file())?;
+            found.fill_from(Settings::of_user()?);
         }
-        if found.amqp.is_none() && is_locked(&dev_file()) {
-            found.fill_from(&dev_file())?;
+        if found.amqp.is_none() {
+            found.fill_from(Settings::of_dev()?);
         }
         let amqp = found.amqp.ok_or_else(|| {
             Error::Settings(format!(
@@ -83,6 +101,22 @@ impl Endpoint {
     #[doc(hidden)]
     pub fn login(&self) -> &str {
         &self.brokers[0].uri.authority.userinfo.username
+    }
+
+    #[doc(hidden)]
+    pub fn vhost(&self) -> &str {
+        &self.brokers[0].uri.vhost
+    }
+
+    /// An endpoint for each broker alone.
+    #[doc(hidden)]
+    pub fn each_broker(&self) -> impl Iterator<Item = Self> {
+        self.brokers.iter().map(|broker| Self { brokers: vec![broker.clone()], namespace: self.namespace.clone() })
+    }
+
+    #[doc(hidden)]
+    pub fn is_encrypted(&self) -> bool {
+        self.brokers.iter().all(Broker::is_encrypted)
     }
 
     /// This host's address on its route to a broker. It may look up names, and sends the broker nothing.
@@ -112,6 +146,12 @@ impl Endpoint {
     }
 }
 
+impl Broker {
+    pub fn is_encrypted(&self) -> bool {
+        self.uri.scheme == AMQPScheme::AMQPS
+    }
+}
+
 impl fmt::Display for Broker {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}:{}", self.uri.authority.host, self.uri.authority.port)
@@ -131,24 +171,62 @@ impl fmt::Debug for Endpoint {
 }
 
 impl Settings {
-    fn fill_from(&mut self, path: &Path) -> Result<(), Error> {
+    /// All the settings for the cluster that [`Endpoint::find`] finds.
+    pub fn find(amqp: Option<&str>) -> Result<Self, Error> {
+        let mut found = Self { redis: variable("FAIRQ_REDIS"), ..Self::given(amqp, None) };
+        found.fill_from(Self::of_user()?);
+        let dev = Self::of_dev()?;
+        if found.amqp.is_none() || found.amqp == dev.amqp {
+            found.fill_from(dev);
+        }
+        Ok(found)
+    }
+
+    fn given(amqp: Option<&str>, namespace: Option<&str>) -> Self {
+        Self {
+            amqp: amqp.map(Into::into).or_else(|| variable("FAIRQ_AMQP")),
+            namespace: namespace.map(Into::into).or_else(|| variable("FAIRQ_NAMESPACE")),
+            ..Self::default()
+        }
+    }
+
+    fn of_user() -> Result<Self, Error> {
+        Self::read(&config_file(), variable(CONFIG_VARIABLE).is_some())
+    }
+
+    fn of_dev() -> Result<Self, Error> {
+        if is_locked(&dev_file()) { Self::read(&dev_file(), false) } else { Ok(Self::default()) }
+    }
+
+    fn fill_from(&mut self, other: Self) {
+        self.amqp = self.amqp.take().or(other.amqp);
+        self.namespace = self.namespace.take().or(other.namespace);
+        self.redis = self.redis.take().or(other.redis);
+        self.management = self.management.take().or(other.management);
+        self.public_amqp = self.public_amqp.take().or(other.public_amqp);
+    }
+
+    fn read(path: &Path, must_exist: bool) -> Result<Self, Error> {
         let fault = |cause: String| Error::Settings(format!("{}: {cause}", path.display()));
         let bytes = match fs::read(path) {
-            Err(error) if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::NotADirectory) => {
-                return Ok(());
+            Err(error)
+                if !must_exist && matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::NotADirectory) =>
+            {
+                return Ok(Self::default());
             }
             other => other.map_err(|error| fault(error.to_string()))?,
         };
         let text = text::unix_lines(&text::decode(&bytes).map_err(fault)?);
         // The parser's own display quotes the line, which may hold the password.
-        let file: Self = toml::from_str(&text).map_err(|error| {
+        toml::from_str(&text).map_err(|error| {
             let line = text::line_at(&text, error.span().map_or(0, |span| span.start));
             fault(format!("line {line}: {}", error.message()))
-        })?;
-        self.amqp = self.amqp.take().or(file.amqp);
-        self.namespace = self.namespace.take().or(file.namespace);
-        Ok(())
+        })
     }
+}
+
+fn variable(name: &str) -> Option<String> {
+    env::var(name).ok().filter(|value| !value.is_empty())
 }
 
 /// Splits at each comma that another URL follows, since a password may hold commas.
@@ -181,13 +259,22 @@ fn broker(url: &str) -> Result<Broker, Error> {
     if uri.vhost.is_empty() {
         uri.vhost = "/".into();
     }
-    let query = url.rsplit_once('?').map_or("", |(_, query)| query);
-    let ca_file = query.split('&').find_map(|pair| pair.strip_prefix("cacertfile="));
-    Ok(Broker { uri, ca_file: ca_file.map(|path| path.replace("%2F", "/").replace("%20", " ").into()) })
+    let query = url.split_once('?').map_or("", |(_, query)| query);
+    let parameter = |name: &str| query.split('&').find_map(|pair| pair.strip_prefix(name)?.strip_prefix('='));
+    let damaged = |_| Error::Settings("the cacert in the broker's URL is damaged; copy the whole URL again".into());
+    let inline = parameter("cacert").map(|text| BASE64_URL_SAFE_NO_PAD.decode(text).map_err(damaged)).transpose()?;
+    let file = parameter("cacertfile").map(|path| percent_decode_str(path).decode_utf8_lossy().into_owned().into());
+    let broker = Broker { uri, authority: inline.map(Authority::Inline).or(file.map(Authority::File)) };
+    if broker.authority.is_some() && !broker.is_encrypted() {
+        return Err(Error::Settings(format!(
+            "the URL of the broker at {broker} names a certificate, but amqp:// is not encrypted; write amqps://"
+        )));
+    }
+    Ok(broker)
 }
 
 pub fn config_file() -> PathBuf {
-    base_dir("XDG_CONFIG_HOME", ".config").join("config.toml")
+    variable(CONFIG_VARIABLE).map_or_else(|| base_dir("XDG_CONFIG_HOME", ".config").join("config.toml"), Into::into)
 }
 
 /// `fairq dev` writes its [`Settings`] here, and keeps the file locked while it runs.
@@ -219,7 +306,23 @@ mod tests {
         assert_eq!(format!("{endpoint:?}"), "x at one:1, two:2");
         assert_eq!(endpoint.brokers[0].uri.authority.userinfo.password, "a,b");
         assert_eq!(endpoint.brokers[0].uri.vhost, "/");
-        assert_eq!(endpoint.brokers[1].ca_file, Some("/ca.pem".into()));
+        assert_eq!(endpoint.brokers[1].authority, Some(Authority::File("/ca.pem".into())));
+    }
+
+    #[test]
+    fn one_authority_serves_every_encrypted_broker_of_a_list() {
+        let endpoint = Endpoint::new("amqp://a,amqps://b,amqps://c?heartbeat=9&cacertfile=%2Fmy%20ca%25", "x").unwrap();
+        let authorities: Vec<_> = endpoint.brokers.into_iter().map(|broker| broker.authority).collect();
+        let file = Some(Authority::File("/my ca%".into()));
+        assert_eq!(authorities, [None, file.clone(), file]);
+    }
+
+    #[test]
+    fn an_authority_that_cannot_be_used_is_refused() {
+        for (url, cause) in [("amqp://a?cacertfile=/ca.pem", "write amqps://"), ("amqps://a?cacert=A", "is damaged")] {
+            let error = Endpoint::new(url, "x").unwrap_err().to_string();
+            assert!(error.contains(cause), "{error}");
+        }
     }
 
     #[test]

@@ -38,3 +38,6 @@ pub const PAGE_BYTES: usize = 2 * MIB;
 pub const LOG_CHUNK_BYTES: u64 = 512 * 1024;
 /// Of each stream, stored with a task's result.
 pub const TAIL_BYTES: usize = 2 * KIB;
+
+/// A broker account whose login starts with this may be only the worker that the rest names.
+pub const HOST_ACCOUNT_PREFIX: &str = "host.";

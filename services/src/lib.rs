@@ -1,8 +1,8 @@
 //! Private RabbitMQ and Redis servers, for `fairq dev` and for tests.
 //!
-//! A server listens on loopback only, behind a generated password. Its directory holds the data,
-//! the password and the ports, so that it comes back at the same URL. It never outlives the
-//! process that started it.
+//! A server listens on loopback only, unless its further configuration says otherwise, behind a
+//! generated password. Its directory holds the data, the password and the ports, so that it comes
+//! back at the same URL. It never outlives the process that started it.
 
 mod find;
 mod identity;
@@ -39,6 +39,7 @@ pub struct Server {
     dir: PathBuf,
     identity: Identity,
     extra_config: String,
+    is_managed: bool,
     /// The server itself comes last, after any helper that it needs.
     processes: Vec<Process>,
 }
@@ -58,7 +59,21 @@ impl Server {
             Identity::load_or_make(&dir, ports)
         };
         let identity = prepare().with_context(|| format!("can't prepare {}", dir.display()))?;
-        Ok(Self { kind, program, dir, identity, extra_config: extra_config.into(), processes: Vec::new() })
+        Ok(Self {
+            kind,
+            program,
+            dir,
+            identity,
+            extra_config: extra_config.into(),
+            is_managed: false,
+            processes: Vec::new(),
+        })
+    }
+
+    /// Makes a broker serve its HTTP API on loopback from its next start, and gives that URL.
+    pub fn enable_management(&mut self) -> String {
+        self.is_managed = true;
+        format!("http://{}:{}@127.0.0.1:{}", rabbitmq::LOGIN, self.identity.password, self.identity.ports[3])
     }
 
     pub fn name(&self) -> &'static str {

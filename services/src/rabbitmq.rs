@@ -10,14 +10,21 @@ use crate::identity::{is_listening, write_private};
 use crate::{POLL, Process, START_TIMEOUT, Server, find};
 
 pub const LOGIN: &str = "fairq";
-/// For AMQP, Erlang distribution and epmd.
-pub const PORTS: usize = 3;
+/// For AMQP, Erlang distribution, epmd and the HTTP API.
+pub const PORTS: usize = 4;
 
 /// Spinning and pinned schedulers would take cores from the tasks.
 const ERLANG_FLAGS: &str = "+sbwt none +sbwtdcpu none +sbwtdio none -kernel inet_dist_use_interface {127,0,0,1}";
 
 pub fn spawn(server: &Server) -> Result<Vec<Process>> {
     let Server { dir, identity, extra_config, .. } = server;
+    let (plugins, management) = match server.is_managed {
+        true => {
+            let port = identity.ports[3];
+            ("rabbitmq_management", format!("management.tcp.ip = 127.0.0.1\nmanagement.tcp.port = {port}\n"))
+        }
+        false => ("", String::new()),
+    };
     let config = format!(
         "listeners.tcp.1 = 127.0.0.1:{}\n\
          distribution.listener.interface = 127.0.0.1\n\
@@ -28,12 +35,12 @@ pub fn spawn(server: &Server) -> Result<Vec<Process>> {
          log.console.use_colors = off\n\
          log.connection.level = error\n\
          log.file = false\n\
-         {extra_config}\n",
+         {management}{extra_config}\n",
         server.port(),
         identity.password
     );
     write_private(&dir.join("rabbitmq.conf"), &config)?;
-    fs::write(dir.join("enabled_plugins"), "[].\n")?;
+    fs::write(dir.join("enabled_plugins"), format!("[{plugins}].\n"))?;
 
     // Ours must listen first, or Erlang starts one as a daemon that nobody stops.
     let mut epmd = Process::spawn_logged(&mut command(server, &find::program(&["epmd"])?), &server.log_file())?;

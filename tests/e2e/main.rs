@@ -4,6 +4,7 @@
 mod harness;
 
 mod accounting;
+mod accounts;
 mod adoption;
 mod arrays;
 mod bad_input;
@@ -16,6 +17,7 @@ mod containers_engine;
 mod containers_gangs;
 mod dependencies;
 mod dev;
+mod doctor;
 mod examples;
 mod exec;
 mod fault_run;
@@ -40,6 +42,7 @@ mod run_as;
 mod runs;
 mod scheduling;
 mod services;
+mod share;
 mod spool;
 mod storage;
 mod tasks;

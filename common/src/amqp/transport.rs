@@ -17,12 +17,15 @@ use async_rs::util::Task;
 use async_rs::{Runtime, Tokio};
 use futures_util::task::AtomicWaker;
 use futures_util::{AsyncRead, AsyncWrite, Stream};
-use lapin::tcp::{AMQPUriTcpExt, AsyncTcpStream, OwnedTLSConfig};
+use lapin::tcp::{AMQPUriTcpExt, AsyncTcpStream, RustlsConnector, RustlsConnectorConfig};
 use lapin::{Connection, ConnectionProperties};
+use rustls::RootCertStore;
+use rustls::pki_types::CertificateDer;
+use rustls::pki_types::pem::PemObject;
 
 use super::Exposure;
 use super::frames::{self, Direction};
-use crate::endpoint::Broker;
+use crate::endpoint::{Authority, Broker};
 
 pub(super) async fn connect(
     broker: Broker,
@@ -30,17 +33,37 @@ pub(super) async fn connect(
     exposure: Exposure,
     cutter: Arc<Cutter>,
 ) -> lapin::Result<Connection> {
-    let read_ca = |path: &std::path::PathBuf| {
-        std::fs::read_to_string(path).map_err(|error| io::Error::other(format!("{}: {error}", path.display())))
+    let (runtime, at) = (Runtime::tokio_current(), &broker.uri.authority);
+    let inner = match &broker.authority {
+        None => broker.uri.connect_async(&runtime).await?,
+        Some(authority) => {
+            let connector = trusting(authority)?;
+            let plain = AsyncTcpStream::connect(&runtime, runtime.to_socket_addrs((at.host.clone(), at.port))).await?;
+            plain.into_rustls(&connector, &at.host).await?
+        }
     };
-    let tls = OwnedTLSConfig { identity: None, cert_chain: broker.ca_file.as_ref().map(read_ca).transpose()? };
-    let inner = broker.uri.connect_with_config_async(tls.as_ref(), &Runtime::tokio_current()).await?;
     let stream = std::sync::Mutex::new(Some(Transport::new(inner, exposure, cutter)));
     let take = async move |_, _| {
         let stream = stream.lock().ok().and_then(|mut stream| stream.take());
         Ok(AsyncTcpStream::Plain(stream.ok_or_else(|| io::Error::from(io::ErrorKind::NotConnected))?))
     };
     Connection::connector(broker.uri, Runtime::new(Kit(Tokio::current())), take, properties).await
+}
+
+/// lapin's own setting for a private authority would trust the system's as well.
+fn trusting(authority: &Authority) -> io::Result<RustlsConnector> {
+    let (source, certificates) = match authority {
+        Authority::Inline(der) => ("the URL's cacert".into(), Ok(vec![CertificateDer::from(der.clone())])),
+        Authority::File(path) => {
+            (path.display().to_string(), CertificateDer::pem_file_iter(path).and_then(Iterator::collect))
+        }
+    };
+    let fault = |cause: &dyn std::fmt::Display| io::Error::other(format!("{source}: {cause}"));
+    let certificates = certificates.map_err(|error| fault(&error))?;
+    if RootCertStore::empty().add_parsable_certificates(certificates.clone()).0 == 0 {
+        return Err(fault(&"it holds no certificate that can be read"));
+    }
+    RustlsConnectorConfig::default().with_parsable_certificates(certificates).connector_with_no_client_auth()
 }
 
 #[derive(Default)]

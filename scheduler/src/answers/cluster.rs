@@ -4,7 +4,7 @@ use fairq_common::config::Config;
 use fairq_common::json::to_bytes;
 use fairq_common::request::{Page, Request};
 use fairq_common::spec::Submission;
-use fairq_common::{Refusal, limits, view};
+use fairq_common::{Refusal, Timestamp, limits, view};
 use fairq_core::jobs::Lookups;
 use fairq_core::{Cluster, Sender};
 use serde::Serialize;
@@ -17,10 +17,10 @@ pub async fn answer(handle: &Handle, sender: Sender, request: Request) -> Result
     let leader = handle.leader.clone();
     match request {
         Request::Ping => {
-            let require_identity = handle.inspect(|cluster| Ok(cluster.config().require_identity.0)).await?;
-            Ok(ok(
-                &json!({"leader": leader, "require_identity": require_identity, "version": env!("CARGO_PKG_VERSION")}),
-            ))
+            let look = |cluster: &mut Cluster| Ok((cluster.config().require_identity.0, Timestamp(cluster.now())));
+            let (require_identity, time) = handle.inspect(look).await?;
+            let version = env!("CARGO_PKG_VERSION");
+            Ok(ok(&json!({"leader": leader, "require_identity": require_identity, "version": version, "time": time})))
         }
         Request::Summary => {
             Ok(ok(&view::Summary { leader, ..look(handle, sender, |cluster| cluster.summary()).await? }))

@@ -90,6 +90,10 @@ impl Cluster {
         offer: &Offer,
     ) -> Result<(), Option<Reason>> {
         check_offer(name, offer).map_err(|message| Reason::new("invalid_worker", message))?;
+        if let Some(own) = login.strip_prefix(limits::HOST_ACCOUNT_PREFIX).filter(|own| *own != name) {
+            let message = format!("the account {login} can't join as {name}; start it with --name {own}");
+            return Err(Some(Reason::new("invalid_worker", message)));
+        }
         let taken = |owner: &WorkerRecord| {
             let address = &owner.offer.address;
             Reason::new(

@@ -1,0 +1,48 @@
+//! `fairq dev --listen`: a TLS port for other hosts. Everything else stays on loopback.
+
+use std::net::{IpAddr, Ipv4Addr, TcpListener};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+
+use crate::secrets::{Address, Authority, Vault};
+
+pub struct Opening {
+    /// Lines for rabbitmq.conf.
+    pub broker_config: String,
+    /// Without an account.
+    pub url: String,
+}
+
+impl Opening {
+    pub fn prepare(dir: &Path, address: &Address) -> Result<Self> {
+        // A name often resolves to loopback on its own host, so it can't choose the interface.
+        let (ip, port) = (address.host.parse::<IpAddr>().unwrap_or(Ipv4Addr::UNSPECIFIED.into()), address.port);
+        TcpListener::bind((ip, port)).with_context(|| format!("--listen: can't listen at {address}"))?;
+        let tls = dir.join("tls");
+        let authority = Authority::of(&Vault::open(&tls)?)?;
+        authority.certify(&tls, [address])?;
+        let tls = tls.display();
+        Ok(Self {
+            broker_config: format!(
+                "listeners.ssl.1 = {ip}:{port}\n\
+                 ssl_options.cacertfile = {tls}/ca.pem\n\
+                 ssl_options.certfile = {tls}/cert.pem\n\
+                 ssl_options.keyfile = {tls}/key.pem\n\
+                 ssl_options.verify = verify_none\n\
+                 ssl_options.fail_if_no_peer_cert = false\n"
+            ),
+            url: authority.url_of([address]),
+        })
+    }
+
+    /// A cluster.toml under which people can't act for each other. It is theirs to edit.
+    pub fn default_config(dir: &Path, admin: &str) -> Result<PathBuf> {
+        let path = dir.join("cluster.toml");
+        if !path.exists() {
+            let text = format!("require_identity = true\nadmins = [{admin:?}]\n");
+            std::fs::write(&path, text).with_context(|| format!("can't write {}", path.display()))?;
+        }
+        Ok(path)
+    }
+}

@@ -1,0 +1,70 @@
+//! Passwords and certificates, which are made once and then kept.
+
+mod address;
+mod authority;
+
+use std::fs::{self, DirBuilder, File, Permissions};
+use std::io::{self, Write};
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use ring::rand::{SystemRandom, generate};
+
+pub use self::address::{Address, with_account};
+pub use self::authority::Authority;
+
+/// A folder that only its owner can enter.
+pub struct Vault(PathBuf);
+
+impl Vault {
+    pub fn open(dir: &Path) -> Result<Self> {
+        make_folder(dir, 0o700).map(|()| Self(dir.into()))
+    }
+
+    pub fn password(&self, name: &str) -> Result<String> {
+        Ok(self.keep(&format!("{name}.password"), new_password)?.trim().into())
+    }
+
+    /// What was stored under this name, or else what `make` gives.
+    fn keep(&self, name: &str, make: impl FnOnce() -> Result<String>) -> Result<String> {
+        let path = self.0.join(name);
+        match fs::read_to_string(&path) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {
+                let text = make()?;
+                write(&path, &text, 0o600).map(|()| text)
+            }
+            stored => {
+                let text = stored.with_context(|| format!("can't read {}", path.display()))?;
+                ensure!(!text.trim().is_empty(), "{} is empty; delete it to have a new one made", path.display());
+                Ok(text)
+            }
+        }
+    }
+}
+
+/// 128 bits, in characters that need no quoting anywhere.
+pub fn new_password() -> Result<String> {
+    let random = generate(&SystemRandom::new()).map_err(|_| anyhow!("the system gives no random numbers"))?;
+    Ok(format!("{:032x}", u128::from_le_bytes(random.expose())))
+}
+
+/// Also sets the mode of a folder that is there already, as a volume is.
+pub fn make_folder(dir: &Path, mode: u32) -> Result<()> {
+    let made = DirBuilder::new().recursive(true).mode(mode).create(dir);
+    made.and_then(|()| fs::set_permissions(dir, Permissions::from_mode(mode)))
+        .with_context(|| format!("can't prepare {}", dir.display()))
+}
+
+/// Replaces a file in one step, since a running server may be reading it.
+pub fn write(path: &Path, text: &str, mode: u32) -> Result<()> {
+    let draft = path.with_added_extension("new");
+    let replace = || {
+        let mut file = File::options().write(true).create(true).truncate(true).mode(0o600).open(&draft)?;
+        file.write_all(text.as_bytes())?;
+        file.set_permissions(Permissions::from_mode(mode))?;
+        file.sync_all()?;
+        fs::rename(&draft, path)
+    };
+    replace().with_context(|| format!("can't write {}", path.display()))
+}
