@@ -1,6 +1,8 @@
-# One image for the scheduler, the workers and the command line.
+# The scheduler's image, and the workers'. Either is also the command line.
 ARG RUST_IMAGE=rust:1.95-bookworm
 ARG BASE_IMAGE=debian:bookworm-slim
+# Tasks run in it, so this is the place for your own software.
+ARG WORKER_BASE=${BASE_IMAGE}
 
 FROM ${RUST_IMAGE} AS build
 # `dev` builds faster, and runs slower.
@@ -9,10 +11,18 @@ WORKDIR /src
 COPY . .
 RUN CARGO_INCREMENTAL=0 cargo install --locked --path . --profile "${PROFILE}" --root /out && rm -rf target
 
-FROM ${BASE_IMAGE}
+# The worker stays root, and gives its tasks the account fairq-task.
+FROM ${WORKER_BASE} AS worker
+USER root
+RUN useradd --system --user-group --create-home fairq-task && install -d -m 1777 /work
+COPY --from=build /out/bin/fairq /usr/local/bin/
+WORKDIR /work
+ENTRYPOINT ["fairq"]
+
+FROM ${BASE_IMAGE} AS scheduler
+RUN useradd --system --user-group --create-home fairq && install -d -m 1777 /work
 COPY --from=build /etc/ssl/certs/ca-certificates.crt /etc/ssl/certs/
 COPY --from=build /out/bin/fairq /usr/local/bin/
-RUN useradd --system --user-group --create-home --home-dir /var/lib/fairq fairq
 USER fairq
-WORKDIR /var/lib/fairq
+WORKDIR /work
 ENTRYPOINT ["fairq"]

@@ -1,73 +1,111 @@
-# A cluster on one Docker host:
+# A cluster on one Docker host, which other people and hosts can join. See docs/operations.md.
 #
-#   docker compose up --detach --scale worker=3
+#   docker compose up --detach
 #   docker compose exec scheduler fairq run -- hostname
-#
-# docs/compose.md lists the variables.
 name: fairq
 
-x-fairq: &fairq
-  image: ${FAIRQ_IMAGE:-fairq}
-  pull_policy: never
-  build:
-    context: .
-    args:
-      RUST_IMAGE: ${FAIRQ_RUST_IMAGE:-rust:1.95-bookworm}
-      BASE_IMAGE: ${FAIRQ_BASE_IMAGE:-debian:bookworm-slim}
-      PROFILE: ${FAIRQ_PROFILE:-release}
-  init: true
-  restart: unless-stopped
+x-build: &build
+  context: .
+  target: scheduler
+  args:
+    RUST_IMAGE: ${FAIRQ_RUST_IMAGE:-rust:1.95-bookworm}
+    BASE_IMAGE: ${FAIRQ_BASE_IMAGE:-debian:bookworm-slim}
+    WORKER_BASE: ${FAIRQ_WORKER_BASE:-${FAIRQ_BASE_IMAGE:-debian:bookworm-slim}}
+    PROFILE: ${FAIRQ_PROFILE:-release}
 
-x-amqp: &amqp amqp://fairq:${FAIRQ_PASSWORD:-fairq}@rabbitmq
+x-daemon: &daemon
+  restart: unless-stopped
+  logging:
+    driver: local
 
 x-health: &health
-  interval: 5s
+  interval: 3s
   timeout: 10s
-  retries: 3
-  start_period: 2m
+  retries: 5
+  start_period: 3m
 
 services:
+  # Makes the secrets at the first start. Each other service mounts only its own.
+  setup:
+    build: *build
+    user: root
+    network_mode: none
+    command:
+      - setup
+      - /secrets
+      - --address=${FAIRQ_ADDRESS:-localhost}:${FAIRQ_TLS_PORT:-5671}
+      - --broker=rabbitmq
+      - --redis=redis://redis
+    volumes:
+      - secrets:/secrets
+      - secrets-rabbitmq:/secrets/rabbitmq
+      - secrets-redis:/secrets/redis
+      - secrets-scheduler:/secrets/scheduler
+      - secrets-worker:/secrets/worker
+
   rabbitmq:
+    <<: *daemon
     image: ${FAIRQ_RABBITMQ_IMAGE:-rabbitmq:4}
     # Its data is stored under the host's name.
     hostname: rabbitmq
-    restart: unless-stopped
     stop_grace_period: 30s
+    # Tasks can reach its Erlang port, so the cookie is a strong one, and not Erlang's own.
+    command:
+      - sh
+      - -c
+      - install -m 400 /etc/rabbitmq/fairq/erlang.cookie /var/lib/rabbitmq/.erlang.cookie && exec docker-entrypoint.sh rabbitmq-server
     environment:
-      RABBITMQ_DEFAULT_USER: fairq
-      RABBITMQ_DEFAULT_PASS: ${FAIRQ_PASSWORD:-fairq}
+      # Only so that a new address restarts it, with its new certificate.
+      FAIRQ_ADDRESS: ${FAIRQ_ADDRESS:-localhost}
+      # Idle Erlang would spin on cores that belong to the tasks.
+      RABBITMQ_SERVER_ADDITIONAL_ERL_ARGS: +sbwt none +sbwtdcpu none +sbwtdio none
     ports:
+      - ${FAIRQ_LISTEN:-127.0.0.1}:${FAIRQ_TLS_PORT:-5671}:5671
       - 127.0.0.1:${FAIRQ_PORT:-5672}:5672
     volumes:
       - rabbitmq:/var/lib/rabbitmq
-      - ./deploy/rabbitmq.conf:/etc/rabbitmq/conf.d/20-fairq.conf:ro
-    networks: [default]
+      - secrets-rabbitmq:/etc/rabbitmq/fairq:ro
+      - ./deploy/rabbitmq.conf:/etc/rabbitmq/conf.d/30-fairq.conf:ro
+      - ./deploy/enabled_plugins:/etc/rabbitmq/enabled_plugins:ro
+    depends_on:
+      setup: { condition: service_completed_successfully }
     healthcheck:
       <<: *health
       # It listens only once it has started. rabbitmq-diagnostics would start Erlang each time.
       test: [CMD, bash, -c, ": </dev/tcp/127.0.0.1/5672"]
 
   redis:
+    <<: *daemon
     image: ${FAIRQ_REDIS_IMAGE:-redis:8}
-    command: [redis-server, /etc/fairq/redis.conf]
-    restart: unless-stopped
+    # The image's own entrypoint would load modules that fairq has no use for.
+    entrypoint: [redis-server, /etc/redis/fairq.conf]
+    user: redis
     volumes:
       - redis:/data
-      - ./deploy/redis.conf:/etc/fairq/redis.conf:ro
+      - secrets-redis:/etc/redis/fairq:ro
+      - ./deploy/redis.conf:/etc/redis/fairq.conf:ro
     # Only the scheduler shares this network, so tasks can't reach Redis.
     networks: [state]
+    depends_on:
+      setup: { condition: service_completed_successfully }
     healthcheck:
       <<: *health
-      test: [CMD-SHELL, redis-cli ping | grep -q PONG]
+      test: [CMD-SHELL, redis-cli ping | grep -q NOAUTH]
 
   scheduler:
-    <<: *fairq
-    command: scheduler --config /etc/fairq/cluster.toml
+    <<: *daemon
+    build: *build
+    init: true
+    # The daemon has the scheduler's account, and `docker compose exec` the admin's.
+    entrypoint: [env, FAIRQ_CONFIG=/secrets/scheduler.toml, fairq]
+    command: scheduler --config /deploy/cluster.toml
     environment:
-      FAIRQ_AMQP: *amqp
-      FAIRQ_REDIS: redis://redis
+      FAIRQ_CONFIG: /secrets/admin.toml
     volumes:
-      - ./deploy/cluster.toml:/etc/fairq/cluster.toml:ro
+      - secrets-scheduler:/secrets:ro
+      # A mounted file would not follow an editor that replaces it.
+      - ./deploy:/deploy:ro
+      - ${FAIRQ_WORK:-work}:/work
     networks: [default, state]
     depends_on:
       rabbitmq: { condition: service_healthy }
@@ -77,22 +115,25 @@ services:
       test: [CMD, fairq, summary]
 
   worker:
-    <<: *fairq
+    <<: *daemon
+    build:
+      <<: *build
+      target: worker
+    init: true
     # A worker drains on SIGTERM. Tasks that outlast this run again elsewhere.
-    stop_grace_period: 1m
-    image: ${FAIRQ_IMAGE:-fairq}-worker
-    command: worker ${FAIRQ_WORKER_FLAGS:-}
+    stop_grace_period: ${FAIRQ_DRAIN_TIME:-1m}
+    command: worker --name worker --share /var/lib/fairq --run-as fairq-task ${FAIRQ_WORKER_FLAGS:-}
     environment:
-      FAIRQ_AMQP: *amqp
+      FAIRQ_CONFIG: /secrets/worker.toml
+    security_opt: [no-new-privileges]
+    # PyTorch's data loaders need more than Docker's 64 MB. Only what is used takes memory.
+    shm_size: 16gb
     volumes:
-      # It has no name, so each replica gets its own.
-      - /var/lib/fairq
-    networks: [default]
+      - secrets-worker:/secrets:ro
+      - workers:/var/lib/fairq
+      - ${FAIRQ_WORK:-work}:/work
     depends_on:
       scheduler: { condition: service_healthy }
-    healthcheck:
-      <<: *health
-      test: [CMD-SHELL, 'fairq workers | grep -Eq "^$$HOSTNAME +(ready|drain)"']
 
 networks:
   state:
@@ -101,3 +142,10 @@ networks:
 volumes:
   rabbitmq:
   redis:
+  workers:
+  work:
+  secrets:
+  secrets-rabbitmq:
+  secrets-redis:
+  secrets-scheduler:
+  secrets-worker:
