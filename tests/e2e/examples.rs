@@ -51,3 +51,16 @@ fn an_endless_pi_job_is_folded_into_an_estimate_and_cancelled() {
     let id = cluster.list(json!({"op": "jobs"}))[0]["id"].as_u64().unwrap();
     assert_eq!(cluster.wait(id)["state"], "cancelled");
 }
+
+#[test]
+#[ignore = "needs a JDK, and Debian's librabbitmq-client-java and libgoogle-gson-java"]
+fn the_java_client_gets_a_gpu_jobs_output_and_exit_code() {
+    let cluster = Cluster::new();
+    cluster.scheduler().start();
+    cluster.worker("w1").args(["--fake-gpus", "1x24GiB"]).start();
+    let jars = ["amqp-client", "gson", "slf4j-api", "slf4j-nop"].map(|name| format!("/usr/share/java/{name}.jar"));
+    let java = cluster.program("java").args(["-cp", &jars.join(":")]).args([source("examples/Client.java")]);
+    let output = java.args(["echo \"$FAIRQ_GPU_UUIDS\"; echo 'a <warning>' >&2; exit 3"]).run();
+    let card = format!("{}\n", cluster.worker_view("w1")["gpus"][0]["uuid"].as_str().unwrap());
+    assert_eq!((output.code, output.stdout, output.stderr.as_str()), (3, card, "a <warning>\n"));
+}

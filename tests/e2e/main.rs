@@ -47,4 +47,5 @@ mod spool;
 mod storage;
 mod tasks;
 mod tasks_output;
+mod upgrades;
 mod witness;

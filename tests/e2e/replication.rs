@@ -7,13 +7,13 @@ use crate::witness::*;
 
 const PASSWORD: &str = "a-password-for-all";
 
-fn redis_server(cluster: &Cluster, name: &str, config: &str) -> Server {
+pub fn redis_server(cluster: &Cluster, name: &str, config: &str) -> Server {
     cluster.write(format!("{name}/password"), PASSWORD);
     let config = format!("masterauth {PASSWORD}\nrepl-diskless-sync-delay 0\n{config}");
     Server::new(Kind::Redis, &cluster.path(name), &config).unwrap()
 }
 
-fn ask<T: redis::FromRedisValue>(url: &str, words: &[&str]) -> redis::RedisResult<T> {
+pub fn ask<T: redis::FromRedisValue>(url: &str, words: &[&str]) -> redis::RedisResult<T> {
     redis::cmd(words[0]).arg(&words[1..]).query(&mut redis::Client::open(url)?.get_connection()?)
 }
 

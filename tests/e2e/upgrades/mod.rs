@@ -1,0 +1,187 @@
+//! What earlier releases stored and sent, backups, and replacing the programs under running work.
+//!
+//! Each folder of `tests/releases` was written by [`recording`] with one release, and never changes.
+
+mod recording;
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use fairq_common::protocol::{FromWorker, Orders};
+use fairq_common::{request, spec};
+
+use crate::harness::*;
+use crate::replication::{ask, redis_server};
+use crate::witness::*;
+
+fn releases() -> Vec<PathBuf> {
+    let folders: Vec<PathBuf> =
+        fs::read_dir(source("tests/releases")).unwrap().map(|entry| entry.unwrap().path()).collect();
+    assert!(!folders.is_empty());
+    folders
+}
+
+fn lines(release: &Path, name: &str) -> Vec<Value> {
+    let text = fs::read_to_string(release.join(name)).unwrap();
+    assert!(!text.is_empty(), "{name}");
+    text.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+}
+
+/// Text, or `{"base64": …}`.
+fn bytes(value: &Value) -> Vec<u8> {
+    value.as_str().map_or_else(|| BASE64_STANDARD.decode(value["base64"].as_str().unwrap()).unwrap(), Into::into)
+}
+
+/// `new` may have further fields.
+#[track_caller]
+fn assert_keeps(new: &Value, old: &Value, place: &str) {
+    match (new, old) {
+        (Value::Object(_), Value::Object(old)) => {
+            old.iter().for_each(|(name, old)| assert_keeps(&new[name], old, &format!("{place}.{name}")));
+        }
+        (Value::Array(new), Value::Array(old)) if new.len() == old.len() => {
+            (0..old.len()).for_each(|at| assert_keeps(&new[at], &old[at], &format!("{place}[{at}]")));
+        }
+        _ => assert_eq!(new, old, "{place}"),
+    }
+}
+
+#[test]
+fn the_messages_of_every_release_are_read_whole() {
+    for release in releases() {
+        for job in lines(&release, "submissions.jsonl") {
+            spec::parse(job.to_string().as_bytes()).unwrap_or_else(|refusal| panic!("{job}: {refusal}"));
+        }
+        for asked in lines(&release, "requests.jsonl") {
+            request::parse(asked.to_string().as_bytes()).unwrap_or_else(|refusal| panic!("{asked}: {refusal}"));
+        }
+        for orders in lines(&release, "orders.jsonl") {
+            assert_keeps(&json!(serde_json::from_str::<Orders>(&orders.to_string()).unwrap()), &orders, "orders");
+        }
+        for report in lines(&release, "reports.jsonl") {
+            assert_keeps(&json!(serde_json::from_str::<FromWorker>(&report.to_string()).unwrap()), &report, "report");
+        }
+    }
+}
+
+#[test]
+fn what_every_release_stored_gives_the_same_answers_and_its_work_goes_on() {
+    for release in releases() {
+        let cluster = Cluster::new();
+        let mut redis = cluster.redis();
+        for words in lines(&release, "redis.jsonl") {
+            let [command, key, arguments @ ..] = words.as_array().unwrap().as_slice() else { panic!("{words}") };
+            let mut command = redis::cmd(command.as_str().unwrap());
+            command.arg(format!("{}:{}", cluster.namespace, key.as_str().unwrap()));
+            command.arg(arguments.iter().map(bytes).collect::<Vec<_>>()).exec(&mut redis).unwrap();
+        }
+        for file in lines(&release, "state-dir.jsonl") {
+            cluster.write(cluster.state_dir("w1").join(file[0].as_str().unwrap()), bytes(&file[1]));
+        }
+        let scheduler = cluster.scheduler().start();
+        for pair in lines(&release, "answers.jsonl") {
+            assert_keeps(&cluster.request(pair[0].clone()), &pair[1], &pair[0].to_string());
+        }
+
+        cluster.worker("w1").args(recording::WORKER).start();
+        let id = |key: &str| {
+            cluster.request(json!({"op": "status", "key": key, "user": "lab"}))["job"]["id"].as_u64().unwrap()
+        };
+        let unreported = cluster.wait(id("unreported"));
+        assert_eq!([&unreported["tasks"][0]["exit_code"], &unreported["tasks"][0]["attempt"]], [7, 1], "{unreported}");
+        assert_eq!(cluster.stdout(id("talkative")).lines().count(), 2000, "more than the stored tail");
+        cluster.request(json!({"op": "update", "job": id("held"), "hold": false}));
+        for key in ["held", "dependent", "waiting gang"] {
+            assert_eq!(cluster.wait(id(key))["state"], "succeeded", "{key}");
+        }
+        assert_eq!(cluster.stdout(id("held")), "/data\n");
+        let repeat = cluster.try_submit(lines(&release, "submissions.jsonl").remove(0));
+        assert_eq!(repeat["duplicate"], true, "{repeat}");
+        assert!(!scheduler.log().contains("damaged"), "{}", scheduler.log());
+    }
+}
+
+/// The steps of docs/upgrades.md.
+#[test]
+fn a_restored_backup_has_its_jobs_and_reuses_no_id() {
+    let cluster = Cluster::new();
+    let mut redis = redis_server(&cluster, "redis", "");
+    redis.start().unwrap();
+    let scheduler = cluster.scheduler().env("FAIRQ_REDIS", redis.url()).start();
+    cluster.worker("w1").start();
+    let done = cluster.submit(json!({"function": "echo", "input": "kept"}));
+    cluster.wait(done);
+    start_gated(&cluster, "running");
+    ask::<()>(&redis.url(), &["SAVE"]).unwrap();
+    fs::rename(cluster.path("redis/dump.rdb"), cluster.path("backup.rdb")).unwrap();
+    let forgotten = start_gated(&cluster, "forgotten");
+
+    scheduler.stop();
+    redis.stop();
+    fs::remove_dir_all(cluster.path("redis/appendonlydir")).unwrap();
+    fs::copy(cluster.path("backup.rdb"), cluster.path("redis/appendonly.aof")).unwrap();
+    redis.start().unwrap();
+    ask::<()>(&redis.url(), &["HSET", &format!("{}:state", cluster.namespace), "restored", "yes"]).unwrap();
+    scheduler.restart();
+
+    assert_eq!(cluster.status(done)["tasks"][0]["result"], "kept");
+    assert_eq!(cluster.try_request(json!({"op": "status", "job": forgotten}))["error"]["code"], "not_found");
+    let pid = crate::tasks::pids(&cluster, "forgotten", 1)[0];
+    eventually("the task that nobody knows is stopped", || is_alive(pid), |is_alive| !is_alive);
+    succeeds_once(&cluster, "running");
+    let next = cluster.submit(json!({"function": "echo"}));
+    assert!(next > 1_000_000, "{next}");
+    scheduler.restart();
+    assert_eq!(cluster.submit(json!({"function": "echo"})), next + 1, "the mark counts once");
+}
+
+/// The steps of docs/upgrades.md. `FAIRQ_OLD` names the binary to start from; without it, this one.
+#[test]
+fn a_rolling_upgrade_interrupts_no_task() {
+    let cluster = Cluster::new();
+    let installed = cluster.fairq().with_file_name("installed");
+    let install = |binary: &Path| {
+        let new = installed.with_extension("new");
+        // A copy that is still open for writing in a child of another thread could not be run.
+        assert!(std::process::Command::new("cp").args([binary, &new]).status().unwrap().success());
+        fs::rename(new, &installed).unwrap();
+    };
+    install(&std::env::var_os("FAIRQ_OLD").map_or_else(|| cluster.fairq(), PathBuf::from));
+    let scheduler = || {
+        cluster
+            .program(&installed)
+            .args(["scheduler", "--http", "off"])
+            .env("FAIRQ_REDIS", cluster.redis_server().url())
+            .spawn()
+    };
+    let old = scheduler();
+    old.wait_for_log("leading");
+    let flags = ["worker", "--name", "w1", "--cpus", "4", "--gpu-ids", "none", "--state-dir"];
+    let worker = cluster.program(&installed).args(flags).args([cluster.state_dir("w1")]).spawn();
+    start_gated(&cluster, "long");
+    let stream = cluster.submit(json!({"command": "sleep 0.05", "array": "0-", "max_parallel": 2}));
+    let goes_on = || {
+        let before = cluster.status(stream)["counts"]["succeeded"].as_u64().unwrap();
+        cluster.wait_until(stream, "goes on", |job| job["counts"]["succeeded"].as_u64().unwrap() > before + 5);
+    };
+    goes_on();
+
+    install(&cluster.fairq());
+    scheduler().wait_for_log("standing by");
+    old.stop().success();
+    goes_on();
+    worker.signal(Signal::HUP);
+    eventually("the worker has joined again", || worker.log(), |log| log.matches("joined the cluster").count() == 2);
+    goes_on();
+
+    succeeds_once(&cluster, "long");
+    cluster.cancel(stream);
+    assert_eq!(cluster.wait(stream)["counts"]["failed"], 0);
+    assert!(
+        cluster
+            .list(json!({"op": "tasks", "job": stream, "state": "succeeded"}))
+            .iter()
+            .all(|task| task["attempt"] == 1)
+    );
+}
