@@ -6,6 +6,7 @@ mod dev;
 mod doctor;
 mod follow;
 mod job;
+mod logging;
 mod output;
 mod paging;
 mod prefixed;
@@ -16,7 +17,6 @@ mod simulate;
 mod spool;
 mod table;
 
-use std::io::{self, IsTerminal};
 use std::process::ExitCode;
 
 use anyhow::Result;
@@ -25,7 +25,6 @@ use fairq_common::{Endpoint, Error, Refusal};
 use fairq_worker::Worker;
 use serde_json::json;
 use tokio::runtime;
-use tracing_subscriber::EnvFilter;
 
 use self::commands::*;
 use self::output::{ClosedPipe, note, print_json};
@@ -53,6 +52,16 @@ struct Globals {
     /// Print the scheduler's answer as JSON
     #[arg(long, global = true)]
     json: bool,
+    /// How the daemons write their log
+    #[arg(
+        long,
+        global = true,
+        value_name = "FORMAT",
+        env = "FAIRQ_LOG_FORMAT",
+        default_value = "text",
+        ignore_case = true
+    )]
+    log_format: logging::Format,
 }
 
 impl Globals {
@@ -126,6 +135,8 @@ enum Command {
     Scheduler(scheduler::Args),
     /// Offer this machine to the cluster
     Worker(fairq_worker::Options),
+    /// Print the JSON Schema of a job, for editors
+    Schema,
     /// Print a shell's completion script
     Completions(completions::Args),
 }
@@ -134,12 +145,13 @@ fn main() -> ExitCode {
     let worker = Worker::new();
     worker.serve_if_helper();
     let Cli { command, globals } = Cli::parse();
-    start_logging(&command);
+    let is_daemon = matches!(command, Command::Scheduler(_) | Command::Worker(_) | Command::Dev(_) | Command::Spool(_));
+    logging::start(globals.log_format, is_daemon);
     let result = match command {
         Command::Worker(options) => globals.endpoint().map_err(Into::into).and_then(|at| done(worker.run(options, at))),
         command => on_runtime(command, &globals),
     };
-    result.unwrap_or_else(|error| report(&error, &globals))
+    result.unwrap_or_else(|error| report(&error, &globals, is_daemon))
 }
 
 fn on_runtime(command: Command, globals: &Globals) -> Result<ExitCode> {
@@ -184,6 +196,7 @@ async fn dispatch(command: Command, globals: &Globals) -> Result<ExitCode> {
         Command::Simulate(args) => done(simulate::run(args, &session).await),
         Command::Dev(args) => done(dev::run(args, globals).await),
         Command::Scheduler(args) => done(scheduler::run(args, globals).await),
+        Command::Schema => done(schema::run()),
         Command::Completions(args) => done(completions::run(&args)),
         Command::Worker(_) => unreachable!("the worker makes its own runtime"),
     };
@@ -195,20 +208,7 @@ fn done(result: Result<()>) -> Result<ExitCode> {
     result.map(|()| ExitCode::SUCCESS)
 }
 
-fn start_logging(command: &Command) {
-    let is_daemon = matches!(command, Command::Scheduler(_) | Command::Worker(_) | Command::Dev(_) | Command::Spool(_));
-    // lapin logs each lost connection, which its owner reports in better words.
-    let default = if is_daemon { "info,lapin=off" } else { "off" };
-    tracing_subscriber::fmt()
-        .with_env_filter(EnvFilter::try_from_default_env().unwrap_or_else(|_| default.into()))
-        .with_writer(io::stderr)
-        .with_ansi(io::stderr().is_terminal())
-        .with_target(false)
-        .log_internal_errors(false)
-        .init();
-}
-
-fn report(error: &anyhow::Error, globals: &Globals) -> ExitCode {
+fn report(error: &anyhow::Error, globals: &Globals, is_daemon: bool) -> ExitCode {
     if error.is::<ClosedPipe>() {
         return ExitCode::from(ClosedPipe::EXIT_CODE);
     }
@@ -220,7 +220,11 @@ fn report(error: &anyhow::Error, globals: &Globals) -> ExitCode {
         };
         print_json(&json!({"ok": false, "error": refusal})).ok();
     }
-    note(format_args!("{error:#}"));
+    if is_daemon && globals.log_format == logging::Format::Json {
+        tracing::error!("{error:#}");
+    } else {
+        note(format_args!("{error:#}"));
+    }
     ExitCode::FAILURE
 }
 

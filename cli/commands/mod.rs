@@ -13,6 +13,7 @@ pub mod queues;
 pub mod resources;
 pub mod run;
 pub mod scheduler;
+pub mod schema;
 pub mod setup;
 pub mod status;
 pub mod submit;

@@ -2,6 +2,8 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use fairq_common::endpoint::Settings;
+use fairq_scheduler::{Monitor, Scrape};
+use fairq_web::{Address, Listener};
 
 use crate::Globals;
 
@@ -13,20 +15,32 @@ pub struct Args {
     /// A cluster.toml, applied whenever it has changed
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
-    /// This version serves no HTTP
-    #[arg(long, value_name = "off", value_parser = http)]
-    http: Option<()>,
+    /// Where to serve the dashboard, the API and metrics [default: 127.0.0.1:7470, or another port if that is busy]
+    #[arg(long, value_name = "ADDR|off", env = "FAIRQ_HTTP")]
+    http: Option<Address>,
 }
 
-pub async fn run(Args { redis, config, http: _ }: Args, globals: &Globals) -> Result<()> {
+pub async fn run(Args { redis, config, http }: Args, globals: &Globals) -> Result<()> {
     let redis = match redis {
         Some(url) => url,
         None => (Settings::find(globals.amqp.as_deref())?.redis)
             .context("no Redis is set: name it with --redis, FAIRQ_REDIS or `redis` in the config file")?,
     };
-    fairq_scheduler::run(fairq_scheduler::Options { endpoint: globals.endpoint()?, redis, config }).await
+    let (endpoint, monitor) = (globals.endpoint()?, Monitor::default());
+    if let Some(listener) = Listener::bind(http)? {
+        tracing::info!("serving the dashboard at {}", listener.url());
+        monitor.advertise(listener.url());
+        fairq_web::spawn(listener, endpoint.clone(), metrics_of(monitor.clone()))?;
+    }
+    fairq_scheduler::run(fairq_scheduler::Options { endpoint, redis, config, monitor }).await
 }
 
-fn http(address: &str) -> Result<(), &'static str> {
-    if address == "off" { Ok(()) } else { Err("this version of fairq serves no HTTP, so only `off` is allowed") }
+fn metrics_of(monitor: Monitor) -> fairq_web::Metrics {
+    Box::new(move || {
+        let monitor = monitor.clone();
+        Box::pin(async move {
+            let Scrape { text, is_private } = monitor.scrape().await;
+            (text, is_private)
+        })
+    })
 }

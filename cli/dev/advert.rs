@@ -12,13 +12,16 @@ use fairq_common::{Endpoint, endpoint, text};
 use super::Parts;
 use crate::output::print_line;
 
+const LINK_LIFE: Duration = Duration::from_secs(30 * 86_400);
+const LOGGED_LINK_LIFE: Duration = Duration::from_secs(600);
+
 /// Other commands find the cluster for as long as this lives.
 pub struct Advert {
     _locked: Option<File>,
 }
 
 impl Advert {
-    pub fn publish(dir: &Path, parts: &Parts) -> Result<Self> {
+    pub fn publish(dir: &Path, parts: &Parts, dashboard: Option<String>) -> Result<Self> {
         let (url, namespace) = (parts.amqp_url(), parts.endpoint.namespace());
         let env_file = dir.join("env");
         let variables = format!("export FAIRQ_AMQP={url}\nexport FAIRQ_NAMESPACE={namespace}\n");
@@ -44,8 +47,9 @@ impl Advert {
             Some(_) => "\n  fairq accounts add-user NAME\n  fairq accounts add-host NAME",
             None => "",
         };
+        let dashboard = dashboard.map(|url| invitation(dir, &url, &parts.endpoint)).transpose()?.unwrap_or_default();
         print_line(format_args!(
-            "fairq is ready, with {}. In another terminal:\n\n  {first}fairq run -- hostname{others}\n\n\
+            "fairq is ready, with {}. In another terminal:\n\n  {first}fairq run -- hostname{others}\n\n{dashboard}\
              Other AMQP clients publish to the exchange {namespace:?} with the routing key \"submit\".\n  \
              Variables  {source}\n  Broker     {url}\n  Logs       {}\n\nCtrl-C stops everything.",
             text::count(parts.worker_names.len() as u64, "worker"),
@@ -53,6 +57,22 @@ impl Advert {
         ))?;
         Ok(Self { _locked: locked })
     }
+}
+
+/// A link that logs in is as good as the password, so one that goes to a log is short-lived.
+fn invitation(dir: &Path, url: &str, endpoint: &Endpoint) -> Result<String> {
+    if !["http://127.", "http://[::1]"].iter().any(|loopback| url.starts_with(loopback)) {
+        return Ok(format!("The dashboard is at {url}. Log in with a broker account.\n\n"));
+    }
+    let (link, file) = (fairq_web::login_link(url, endpoint, LINK_LIFE), dir.join("dashboard"));
+    open_private(&file).and_then(|file| replace(&file, &format!("{link}\n"))).context(file.display().to_string())?;
+    if io::stdout().is_terminal() {
+        return Ok(format!("This link opens the dashboard, and logs you in:\n\n  {link}\n\n"));
+    }
+    let (link, file) = (fairq_web::login_link(url, endpoint, LOGGED_LINK_LIFE), file.display());
+    Ok(format!(
+        "For ten minutes this link opens the dashboard and logs you in. {file} has one that lasts.\n\n  {link}\n\n"
+    ))
 }
 
 /// `None` if another `fairq dev` has the file.

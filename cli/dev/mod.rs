@@ -46,6 +46,9 @@ pub struct Args {
     /// Open it to other hosts, through TLS, at this name or address of this one [default port: 5671]
     #[arg(long, value_name = "HOST[:PORT]")]
     listen: Option<Address>,
+    /// Where to serve the dashboard [default: 127.0.0.1:7470, or another port if that is busy]
+    #[arg(long, value_name = "ADDR|off", env = "FAIRQ_HTTP")]
+    http: Option<fairq_web::Address>,
     #[command(flatten, next_help_heading = "For each worker")]
     worker: WorkerFlags,
 }
@@ -82,7 +85,7 @@ async fn serve(parts: &mut Parts, dir: &Path) -> Result<()> {
         sleep(POLL).await;
     }
     parts.check_daemons()?;
-    let _advert = Advert::publish(dir, parts)?;
+    let _advert = Advert::publish(dir, parts, dashboard_of(&parts.endpoint).await?)?;
     loop {
         sleep(SUPERVISION_PERIOD).await;
         parts.restart_the_dead();
@@ -100,6 +103,13 @@ async fn workers_are_ready(endpoint: &Endpoint, names: &[String]) -> bool {
     // One that was drained in an earlier run stays so, and must not hold up the start.
     let is_there = |worker: &Worker, name: &String| worker.name == *name && worker.state != WorkerState::Lost;
     answer.is_ok_and(|Answer { workers }| names.iter().all(|name| workers.iter().any(|worker| is_there(worker, name))))
+}
+
+async fn dashboard_of(endpoint: &Endpoint) -> Result<Option<String>> {
+    let client = Client::connect(endpoint).await?;
+    let ping: serde_json::Value = client.request(&json!({"op": "ping"})).await?;
+    client.close().await;
+    Ok(ping["http"].as_str().map(String::from))
 }
 
 fn lock(dir: &Path) -> Result<File> {

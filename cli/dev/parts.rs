@@ -61,6 +61,7 @@ impl Parts {
         };
         let mut scheduler = daemon("scheduler", "the scheduler".into(), "scheduler.log".into());
         scheduler.command.env("FAIRQ_REDIS", redis.url());
+        scheduler.command.envs(args.http.map(|address| ("FAIRQ_HTTP", address.to_string())));
         scheduler.command.args(config.iter().flat_map(|file| [Path::new("--config"), file]));
         let (worker_names, workers) = (1..=args.workers)
             .map(|number| {

@@ -119,6 +119,11 @@ impl Endpoint {
         self.brokers.iter().all(Broker::is_encrypted)
     }
 
+    #[doc(hidden)]
+    pub fn password(&self) -> &str {
+        &self.brokers[0].uri.authority.userinfo.password
+    }
+
     /// This host's address on its route to a broker. It may look up names, and sends the broker nothing.
     #[doc(hidden)]
     pub fn local_address(&self) -> Option<IpAddr> {
@@ -141,6 +146,8 @@ impl Endpoint {
         for broker in &mut self.brokers {
             broker.uri.authority.userinfo.username = login.into();
             broker.uri.authority.userinfo.password = password.into();
+            // Another mechanism might not look at the password.
+            broker.uri.query.auth_mechanism = None;
         }
         self
     }

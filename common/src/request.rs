@@ -18,6 +18,8 @@ pub enum Request {
     Rejected(Page),
     Summary,
     Workers(Page),
+    /// Paged by worker.
+    Bookings(Page),
     Users(Page),
     Queues,
     Usage {
@@ -144,6 +146,7 @@ pub const OPS: &[(&str, &[&[&str]])] = &[
     ("rejected", &[PAGE]),
     ("summary", &[]),
     ("workers", &[PAGE]),
+    ("bookings", &[PAGE]),
     ("users", &[PAGE]),
     ("queues", &[]),
     ("usage", &[&["from", "to", "by"]]),
@@ -220,6 +223,7 @@ fn cluster_op(op: &str, fields: &Fields) -> Result<Request, Refusal> {
         "rejected" => Request::Rejected(page(fields)?),
         "summary" => Request::Summary,
         "workers" => Request::Workers(page(fields)?),
+        "bookings" => Request::Bookings(page(fields)?),
         "users" => Request::Users(page(fields)?),
         "queues" => Request::Queues,
         "usage" => usage(fields)?,

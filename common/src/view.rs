@@ -297,6 +297,20 @@ pub struct CardProcess {
     pub outside: bool,
 }
 
+/// All that one job holds on one worker.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Booking {
+    pub worker: String,
+    pub user: String,
+    /// None while it is being released.
+    pub job: Option<JobId>,
+    pub cpus: f64,
+    pub memory: u64,
+    /// Bytes, by the card's UUID.
+    pub gpus: BTreeMap<String, u64>,
+}
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Resource {
     pub total: u64,
@@ -346,6 +360,9 @@ pub struct CardCounts {
     pub withdrawn: u64,
     /// Those on which processes outside fairq hold memory that counts as taken.
     pub outside: u64,
+    /// Their utilisation added up, in cards, where any can be read.
+    #[serde(skip_serializing_if = "is_default")]
+    pub busy: Option<f64>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -1,7 +1,7 @@
 //! How everything outside the loop reaches the cluster.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
 use fairq_common::indices::Indices;
 use fairq_common::protocol::{FromWorker, LogChunk, Token};
@@ -10,6 +10,7 @@ use fairq_core::{Cluster, Sender};
 use tokio::sync::{mpsc, oneshot, watch};
 
 use crate::broker::Outbox;
+use crate::monitor::Monitor;
 use crate::store::Store;
 
 /// Runs once the turn's commit is stored.
@@ -37,6 +38,16 @@ pub struct RetryPage {
 #[derive(Clone)]
 pub struct Handle(Arc<Shared>);
 
+/// A handle that doesn't keep its term's connections open.
+#[derive(Default)]
+pub struct WeakHandle(Weak<Shared>);
+
+impl WeakHandle {
+    pub fn upgrade(&self) -> Option<Handle> {
+        self.0.upgrade().map(Handle)
+    }
+}
+
 pub struct Shared {
     work: mpsc::UnboundedSender<Work>,
     /// A connection of its own, so that reads never queue behind commits.
@@ -44,6 +55,7 @@ pub struct Shared {
     pub outbox: Outbox,
     pub leader: String,
     pub epoch: u64,
+    pub monitor: Monitor,
     watchers: Mutex<HashMap<JobId, watch::Sender<()>>>,
     log_reads: Mutex<HashMap<Token, oneshot::Sender<LogChunk>>>,
 }
@@ -56,7 +68,7 @@ impl std::ops::Deref for Handle {
     }
 }
 
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
@@ -65,16 +77,28 @@ pub fn term_ended<E>(_: E) -> Refusal {
 }
 
 impl Handle {
-    pub fn new(work: mpsc::UnboundedSender<Work>, store: Store, outbox: Outbox, leader: String, epoch: u64) -> Self {
+    pub fn new(
+        work: mpsc::UnboundedSender<Work>,
+        store: Store,
+        outbox: Outbox,
+        leader: String,
+        epoch: u64,
+        monitor: Monitor,
+    ) -> Self {
         Self(Arc::new(Shared {
             work,
             store,
             outbox,
             leader,
             epoch,
+            monitor,
             watchers: Mutex::default(),
             log_reads: Mutex::default(),
         }))
+    }
+
+    pub fn downgrade(&self) -> WeakHandle {
+        WeakHandle(Arc::downgrade(&self.0))
     }
 
     /// If the loop has ended, whoever waits for the work is told by its being dropped.

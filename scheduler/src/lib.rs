@@ -9,6 +9,7 @@ mod broker;
 mod clock;
 mod handle;
 mod leader;
+mod monitor;
 #[doc(hidden)]
 pub mod store;
 mod term;
@@ -22,6 +23,7 @@ use fairq_common::config::Config;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::watch;
 
+pub use self::monitor::{Monitor, Scrape};
 use self::store::{Address, Store};
 use self::term::Site;
 
@@ -31,6 +33,7 @@ pub struct Options {
     pub redis: String,
     /// A cluster.toml, applied whenever it has changed.
     pub config: Option<PathBuf>,
+    pub monitor: Monitor,
 }
 
 /// Leads or stands by until SIGTERM or SIGINT.
@@ -43,6 +46,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
         redis: Address::parse(&options.redis)?,
         endpoint: options.endpoint,
         config: options.config,
+        monitor: options.monitor,
         name: format!("{host}:{}", std::process::id()),
     };
     let mut stop = stop_signal()?;

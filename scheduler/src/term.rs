@@ -28,6 +28,7 @@ pub struct Site {
     pub redis: Address,
     pub config: Option<PathBuf>,
     pub name: String,
+    pub monitor: crate::Monitor,
 }
 
 /// Ends well only on `stop`.
@@ -58,7 +59,8 @@ pub async fn lead(
     let (work, inbox) = mpsc::unbounded_channel();
     let (submit, submissions) = mpsc::unbounded_channel();
     let (outbox, mut publisher) = broker::Outbox::start(links.out.clone(), site.endpoint.clone(), names.clone());
-    let handle = Handle::new(work, new_store(), outbox.clone(), site.name.clone(), lease.epoch);
+    let handle = Handle::new(work, new_store(), outbox.clone(), site.name.clone(), lease.epoch, site.monitor.clone());
+    site.monitor.begin_term(&handle);
     // Reports are listened for before the first turn asks the workers for them.
     duties.spawn(broker::hear_workers(&links, &names, handle.clone()).await?);
     duties.spawn(broker::take_submissions(&links, names.clone(), submit, lease.epoch).await?);

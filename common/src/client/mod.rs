@@ -1,5 +1,6 @@
 //! The Rust client.
 
+mod relay;
 mod session;
 
 use std::sync::Arc;
@@ -9,7 +10,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 use tokio::sync::Mutex;
-use tokio::time::{Instant, timeout, timeout_at};
+use tokio::time::timeout;
 
 use self::session::{Call, Session};
 use crate::amqp::{Backoff, REQUEST_KEY, SUBMIT_KEY};
@@ -26,6 +27,7 @@ const ASK_AGAIN: Duration = Duration::from_secs(10);
 #[derive(Clone)]
 pub struct Client {
     endpoint: Endpoint,
+    is_anonymous: bool,
     session: Arc<Mutex<Arc<Session>>>,
 }
 
@@ -85,8 +87,12 @@ impl Events {
 
 impl Client {
     pub async fn connect(endpoint: &Endpoint) -> Result<Self, Error> {
-        let session = Arc::new(Session::open(endpoint).await?);
-        Ok(Self { endpoint: endpoint.clone(), session: Arc::new(Mutex::new(session)) })
+        Self::open(endpoint, false).await
+    }
+
+    async fn open(endpoint: &Endpoint, is_anonymous: bool) -> Result<Self, Error> {
+        let session = Arc::new(Session::open(endpoint, is_anonymous).await?);
+        Ok(Self { endpoint: endpoint.clone(), is_anonymous, session: Arc::new(Mutex::new(session)) })
     }
 
     /// Submits a job or a list of jobs, whose `reply` is `accepted` or left out.
@@ -110,7 +116,7 @@ impl Client {
             warnings: Vec<String>,
             job: Option<Job>,
         }
-        let (answer, events) = self.send_once(SUBMIT_KEY, jobs).await?;
+        let (answer, events) = self.send_once(SUBMIT_KEY, &encode(jobs)?, SLOW_TIMEOUT).await?;
         let Answer { id, mut ids, duplicate, warnings, job } = read(&answer)?;
         ids.extend(id.or(job.map(|job| job.id)));
         Ok((Accepted { ids, duplicate, warnings, answer: read(&answer)? }, events))
@@ -165,17 +171,7 @@ impl Client {
         request: &impl Serialize,
         patience: Duration,
     ) -> Result<T, Error> {
-        let body = encode(request)?;
-        let deadline = Instant::now() + patience;
-        let exchange = async {
-            let mut call = self.session().await?.call();
-            call.send(REQUEST_KEY, &body, Some(patience)).await?;
-            call.answer().await
-        };
-        match timeout_at(deadline, exchange).await {
-            Ok(answer) => read(&answer?),
-            Err(_) => Err(self.session.lock().await.silence(&self.endpoint, patience)),
-        }
+        read(&self.relay_request(&encode(request)?, patience).await?)
     }
 
     /// Sends a request that is answered more than once, such as `exec`.
@@ -184,7 +180,7 @@ impl Client {
         &self,
         request: &impl Serialize,
     ) -> Result<(T, Events), Error> {
-        let (answer, events) = self.send_once(REQUEST_KEY, request).await?;
+        let (answer, events) = self.send_once(REQUEST_KEY, &encode(request)?, SLOW_TIMEOUT).await?;
         Ok((read(&answer)?, events))
     }
 
@@ -194,19 +190,18 @@ impl Client {
     }
 
     /// Sends a message that is not safe to repeat, and waits for its first answer.
-    async fn send_once(&self, key: &str, message: &impl Serialize) -> Result<(Vec<u8>, Events), Error> {
-        let body = encode(message)?;
+    async fn send_once(&self, key: &str, body: &[u8], patience: Duration) -> Result<(Vec<u8>, Events), Error> {
         self.find_scheduler().await?;
         let mut call = self.session().await?.call();
         let exchange = async {
-            call.send(key, &body, None).await?;
+            call.send(key, body, None).await?;
             call.answer().await
         };
-        let cause = match timeout(SLOW_TIMEOUT, exchange).await {
+        let cause = match timeout(patience, exchange).await {
             Ok(Ok(answer)) => return Ok((answer, Events(call))),
             Ok(Err(Error::Broker(cause))) => cause,
             Ok(Err(error)) => return Err(error),
-            Err(_) => format!("no answer came in {} s", SLOW_TIMEOUT.as_secs()),
+            Err(_) => format!("no answer came in {} s", patience.as_secs()),
         };
         Err(Error::Unanswered(format!(
             "the message was sent and may still take effect, but {cause}; look for it with `fairq jobs`"
@@ -223,7 +218,7 @@ impl Client {
     async fn session(&self) -> Result<Arc<Session>, Error> {
         let mut session = self.session.lock().await;
         if !session.is_open() {
-            *session = Arc::new(Session::open(&self.endpoint).await?);
+            *session = Arc::new(Session::open(&self.endpoint, self.is_anonymous).await?);
         }
         Ok(session.clone())
     }

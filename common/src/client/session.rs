@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use futures_util::StreamExt;
 use lapin::options::{BasicConsumeOptions, BasicPublishOptions, ConfirmSelectOptions};
-use lapin::{Confirmation, Consumer};
+use lapin::{BasicProperties, Confirmation, Consumer};
 use tokio::sync::mpsc;
 
 use crate::amqp::{Exposure, Link, SUBMIT_KEY, short, timed};
@@ -17,6 +17,8 @@ const DIRECT_REPLY_TO: &str = "amq.rabbitmq.reply-to";
 pub struct Session {
     link: Link,
     exchange: String,
+    /// Its messages carry no `user_id`.
+    is_anonymous: bool,
     inbox: Arc<Inbox>,
 }
 
@@ -50,13 +52,13 @@ impl Inbox {
 }
 
 impl Session {
-    pub async fn open(endpoint: &Endpoint) -> Result<Self, Error> {
+    pub async fn open(endpoint: &Endpoint, is_anonymous: bool) -> Result<Self, Error> {
         let link = Link::open(endpoint, "client", Exposure::Internal).await?;
         timed(link.channel.confirm_select(ConfirmSelectOptions::default())).await?;
         let answers = link.consume(DIRECT_REPLY_TO, BasicConsumeOptions { no_ack: true, ..Default::default() }).await?;
         let inbox = Arc::new(Inbox::default());
         tokio::spawn(inbox.clone().receive(answers));
-        Ok(Self { link, exchange: endpoint.namespace().into(), inbox })
+        Ok(Self { link, exchange: endpoint.namespace().into(), is_anonymous, inbox })
     }
 
     pub fn is_open(&self) -> bool {
@@ -108,9 +110,9 @@ pub struct Call {
 impl Call {
     /// A request expires when its caller stops waiting, so that it can't take effect much later.
     pub async fn send(&self, key: &str, body: &[u8], expires: Option<Duration>) -> Result<(), Error> {
-        let Session { link, exchange, .. } = &*self.session;
-        let mut properties =
-            link.properties().with_reply_to(short(DIRECT_REPLY_TO)).with_correlation_id(short(&self.id));
+        let Session { link, exchange, is_anonymous, .. } = &*self.session;
+        let properties = if *is_anonymous { BasicProperties::default() } else { link.properties() };
+        let mut properties = properties.with_reply_to(short(DIRECT_REPLY_TO)).with_correlation_id(short(&self.id));
         if key == SUBMIT_KEY {
             properties = properties.with_delivery_mode(2).with_message_id(short(&self.id));
         }

@@ -16,6 +16,9 @@ use crate::time::Millis;
 use crate::units::CORE;
 use crate::{JobId, text};
 
+/// The JSON Schema of a message. The parser takes more, such as quoted numbers.
+pub const SCHEMA: &str = include_str!("schema.json");
+
 pub const DEFAULT_QUEUE: &str = "default";
 pub const DEFAULT_GRACE_MS: u64 = 30_000;
 pub const DEFAULT_MAX_LOST: u32 = 10;

@@ -3,6 +3,7 @@
 mod cluster_toml;
 mod indices;
 mod messages;
+mod schema;
 mod units;
 
 use proptest::test_runner::{Config, RngSeed};

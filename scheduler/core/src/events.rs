@@ -179,7 +179,11 @@ impl Cluster {
 
     pub(crate) fn announce_start(&mut self, id: JobId, position: u64, worker: &str, started: &Started) {
         let Some(job) = self.jobs.get_mut(&id) else { return };
-        job.record.started_at.get_or_insert(started.at);
+        if job.record.started_at.is_none() {
+            job.record.started_at = Some(started.at);
+            let since = job.record.ready_at().unwrap_or(job.record.submitted_at);
+            self.changes.tally.waits_ms.push(started.at.saturating_sub(since));
+        }
         let change = TaskChange {
             job: id,
             task: job.spec.index_at(position),
@@ -274,6 +278,7 @@ impl Cluster {
             #[serde(flatten)]
             view: view::Worker,
         }
+        self.changes.tally.lost_workers += u64::from(kind == "worker.lost");
         let view = self.workers[id].view();
         self.announce(kind, &Change { worker: view.name.clone(), view });
     }

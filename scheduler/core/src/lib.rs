@@ -6,6 +6,7 @@
 //! the cluster and loads a new one. The daemon and the simulations all work this way.
 
 mod access;
+mod bookings;
 mod cluster;
 mod configure;
 mod events;
@@ -19,4 +20,4 @@ pub mod workers;
 pub use access::{Caller, Sender};
 pub use cluster::Cluster;
 pub use inspect::{QueueView, Snapshot};
-pub use turn::{Notice, Turn};
+pub use turn::{Notice, Tally, Turn};

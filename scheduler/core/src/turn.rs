@@ -21,6 +21,15 @@ pub struct Turn {
     pub notices: Vec<Notice>,
     /// The jobs that changed.
     pub jobs: Vec<JobId>,
+    pub tally: Tally,
+}
+
+/// What a turn adds to the metrics.
+#[derive(Debug, Default)]
+pub struct Tally {
+    /// Of each job whose first task started.
+    pub waits_ms: Vec<u64>,
+    pub lost_workers: u64,
 }
 
 /// Something to tell a caller that is stored with a job.
@@ -45,6 +54,7 @@ pub(crate) struct Changes {
     /// By incarnation, or `None` for every worker.
     pub orders: BTreeMap<Option<Token>, Vec<Order>>,
     pub notices: Vec<Notice>,
+    pub tally: Tally,
     /// The turn's time, as events write it.
     pub time: Option<String>,
     /// The time is stored even if nothing else has changed.
@@ -75,7 +85,7 @@ impl Cluster {
         }
         self.write_workers();
         self.announce_resources();
-        let Changes { mut commit, touched, tasks, allocations, orders, notices, notes_time, .. } =
+        let Changes { mut commit, touched, tasks, allocations, orders, notices, notes_time, tally, .. } =
             mem::take(&mut self.changes);
         self.changes.touched = touched;
         for ((shelf, job, position), write) in tasks {
@@ -101,7 +111,7 @@ impl Cluster {
             self.meta.now = self.now;
             commit.put(Table::State, names::META.into(), to_bytes(&self.meta));
         }
-        Turn { commit, orders: self.envelopes(orders), notices, jobs }
+        Turn { commit, orders: self.envelopes(orders), notices, jobs, tally }
     }
 
     /// Ends a turn that nobody will store, as in a replay, and gives only its orders.

@@ -19,8 +19,13 @@ pub async fn answer(handle: &Handle, sender: Sender, request: Request) -> Result
         Request::Ping => {
             let look = |cluster: &mut Cluster| Ok((cluster.config().require_identity.0, Timestamp(cluster.now())));
             let (require_identity, time) = handle.inspect(look).await?;
-            let version = env!("CARGO_PKG_VERSION");
-            Ok(ok(&json!({"leader": leader, "require_identity": require_identity, "version": version, "time": time})))
+            Ok(ok(&json!({
+                "leader": leader,
+                "require_identity": require_identity,
+                "version": env!("CARGO_PKG_VERSION"),
+                "time": time,
+                "http": handle.monitor.dashboard(),
+            })))
         }
         Request::Summary => {
             Ok(ok(&view::Summary { leader, ..look(handle, sender, |cluster| cluster.summary()).await? }))
@@ -32,6 +37,12 @@ pub async fn answer(handle: &Handle, sender: Sender, request: Request) -> Result
                     .await?;
             let shown = fitting(&workers, limit);
             Ok(page("workers", &shown, shown.last().filter(|_| shown.len() < workers.len()).map(|worker| &worker.name)))
+        }
+        Request::Bookings(asked) => {
+            let (limit, after) = (asked.limit_or(limits::PAGE_ITEMS), asked.cursor);
+            let (bookings, next) =
+                look(handle, sender, move |cluster| cluster.bookings(after.as_deref(), limit)).await?;
+            Ok(page("bookings", &bookings, next))
         }
         Request::Users(asked) => {
             let skipped = asked.number()?.unwrap_or(0) as usize;

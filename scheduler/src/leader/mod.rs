@@ -11,7 +11,7 @@ mod submissions;
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::bail;
 use fairq_common::time::Millis;
@@ -105,6 +105,7 @@ impl Leader {
         self.fetch_lookups(&submissions).await?;
         let expired = self.fetch_expired().await?;
 
+        let began = Instant::now();
         self.cluster.advance(self.clock.now());
         afterwards.extend(retry.map(|retry| retry.apply(&mut self.cluster)));
         self.take_work(&mut afterwards);
@@ -112,7 +113,8 @@ impl Leader {
         for (entry, record) in expired {
             self.cluster.expire(entry, record.as_ref());
         }
-        let Turn { commit, orders, notices, jobs } = self.cluster.finish_turn();
+        let Turn { commit, orders, notices, jobs, tally } = self.cluster.finish_turn();
+        let planned = Instant::now();
 
         let number = (!commit.is_empty()).then_some(self.last_commit + 1);
         let encoded = self.store.encode(self.handle.epoch, number, &commit);
@@ -128,6 +130,10 @@ impl Leader {
             Outcome::Stored => self.last_commit = number.unwrap_or(self.last_commit),
             Outcome::Fenced => bail!("another scheduler has taken over"),
             Outcome::Refused { code, detail } => bail!("Redis refused a commit ({code}: {detail})"),
+        }
+
+        if number.is_some() {
+            self.handle.monitor.note_turn(planned - began, planned.elapsed(), &tally);
         }
 
         (batch.orders, batch.events) = (orders, commit.events);

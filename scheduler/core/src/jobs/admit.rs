@@ -132,6 +132,11 @@ impl Cluster {
         self.changes.commit.append(Set::Rejected, self.meta.rejected, REJECTED_KEPT, &to_bytes(&rejected));
     }
 
+    /// How many submissions the cluster has ever refused.
+    pub fn rejected_count(&self) -> u64 {
+        self.meta.rejected
+    }
+
     pub(crate) fn check_submission(&self, submission: Submission, sender: &Sender) -> Result<Vec<Candidate>, Refusal> {
         let place = |at: usize| submission.is_list.then_some(at);
         let mut candidates = Vec::with_capacity(submission.jobs.len());

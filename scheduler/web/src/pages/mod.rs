@@ -1,0 +1,85 @@
+//! The dashboard. A handler asks, and renders its [`Page`] or gives a [`Problem`]. [`frame`] finds
+//! out who is visiting beforehand, and puts the navigation around the result.
+
+mod act;
+mod assets;
+mod chart;
+mod frame;
+mod job;
+mod jobs;
+mod live;
+mod log;
+mod login;
+mod map;
+mod overview;
+mod queues;
+mod submit;
+mod timeline;
+mod users;
+mod workers;
+
+use std::sync::Arc;
+
+use axum::routing::{get, post};
+use axum::{Router, middleware};
+use fairq_common::Refusal;
+use serde::Deserialize;
+
+use self::frame::{Page, Problem, Visit};
+pub use self::live::Pacer;
+use crate::App;
+
+/// Of a table.
+const ROWS: usize = 50;
+
+type Shown = Result<Page, Problem>;
+
+pub fn routes(app: Arc<App>) -> Router<Arc<App>> {
+    Router::new()
+        .route("/", get(overview::show))
+        .route("/jobs", get(jobs::list))
+        .route("/jobs/{id}", get(job::show))
+        .route("/jobs/{id}/output", get(log::download))
+        .route("/jobs/{id}/follow", get(log::follow))
+        .route("/rejected", get(jobs::rejected))
+        .route("/submit", get(submit::show).post(submit::send))
+        .route("/workers", get(workers::list))
+        .route("/workers/{name}", get(workers::show))
+        .route("/users", get(users::list))
+        .route("/queues", get(queues::list))
+        .route("/act", post(act::carry_out))
+        .fallback(async || Problem(Refusal::new("not_found", "there is no such page")))
+        .layer(middleware::from_fn_with_state(app, frame::around))
+        .route("/login", get(login::show).post(login::log_in))
+        .route("/logout", post(login::log_out))
+        .route("/live", get(live::ticks))
+        .route("/assets/{name}", get(assets::serve))
+}
+
+/// Every parameter that the URL of a page can have. One that is left out is empty.
+#[derive(Clone, Default, Deserialize)]
+#[serde(default)]
+struct Params {
+    attempt: String,
+    cursor: String,
+    queue: String,
+    range: String,
+    search: String,
+    state: String,
+    stream: String,
+    task: String,
+    user: String,
+}
+
+/// An argument of a request, which a form sends even when it is blank.
+fn given(text: &str) -> Option<&str> {
+    Some(text.trim()).filter(|text| !text.is_empty())
+}
+
+/// A page of a list that is in memory, and the cursor of the next.
+fn slice<T>(mut all: Vec<T>, cursor: &str) -> (Vec<T>, Option<String>) {
+    let start = cursor.parse().unwrap_or(0).min(all.len());
+    let end = all.len().min(start + ROWS);
+    let next = (end < all.len()).then(|| end.to_string());
+    (all.drain(start..end).collect(), next)
+}

@@ -1,0 +1,88 @@
+use askama::Template;
+use axum::Extension;
+use fairq_common::State;
+use fairq_common::view::{Summary, User};
+
+use super::chart::{Chart, Series};
+use super::map::{Map, Tile};
+use super::{Page, Shown, Visit};
+use crate::text::{Amount, percent};
+use crate::watch::Range;
+
+const NEXT_USERS: usize = 6;
+const TROUBLES: usize = 5;
+
+#[derive(Template)]
+#[template(path = "overview.html")]
+struct Overview<'a> {
+    visit: &'a Visit,
+    summary: &'a Summary,
+    pending: u64,
+    running: u64,
+    /// Succeeded, failed and cancelled.
+    finished: [u64; 3],
+    map: &'a str,
+    /// Those who hold something and have a colour, and how many more do.
+    holders: Vec<&'a User>,
+    other_holders: usize,
+    next: Vec<&'a User>,
+    /// Each with its worker and its class.
+    troubles: Vec<(&'a str, &'static str, String)>,
+    range: Range,
+}
+
+pub(super) async fn show(Extension(visit): Extension<Visit>) -> Shown {
+    let (pulse, floor) = (&visit.pulse, visit.app.watch.floor(&visit.visitor).await?);
+    let (mut holders, others): (Vec<_>, Vec<_>) =
+        pulse.users.iter().filter(|user| user.cpus > 0.0).partition(|user| pulse.colours.slot(&user.name).is_some());
+    holders.sort_by_key(|user| &user.name);
+    let troubles_of = |worker| {
+        let tile = Tile::new(&floor, worker, &pulse.colours);
+        tile.troubles().into_iter().map(move |(class, text)| (tile.worker.name.as_str(), class, text))
+    };
+    let mut troubles: Vec<_> = floor.workers.iter().flat_map(troubles_of).collect();
+    troubles.sort_by_key(|(_, class, _)| *class != "lost");
+    let overview = Overview {
+        visit: &visit,
+        summary: &pulse.summary,
+        pending: pulse.jobs(&[State::Pending]),
+        running: pulse.jobs(&[State::Starting, State::Running]),
+        finished: [State::Succeeded, State::Failed, State::Cancelled].map(|state| pulse.jobs(&[state])),
+        map: floor.map.get_or_init(|| Map::new(&floor, &pulse.colours).to_string()),
+        holders,
+        other_holders: others.len(),
+        next: pulse.users.iter().filter(|user| user.pending_jobs + user.running_jobs > 0).take(NEXT_USERS).collect(),
+        troubles,
+        range: visit.app.watch.history(&visit.params.range),
+    };
+    Ok(Page::new("Overview", &overview))
+}
+
+impl Overview<'_> {
+    fn all_finished(&self) -> u64 {
+        self.finished.iter().sum()
+    }
+
+    fn booked_percent(&self) -> [f64; 2] {
+        let Summary { gpus, cpus, .. } = self.summary;
+        [percent(gpus.in_use as f64, gpus.total as f64), percent(cpus.in_use, cpus.total)]
+    }
+
+    fn utilisation(&self) -> Chart {
+        let has_cards = self.summary.gpus.total > 0;
+        let series = [
+            Series { label: "cards booked", class: "first", value: &|at| has_cards.then_some(at.gpus_booked) },
+            Series { label: "computing", class: "second", value: &|at| at.gpus_used },
+            Series { label: "cores booked", class: "third", value: &|at| Some(at.cpus_booked) },
+        ];
+        Chart::new(&self.range, &series, 100.0, "%")
+    }
+
+    fn queue_length(&self) -> Chart {
+        let series = [
+            Series { label: "pending", class: "pending", value: &|at| Some(at.pending) },
+            Series { label: "running", class: "running", value: &|at| Some(at.running) },
+        ];
+        Chart::new(&self.range, &series, 4.0, "")
+    }
+}

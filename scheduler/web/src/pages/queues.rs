@@ -1,0 +1,68 @@
+//! Queues and counted resources.
+
+use std::collections::BTreeMap;
+
+use askama::Template;
+use axum::Extension;
+use fairq_common::view::{Resource, WorkerState};
+use serde::Deserialize;
+use serde_json::json;
+
+use super::{Page, Shown, Visit};
+use crate::ask::List;
+use crate::text::{Amount, percent};
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub struct Queue {
+    pub name: String,
+    policy: String,
+    rank: i32,
+    paused: bool,
+    preempts: Vec<String>,
+    hosts: Vec<String>,
+    users: Vec<String>,
+    max_time: Option<String>,
+    pending_jobs: u64,
+    running_jobs: u64,
+}
+
+#[derive(Template)]
+#[template(path = "queues.html")]
+struct Queues<'a> {
+    visit: &'a Visit,
+    queues: Vec<Queue>,
+    /// Each with the number of workers that count it, which is 0 for one of the whole cluster.
+    resources: Vec<(&'a str, Resource, u64)>,
+}
+
+pub(super) async fn list(Extension(visit): Extension<Visit>) -> Shown {
+    let List::<Queue> { items: mut queues, .. } = visit.ask(json!({"op": "queues"})).await?;
+    queues.sort_by_key(|queue| std::cmp::Reverse(queue.rank));
+    let floor = visit.app.watch.floor(&visit.visitor).await?;
+    let mut local: BTreeMap<&str, (Resource, u64)> = BTreeMap::new();
+    let present = floor.workers.iter().filter(|worker| worker.state != WorkerState::Lost);
+    for (name, resource) in present.flat_map(|worker| &worker.resources) {
+        let (sum, workers) = local.entry(name).or_default();
+        (sum.total, sum.allocated, *workers) =
+            (sum.total + resource.total, sum.allocated + resource.allocated, *workers + 1);
+    }
+    let shared = visit.pulse.summary.resources.iter().map(|(name, resource)| (name.as_str(), *resource, 0));
+    let resources = shared.chain(local.into_iter().map(|(name, (sum, workers))| (name, sum, workers))).collect();
+    Ok(Page::new("Queues", &Queues { visit: &visit, queues, resources }))
+}
+
+impl Queues<'_> {
+    fn booked(&self, resource: &Resource) -> f64 {
+        percent(resource.allocated as f64, resource.total as f64)
+    }
+}
+
+impl Queue {
+    fn rules(&self) -> String {
+        let list = |words, names: &[String]| (!names.is_empty()).then(|| format!("{words} {}", names.join(", ")));
+        let time = self.max_time.as_ref().map(|time| format!("at most {time}"));
+        let rules = [list("for", &self.users), list("on", &self.hosts), time, list("preempts", &self.preempts)];
+        rules.into_iter().flatten().collect::<Vec<_>>().join(" · ")
+    }
+}
