@@ -1,6 +1,7 @@
 //! The scheduler's side of RabbitMQ.
 
 mod intake;
+mod leftovers;
 mod outbox;
 mod topology;
 mod workers;

@@ -16,9 +16,16 @@ use lapin::options::BasicAckOptions;
 use lapin::{Acker, BasicProperties};
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
+use tokio::time::{Instant, timeout_at};
+
+use super::leftovers::Leftovers;
 
 /// How long acknowledgements wait for the answers that should go before them.
 const ANSWERS_FIRST: Duration = Duration::from_secs(1);
+/// The broker syncs each acknowledgement to its disk. A few that no answer goes with wait this long
+/// for one, by when a short job has run.
+const ACKS_WAIT: Duration = Duration::from_millis(5);
+const FEW_ACKS: usize = 8;
 
 #[derive(Default)]
 pub struct Batch {
@@ -75,14 +82,27 @@ async fn publish(
     names: Arc<Names>,
     mut turns: mpsc::Receiver<(Vec<Orders>, Vec<u8>)>,
 ) -> anyhow::Result<()> {
-    while let Some((orders, events)) = turns.recv().await {
+    let mut leftovers = Leftovers::default();
+    loop {
+        let next = match leftovers.due {
+            Some(due) if due <= Instant::now() => None,
+            Some(due) => timeout_at(due, turns.recv()).await.ok(),
+            None => Some(turns.recv().await),
+        };
+        let is_over = matches!(next, Some(None));
+        let (orders, events) = match next.flatten() {
+            Some((orders, events)) => (leftovers.sift(orders, &events, Instant::now()), Vec::new()),
+            None => leftovers.take(),
+        };
         let key = |orders: &Orders| orders.to.map_or(ALL_WORKERS_KEY.into(), |incarnation| incarnation.to_string());
         let mut messages: Vec<_> = orders.iter().map(|orders| (&names.orders, key(orders), to_bytes(orders))).collect();
         messages.extend(event_messages(&events).map(|body| (&names.events, String::new(), body)));
         try_join_all(messages.iter().map(|(exchange, key, body)| link.send(exchange, key, body, link.properties())))
             .await?;
+        if is_over {
+            return Ok(());
+        }
     }
-    Ok(())
 }
 
 /// Lines of events as `{"events": […]}`, in messages of at most about a page.
@@ -103,7 +123,16 @@ fn event_messages(mut lines: &[u8]) -> impl Iterator<Item = Vec<u8>> {
 async fn answer(endpoint: Endpoint, mut batches: mpsc::Receiver<ForClients>) -> anyhow::Result<()> {
     let open = || Link::open(&endpoint, "scheduler: answers", Exposure::Clients);
     let mut link = open().await?;
-    while let Some(ForClients { replies, acks, acks_are_in_order }) = batches.recv().await {
+    while let Some(ForClients { mut replies, mut acks, mut acks_are_in_order }) = batches.recv().await {
+        let due = Instant::now() + ACKS_WAIT;
+        while replies.is_empty()
+            && acks.len() < FEW_ACKS
+            && let Ok(Some(next)) = timeout_at(due, batches.recv()).await
+        {
+            acks_are_in_order &= next.acks.is_empty() || next.acks_are_in_order;
+            acks.extend(next.acks);
+            replies = next.replies;
+        }
         let send = async {
             if !link.is_open() {
                 link = open().await?;
