@@ -119,3 +119,15 @@ fn settings_that_cannot_work_are_refused_with_the_cause() {
     let error = cluster.cli(&["accounts"]).env("FAIRQ_CONFIG", "api.toml").run().failure();
     assert!(error.contains("rabbitmq_management") && !error.contains("hunter2"), "{error}");
 }
+
+#[test]
+fn a_silent_or_closed_broker_does_not_keep_a_client_from_the_next() {
+    let cluster = Cluster::start();
+    let (silent, closed) = (cluster.broker().proxy(), cluster.broker().proxy());
+    silent.stall();
+    closed.refuse();
+    let run = |urls: &[String]| cluster.cli(&["run", "echo", "hi"]).env("FAIRQ_AMQP", urls.join(",")).run();
+    assert_eq!(run(&[silent.url().into(), closed.url().into(), cluster.amqp_url()]).success(), "hi\n");
+    let error = run(&[silent.url().into(), closed.url().into()]).failure();
+    assert!(error.contains("no answer in") && error.contains(" or 127.0.0.1:"), "{error}");
+}

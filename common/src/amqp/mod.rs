@@ -11,6 +11,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
+use futures_util::StreamExt;
+use futures_util::stream::FuturesUnordered;
 use lapin::options::{BasicConsumeOptions, BasicPublishOptions, QueueBindOptions, QueueDeclareOptions};
 use lapin::types::{FieldTable, ShortString};
 use lapin::{BasicProperties, Channel, Connection, ConnectionProperties, Consumer};
@@ -20,6 +22,8 @@ pub use self::names::*;
 use crate::{Endpoint, Error};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(4);
+/// A silent broker holds up the others no longer than this.
+const NEXT_BROKER_AFTER: Duration = Duration::from_secs(1);
 /// A blocked or cut connection answers nothing, so every operation has a deadline.
 const OPERATION_TIMEOUT: Duration = Duration::from_secs(10);
 const HEARTBEAT_SECONDS: u16 = 5;
@@ -34,10 +38,10 @@ pub enum Exposure {
 
 /// A connection with one channel. Dropping it closes both, even when the broker is not answering.
 pub struct Link {
+    _cut: CutOnDrop,
     pub channel: Channel,
     connection: Connection,
     login: ShortString,
-    cutter: Arc<transport::Cutter>,
 }
 
 impl Link {
@@ -45,31 +49,41 @@ impl Link {
     /// names the connection in the broker's tools.
     pub async fn open(endpoint: &Endpoint, purpose: &str, exposure: Exposure) -> Result<Self, Error> {
         static PREFERRED: AtomicUsize = AtomicUsize::new(0);
-        let first = PREFERRED.load(Ordering::Relaxed);
-        let mut causes = Vec::new();
-        for at in (first..first + endpoint.brokers.len()).map(|n| n % endpoint.brokers.len()) {
-            let broker = &endpoint.brokers[at];
-            let cutter = Arc::new(transport::Cutter::default());
-            let attempt = async {
-                let mut broker = broker.clone();
-                broker.uri.query.heartbeat.get_or_insert(HEARTBEAT_SECONDS);
-                let name = format!("{} {purpose}", endpoint.namespace());
-                let properties = ConnectionProperties::default().with_connection_name(name.into());
-                let connection = transport::connect(broker, properties, exposure, cutter.clone()).await?;
-                Ok::<_, lapin::Error>((connection.create_channel().await?, connection))
-            };
-            let cause = match tokio::time::timeout(CONNECT_TIMEOUT, attempt).await {
-                Ok(Ok((channel, connection))) => {
+        let (first, count) = (PREFERRED.load(Ordering::Relaxed), endpoint.brokers.len());
+        let mut untried = (first..first + count).map(|n| n % count);
+        let (mut attempts, mut causes) = (FuturesUnordered::new(), Vec::new());
+        let attempt = async |at: usize| (at, Self::open_one(endpoint, at, purpose, exposure).await);
+        while causes.len() < count {
+            attempts.extend(untried.next().map(attempt));
+            match tokio::time::timeout(NEXT_BROKER_AFTER, attempts.next()).await {
+                Ok(Some((at, Ok(link)))) => {
                     PREFERRED.store(at, Ordering::Relaxed);
-                    return Ok(Self { channel, connection, login: short(endpoint.login()), cutter });
+                    return Ok(link);
                 }
-                Ok(Err(error)) => describe(&error),
-                Err(_) => format!("no answer in {} s", CONNECT_TIMEOUT.as_secs()),
-            };
-            cutter.cut();
-            causes.push(format!("{broker} ({cause})"));
+                Ok(Some((at, Err(cause)))) => causes.push(format!("{} ({cause})", endpoint.brokers[at])),
+                Ok(None) | Err(_) => {}
+            }
         }
         Err(Error::Broker(format!("can't connect to the RabbitMQ broker at {}", causes.join(" or "))))
+    }
+
+    async fn open_one(endpoint: &Endpoint, at: usize, purpose: &str, exposure: Exposure) -> Result<Self, String> {
+        let cut = CutOnDrop(Arc::default());
+        let open = async {
+            let mut broker = endpoint.brokers[at].clone();
+            broker.uri.query.heartbeat.get_or_insert(HEARTBEAT_SECONDS);
+            let name = format!("{} {purpose}", endpoint.namespace());
+            let properties = ConnectionProperties::default().with_connection_name(name.into());
+            let connection = transport::connect(broker, properties, exposure, cut.0.clone()).await?;
+            Ok::<_, lapin::Error>((connection.create_channel().await?, connection))
+        };
+        match tokio::time::timeout(CONNECT_TIMEOUT, open).await {
+            Ok(Ok((channel, connection))) => {
+                Ok(Self { _cut: cut, channel, connection, login: short(endpoint.login()) })
+            }
+            Ok(Err(error)) => Err(describe(&error)),
+            Err(_) => Err(format!("no answer in {} s", CONNECT_TIMEOUT.as_secs())),
+        }
     }
 
     pub fn is_open(&self) -> bool {
@@ -123,9 +137,11 @@ impl Link {
     }
 }
 
-impl Drop for Link {
+struct CutOnDrop(Arc<transport::Cutter>);
+
+impl Drop for CutOnDrop {
     fn drop(&mut self) {
-        self.cutter.cut();
+        self.0.cut();
     }
 }
 
