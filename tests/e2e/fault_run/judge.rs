@@ -8,6 +8,9 @@ use crate::harness::{Value, json};
 /// The reasons for which an attempt counts as lost.
 const LOSSES: [&str; 3] = ["worker_lost", "worker_stopped", "keeper_lost"];
 
+/// After a failover of Redis, events go on from a multiple of this.
+pub const GENERATION_STEP: u64 = 1_000_000;
+
 pub struct Evidence {
     /// With the ids that their submitter was told.
     pub accepted: Vec<(u64, Job)>,
@@ -42,7 +45,9 @@ pub fn judge(evidence: &Evidence) -> Vec<String> {
 }
 
 fn check_log(events: &[Value], breaches: &mut Vec<String>) {
-    if let Some((_, event)) = (1..).zip(events).find(|(seq, event)| event["seq"] != *seq) {
+    let seqs_before = [0].into_iter().chain(events.iter().map(|event| number(&event["seq"])));
+    let follows = |before: u64, seq: u64| seq == before + 1 || (seq > before && seq % GENERATION_STEP == 1);
+    if let Some((_, event)) = seqs_before.zip(events).find(|(before, event)| !follows(*before, number(&event["seq"]))) {
         breaches.push(format!("the event log has a gap before {event}"));
     }
     for event in events.iter().filter(|event| event["type"] == "allocation.booked") {

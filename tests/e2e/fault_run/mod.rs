@@ -4,11 +4,13 @@
 //! The seed fixes the jobs and the faults, but not how they interleave. `scripts/fault-run` runs it
 //! at any size.
 
+mod compose;
 mod faults;
 mod judge;
 mod workload;
 
 use std::collections::BTreeMap;
+use std::path::Path;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 use std::{env, fs, thread};
@@ -26,7 +28,6 @@ const STUCK: Duration = Duration::from_secs(120);
 
 #[test]
 fn random_faults_lose_nothing() {
-    let setting = |name, default| env::var(name).map_or(default, |text| text.parse::<usize>().expect(name));
     let (seed, job_count) = (setting("FAULT_RUN_SEED", 1), setting("FAULT_RUN_JOBS", 400));
     let fault_count = setting("FAULT_RUN_FAULTS", 8);
     println!("to repeat: scripts/fault-run {job_count} {fault_count} {seed}");
@@ -39,7 +40,7 @@ fn random_faults_lose_nothing() {
     let (began, released) = (Instant::now(), AtomicUsize::new(0));
     let witnessed = || fs::metadata(cluster.path(WITNESS)).map_or(0, |file| file.len());
     let ids = thread::scope(|scope| {
-        let submitter = scope.spawn(|| submit(&cluster, &jobs, &released, rng));
+        let submitter = scope.spawn(|| submit(&cluster, &cluster.path(WITNESS), &jobs, &released, rng));
         for (number, round) in rounds.iter().enumerate() {
             // Each round has its share of the jobs. It waits until most of the last share are done, so
             // that the faults don't outrun the work, and strikes once tasks are running.
@@ -57,7 +58,7 @@ fn random_faults_lose_nothing() {
     wait_for_the_end(&cluster);
     let took = began.elapsed();
 
-    let leftovers = leftovers(&cluster);
+    let leftovers = leftovers(&cluster, &cluster.namespace, &mut cluster.redis(), || cluster.processes());
     let evidence = Evidence {
         accepted: ids.into_iter().zip(jobs).collect(),
         events: cluster.list(json!({"op": "events", "limit": 5000})),
@@ -65,21 +66,23 @@ fn random_faults_lose_nothing() {
         witness: cluster.read(WITNESS),
         leftovers,
     };
-    let breaches = judge::judge(&evidence);
     println!("{job_count} jobs through {fault_count} faults in {} s", took.as_secs());
-    print_figures(&evidence, &rounds);
-    println!("breaches: {}", breaches.len());
-    assert!(breaches.is_empty(), "seed {seed}:\n{}", breaches[..breaches.len().min(30)].join("\n"));
+    tally("faults", rounds.iter().flat_map(|round| &round.faults).map(|fault| fault.kind()));
+    pass_verdict(&evidence, seed);
+}
+
+fn setting(name: &str, default: usize) -> usize {
+    env::var(name).map_or(default, |text| text.parse().expect(name))
 }
 
 /// Sends the jobs in small lists as they are released, each until it is answered. Gives their ids.
-fn submit(cluster: &Cluster, jobs: &[Job], released: &AtomicUsize, mut rng: Rng) -> Vec<u64> {
-    let (client, witness, mut ids) = (cluster.client(), cluster.path(WITNESS), Vec::new());
+fn submit(cluster: &Cluster, witness: &Path, jobs: &[Job], released: &AtomicUsize, mut rng: Rng) -> Vec<u64> {
+    let (client, mut ids) = (cluster.client(), Vec::new());
     while ids.len() < jobs.len() {
         let look = || released.load(Ordering::Relaxed);
         let end = eventually_within(2 * STUCK, "more jobs are released", look, |end| *end > ids.len());
         let some = &jobs[ids.len()..end.min(ids.len() + rng.usize(1..=12))];
-        let list: Value = some.iter().map(|job| job.spec(&witness)).collect();
+        let list: Value = some.iter().map(|job| job.spec(witness)).collect();
         let send = || block_on(async { tokio::time::timeout(Duration::from_secs(4), client.submit(&list)).await });
         let answer = eventually_within(STUCK, "a list is answered", send, |answer| {
             answer.as_ref().is_ok_and(|answer| answer.as_ref().err().is_none_or(|error| !error.is_temporary()))
@@ -101,13 +104,18 @@ fn count(cluster: &Cluster, states: impl IntoIterator<Item = &'static str>) -> u
 }
 
 /// What is still booked or running. A worker may need a moment to stop an attempt that was given up.
-fn leftovers(cluster: &Cluster) -> Vec<String> {
+fn leftovers(
+    cluster: &Cluster,
+    namespace: &str,
+    redis: &mut redis::Connection,
+    processes: impl Fn() -> Vec<u32>,
+) -> Vec<String> {
     let deadline = Instant::now() + DEADLINE;
     let look = || {
         let mut found = Vec::new();
         for name in ["booked", "bookings", "allocations"] {
-            let key = format!("{}:{name}", cluster.namespace);
-            let fields: Vec<String> = redis::cmd("HKEYS").arg(key).query(&mut cluster.redis()).unwrap();
+            let key = format!("{namespace}:{name}");
+            let fields: Vec<String> = redis::cmd("HKEYS").arg(key).query(redis).unwrap();
             found.extend(fields.into_iter().map(|field| format!("{field} in Redis's {name}")));
         }
         for worker in cluster.list(json!({"op": "workers"})) {
@@ -115,7 +123,7 @@ fn leftovers(cluster: &Cluster) -> Vec<String> {
                 found.push(format!("worker {worker}"));
             }
         }
-        for pid in cluster.processes() {
+        for pid in processes() {
             let environment = fs::read(format!("/proc/{pid}/environ")).unwrap_or_default();
             if environment.split(|byte| *byte == 0).any(|variable| variable.starts_with(b"FAIRQ_JOB_ID=")) {
                 found.push(format!("process {pid}"));
@@ -126,17 +134,21 @@ fn leftovers(cluster: &Cluster) -> Vec<String> {
     eventually_within(2 * DEADLINE, "all is quiet", look, |found| found.is_empty() || Instant::now() > deadline)
 }
 
-fn print_figures(evidence: &Evidence, rounds: &[faults::Round]) {
-    fn tally(title: &str, names: impl Iterator<Item = String>) {
-        let mut counts = BTreeMap::<String, u64>::new();
-        names.for_each(|name| *counts.entry(name).or_default() += 1);
-        println!("{title}: {counts:?}");
-    }
+fn tally(title: &str, names: impl Iterator<Item = String>) {
+    let mut counts = BTreeMap::<String, u64>::new();
+    names.for_each(|name| *counts.entry(name).or_default() += 1);
+    println!("{title}: {counts:?}");
+}
+
+/// Prints the figures, and fails on any breach.
+fn pass_verdict(evidence: &Evidence, seed: usize) {
     let of_type = |kind: &'static str| evidence.events.iter().filter(move |event| event["type"] == kind);
     let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
-    tally("faults", rounds.iter().flat_map(|round| &round.faults).map(|fault| fault.kind()));
     tally("events", evidence.events.iter().map(|event| text(&event["type"])));
     tally("jobs", evidence.stored.iter().map(|job| text(&job["state"])));
     tally("requeued attempts", of_type("task.failed").map(|event| text(&event["reason"]["code"])));
     tally("witness", evidence.witness.lines().filter_map(|line| line.split(' ').next()).map(str::to_owned));
+    let breaches = judge::judge(evidence);
+    println!("breaches: {}", breaches.len());
+    assert!(breaches.is_empty(), "seed {seed}:\n{}", breaches[..breaches.len().min(30)].join("\n"));
 }

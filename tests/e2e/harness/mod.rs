@@ -46,7 +46,7 @@ pub use self::waiting::{DEADLINE, eventually, eventually_within};
 pub struct Cluster {
     pub namespace: String,
     dir: PathBuf,
-    services: Arc<Services>,
+    services: Option<Arc<Services>>,
     client: OnceLock<Client>,
     daemons: Mutex<Vec<Daemon>>,
 }
@@ -80,22 +80,29 @@ impl Cluster {
         Self::on(Services::private(None, redis_config))
     }
 
-    fn on(services: Arc<Services>) -> Self {
+    /// Only for submitting to and asking a cluster that something else has started.
+    pub fn reaching(endpoint: &Endpoint) -> Self {
+        let cluster = Self::on(None);
+        cluster.client.get_or_init(|| block_on(Client::connect(endpoint)).unwrap());
+        cluster
+    }
+
+    fn on(services: impl Into<Option<Arc<Services>>>) -> Self {
         processes::let_children_be_interrupted();
         let namespace = format!("t{:012x}", fastrand::u64(..1 << 48));
         let dir = services::scratch().join(&namespace);
         for part in ["home", "work", "logs"] {
             fs::create_dir_all(dir.join(part)).unwrap();
         }
-        Self { namespace, dir, services, client: OnceLock::new(), daemons: Mutex::default() }
+        Self { namespace, dir, services: services.into(), client: OnceLock::new(), daemons: Mutex::default() }
     }
 
     pub fn broker(&self) -> &Service {
-        &self.services.broker
+        &self.services.as_ref().unwrap().broker
     }
 
     pub fn redis_server(&self) -> &Service {
-        &self.services.redis
+        &self.services.as_ref().unwrap().redis
     }
 
     pub fn amqp_url(&self) -> String {

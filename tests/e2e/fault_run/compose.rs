@@ -1,0 +1,243 @@
+//! The fault run against compose.ha.yaml, which `scripts/fault-run-ha` starts.
+//!
+//! Jobs arrive at a steady rate, so the longest time in which none finished shows what a fault cost.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::{Duration, Instant};
+use std::{env, fs, thread};
+
+use fairq_common::Endpoint;
+use fairq_common::endpoint::{DEFAULT_NAMESPACE, Settings};
+use fairq_scheduler::store::{Address, Store};
+use fastrand::Rng;
+use jiff::Timestamp;
+
+use super::judge::{Evidence, GENERATION_STEP};
+use super::workload::Job;
+use super::{STUCK, WITNESS, leftovers, pass_verdict, setting, submit, wait_for_the_end};
+use crate::harness::*;
+
+const JOBS_A_SECOND: usize = 10;
+const JOBS_A_ROUND: usize = 500 * JOBS_A_SECOND;
+/// Lets Sentinels and quorum queues take note of a container that is back.
+const SETTLING: Duration = Duration::from_secs(4);
+
+#[derive(Clone, Copy, Debug)]
+enum Part {
+    Broker(usize),
+    Primary,
+    Replica,
+    Sentinel(usize),
+    Leader,
+    Standby,
+    Worker(usize),
+}
+
+#[derive(Clone, Copy, Debug)]
+enum Harm {
+    Kill,
+    /// Its packets are dropped, in both directions.
+    CutOff,
+}
+
+/// With the seconds for which each stays down: long enough for its work to pass to another, and for
+/// the first worker to be lost. Daemons move on to the next broker, so each is in use when it fails.
+const PARTS: [(Part, u64); 13] = [
+    (Part::Broker(1), 25),
+    (Part::Primary, 15),
+    (Part::Sentinel(1), 4),
+    (Part::Leader, 12),
+    (Part::Worker(1), 35),
+    (Part::Broker(2), 25),
+    (Part::Replica, 10),
+    (Part::Sentinel(2), 4),
+    (Part::Standby, 4),
+    (Part::Worker(2), 4),
+    (Part::Broker(3), 25),
+    (Part::Sentinel(3), 4),
+    (Part::Worker(3), 4),
+];
+
+#[test]
+#[ignore = "scripts/fault-run-ha runs it"]
+fn any_one_container_may_fail() {
+    let (seed, rounds) = (setting("FAULT_RUN_SEED", 1), setting("FAULT_RUN_ROUNDS", 1));
+    println!("to repeat: scripts/fault-run-ha {rounds} {seed}");
+    let mut rng = Rng::with_seed(seed as u64);
+    let jobs: Vec<Job> = (0..rounds * JOBS_A_ROUND).map(|number| Job::draw(number, &mut rng)).collect();
+    let work = PathBuf::from(env::var("FAIRQ_WORK").unwrap());
+    let stack = Stack::find(&work.join("admin.toml"));
+    let cluster = &stack.cluster;
+
+    let (began, released, mut faults) = (Instant::now(), AtomicUsize::new(0), Vec::new());
+    let ids = thread::scope(|scope| {
+        let submitter = scope.spawn(|| submit(cluster, &Path::new("/work").join(WITNESS), &jobs, &released, rng));
+        let striker = scope.spawn(|| {
+            for harm in [Harm::Kill, Harm::CutOff].repeat(rounds) {
+                for (part, seconds) in PARTS {
+                    stack.wait_until_whole();
+                    println!("{:6.1} s  {harm:?} {part:?}", began.elapsed().as_secs_f64());
+                    faults.push((Timestamp::now(), format!("{harm:?} {part:?}")));
+                    stack.suffer(harm, part, Duration::from_secs(seconds));
+                }
+            }
+            stack.wait_until_whole();
+            faults.push((Timestamp::now(), String::new()));
+        });
+        // A run that is slower than planned spreads the last jobs thinner, rather than run out.
+        while !striker.is_finished() {
+            let due = began.elapsed().as_millis() as usize * JOBS_A_SECOND / 1000;
+            let most = jobs.len() * 9 / 10;
+            released.store((due.min(most) + due.saturating_sub(most) / 5).min(jobs.len()), Ordering::Relaxed);
+            thread::sleep(Duration::from_millis(50));
+        }
+        released.store(jobs.len(), Ordering::Relaxed);
+        submitter.join().unwrap()
+    });
+    wait_for_the_end(cluster);
+    println!("{} jobs through {} faults in {} s", jobs.len(), faults.len() - 1, began.elapsed().as_secs());
+
+    let evidence = Evidence {
+        leftovers: leftovers(cluster, DEFAULT_NAMESPACE, &mut stack.redis(Part::Primary).1, worker_processes),
+        accepted: ids.into_iter().zip(jobs).collect(),
+        events: stack.events(),
+        stored: cluster.list(json!({"op": "jobs", "limit": 2000})),
+        witness: fs::read_to_string(work.join(WITNESS)).unwrap(),
+    };
+    print_costs(&faults, &evidence.events);
+    pass_verdict(&evidence, seed);
+}
+
+struct Stack {
+    cluster: Cluster,
+    brokers: Endpoint,
+    store: Store,
+    redis_password: String,
+}
+
+impl Stack {
+    fn find(admin_settings: &Path) -> Self {
+        let settings: Settings = toml::from_str(&fs::read_to_string(admin_settings).unwrap()).unwrap();
+        let password = |url: &str| url.split_once('@').unwrap().0.rsplit_once(':').unwrap().1.to_owned();
+        let brokers = Endpoint::new(&settings.public_amqp.unwrap(), DEFAULT_NAMESPACE).unwrap();
+        let (brokers, redis) =
+            (brokers.with_login("admin", &password(&settings.amqp.unwrap())), settings.redis.unwrap());
+        let store = Store::new(&Address::parse(&redis).unwrap(), DEFAULT_NAMESPACE);
+        Self { cluster: Cluster::reaching(&brokers), brokers, store, redis_password: password(&redis) }
+    }
+
+    fn suffer(&self, harm: Harm, part: Part, hold: Duration) {
+        let container = self.container(part);
+        let pid = inspect(&container, "{{.State.Pid}}");
+        let filter = |verb| {
+            for [chain, side] in [["INPUT", "-i"], ["OUTPUT", "-o"]] {
+                run(&["nsenter", "--target", &pid, "--net", "iptables", verb, chain, "!", side, "lo", "-j", "DROP"]);
+            }
+        };
+        match harm {
+            Harm::Kill => drop(run(&["docker", "kill", &container])),
+            Harm::CutOff => filter("-I"),
+        }
+        thread::sleep(hold);
+        match harm {
+            Harm::Kill => drop(run(&["docker", "start", &container])),
+            Harm::CutOff => filter("-D"),
+        }
+    }
+
+    /// Only one thing may be wrong at a time.
+    fn wait_until_whole(&self) {
+        let is_good = |problem: &Option<String>| problem.is_none();
+        for broker in self.brokers.each_broker() {
+            let connect = || block_on(async { fairq_common::Client::connect(&broker).await.err() });
+            eventually_within(STUCK, "each broker serves", || connect().map(|error| error.to_string()), is_good);
+        }
+        let links = || [1, 2].map(|number| self.redis_info(&named(&format!("redis-{number}"), 1)).unwrap_or_default());
+        eventually_within(STUCK, "Redis has a replica", links, |both| both.concat().contains("master_link_status:up"));
+        let ready = || self.cluster.request(json!({"op": "summary"}))["workers"]["ready"].take();
+        eventually_within(STUCK, "the workers are ready", ready, |count| *count == 3);
+        thread::sleep(SETTLING);
+    }
+
+    fn container(&self, part: Part) -> String {
+        match part {
+            Part::Broker(number) => named(&format!("rabbitmq-{number}"), 1),
+            Part::Sentinel(number) => named(&format!("sentinel-{number}"), 1),
+            Part::Worker(number) => named("worker", number),
+            Part::Primary | Part::Replica => self.redis(part).0,
+            Part::Leader | Part::Standby => {
+                let leader = self.cluster.request(json!({"op": "summary"}))["leader"].take();
+                let leads =
+                    |name: &String| leader.as_str().unwrap().starts_with(&inspect(name, "{{.Config.Hostname}}"));
+                let mut both = [1, 2].map(|number| named("scheduler", number)).into_iter();
+                both.find(|name| leads(name) == matches!(part, Part::Leader)).unwrap()
+            }
+        }
+    }
+
+    fn redis(&self, part: Part) -> (String, redis::Connection) {
+        let role = if matches!(part, Part::Primary) { "role:master" } else { "role:slave" };
+        let mut both = [1, 2].map(|number| named(&format!("redis-{number}"), 1)).into_iter();
+        let container = both.find(|name| self.redis_info(name).unwrap().contains(role)).unwrap();
+        let connection = self.connect_to_redis(&container).unwrap();
+        (container, connection)
+    }
+
+    fn redis_info(&self, container: &str) -> redis::RedisResult<String> {
+        redis::cmd("INFO").arg("replication").query(&mut self.connect_to_redis(container)?)
+    }
+
+    fn connect_to_redis(&self, container: &str) -> redis::RedisResult<redis::Connection> {
+        let ip = inspect(container, "{{range .NetworkSettings.Networks}}{{.IPAddress}}{{end}}");
+        redis::Client::open(format!("redis://:{}@{ip}", self.redis_password))?.get_connection_with_timeout(SETTLING)
+    }
+
+    /// From Redis itself, since the request doesn't read across a failover.
+    fn events(&self) -> Vec<Value> {
+        let entries = block_on(self.store.events_after(0, 10_000_000)).unwrap();
+        let lines = entries.iter().flat_map(|(_, lines)| lines.split(|byte| *byte == b'\n'));
+        lines.filter(|line| !line.is_empty()).map(|line| serde_json::from_slice(line).unwrap()).collect()
+    }
+}
+
+/// Each fault answers for the time until the next.
+fn print_costs(faults: &[(Timestamp, String)], events: &[Value]) {
+    let time = |event: &Value| event["time"].as_str().unwrap().parse::<Timestamp>().unwrap();
+    for [(from, name), (to, _)] in faults.array_windows() {
+        let during: Vec<&Value> = events.iter().filter(|event| (*from..*to).contains(&time(event))).collect();
+        let of_type = |kind: &'static str| during.iter().filter(move |event| event["type"] == kind);
+        let ends: Vec<_> =
+            [*from].into_iter().chain(of_type("job.finished").map(|end| time(end))).chain([*to]).collect();
+        let pause = ends.array_windows().map(|[before, after]| after.duration_since(*before)).max().unwrap();
+        println!(
+            "{name:20} longest pause {:4.1} s, workers lost {}, attempts lost {}, new generations {}",
+            pause.as_secs_f64(),
+            of_type("worker.lost").count(),
+            of_type("task.failed").filter(|event| event["reason"]["code"] != "exit_code").count(),
+            during.iter().filter(|event| event["seq"].as_u64().unwrap() % GENERATION_STEP == 1).count(),
+        );
+    }
+}
+
+fn worker_processes() -> Vec<u32> {
+    let table: String =
+        (1..=3).map(|number| run(&["docker", "top", &named("worker", number), "-o", "pid"]) + "\n").collect();
+    table.lines().filter_map(|line| line.trim().parse().ok()).collect()
+}
+
+fn named(service: &str, replica: usize) -> String {
+    format!("{}-{service}-{replica}", env::var("COMPOSE_PROJECT_NAME").unwrap())
+}
+
+fn inspect(container: &str, format: &str) -> String {
+    run(&["docker", "inspect", "--format", format, container])
+}
+
+#[track_caller]
+fn run(words: &[&str]) -> String {
+    let output = Command::new(words[0]).args(&words[1..]).output().unwrap();
+    assert!(output.status.success(), "{words:?}: {output:?}");
+    String::from_utf8_lossy(&output.stdout).trim().into()
+}
