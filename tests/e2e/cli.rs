@@ -237,11 +237,11 @@ fn a_closed_pipe_ends_a_command_quietly() {
 }
 
 #[test]
-fn the_scheduler_hides_its_redis_password_and_refuses_an_http_address() {
+fn the_scheduler_hides_its_redis_password_and_refuses_an_http_address_without_a_port() {
     let cluster = Cluster::new();
     let help = cluster.cli(&["scheduler", "--help"]).env("FAIRQ_REDIS", "redis://:hunter2@h").run().success();
     assert!(help.contains("FAIRQ_REDIS") && !help.contains("hunter2"), "{help}");
-    assert!(cluster.scheduler().args(["--http", "127.0.0.1:0"]).run().failure().contains("only `off`"));
+    assert!(cluster.scheduler().args(["--http", "127.0.0.1"]).run().failure().contains("write a port"));
 }
 
 #[test]
