@@ -80,7 +80,6 @@ services:
 
   scheduler:
     extends: { file: compose.yaml, service: scheduler }
-    deploy: { replicas: 2 }
     # A quorum queue gets a member on each node that is up when it is first declared.
     depends_on: !override
       rabbitmq-1: { condition: service_healthy }
@@ -91,6 +90,9 @@ services:
       sentinel-1: { condition: service_healthy }
       sentinel-2: { condition: service_healthy }
       sentinel-3: { condition: service_healthy }
+  scheduler-2:
+    extends: { service: scheduler }
+    ports: !override ["127.0.0.1:${FAIRQ_HTTP_PORT_2:-7471}:7470"]
 
   worker:
     extends: { file: compose.yaml, service: worker }

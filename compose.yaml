@@ -2,6 +2,7 @@
 #
 #   docker compose up --detach
 #   docker compose exec scheduler fairq run -- hostname
+#   docker compose logs setup        # the dashboard's address and login
 name: fairq
 
 x-build: &build
@@ -30,6 +31,14 @@ services:
     build: *build
     user: root
     network_mode: none
+    entrypoint:
+      - sh
+      - -c
+      - >-
+        fairq "$$@" &&
+        echo "The dashboard is at http://127.0.0.1:${FAIRQ_HTTP_PORT:-7470}. Log in as admin, with the password from:" &&
+        echo "  docker compose exec scheduler cat /secrets/admin.password"
+      - sh
     command:
       - setup
       - /secrets
@@ -101,6 +110,9 @@ services:
     command: scheduler --config /deploy/cluster.toml
     environment:
       FAIRQ_CONFIG: /secrets/admin.toml
+      FAIRQ_HTTP: 0.0.0.0:7470
+    ports:
+      - 127.0.0.1:${FAIRQ_HTTP_PORT:-7470}:7470
     volumes:
       - secrets-scheduler:/secrets:ro
       # A mounted file would not follow an editor that replaces it.
@@ -112,7 +124,7 @@ services:
       redis: { condition: service_healthy }
     healthcheck:
       <<: *health
-      test: [CMD, fairq, summary]
+      test: [CMD, bash, -c, 'exec 3<>/dev/tcp/127.0.0.1/7470 && printf "GET /readyz HTTP/1.0\r\n\r\n" >&3 && head -1 <&3 | grep -q " 200 "']
 
   worker:
     <<: *daemon

@@ -6,7 +6,8 @@
 
 # The caller's .env must not open the trial to the network.
 export COMPOSE_ENV_FILES=/dev/null FAIRQ_LISTEN=127.0.0.1 FAIRQ_PROFILE="${FAIRQ_PROFILE:-dev}"
-export FAIRQ_PORT=25673 FAIRQ_TLS_PORT=25674 FAIRQ_TLS_PORT_2=25675 FAIRQ_TLS_PORT_3=25676 FAIRQ_HTTP_PORT=25677-25678
+export FAIRQ_PORT=25673 FAIRQ_TLS_PORT=25674 FAIRQ_TLS_PORT_2=25675 FAIRQ_TLS_PORT_3=25676
+export FAIRQ_HTTP_PORT=25677 FAIRQ_HTTP_PORT_2=25678
 work=$(mktemp -d)
 
 compose() {
@@ -24,7 +25,7 @@ build_images() {
         cp "$FAIRQ_BINARY" "$context/fairq"
         sed -e '/ AS build$/,/^$/d' -e '/--from=build.*certs/d' -e 's|--from=build /out/bin/||' Dockerfile >"$context/Dockerfile"
     fi
-    for image in worker:worker scheduler:scheduler scheduler:setup; do
+    for image in worker:worker scheduler:scheduler scheduler:scheduler-2 scheduler:setup; do
         docker build --quiet --target "${image%:*}" --tag "$COMPOSE_PROJECT_NAME-${image#*:}" \
             --build-arg "PROFILE=$FAIRQ_PROFILE" \
             ${FAIRQ_RUST_IMAGE:+--build-arg "RUST_IMAGE=$FAIRQ_RUST_IMAGE"} \

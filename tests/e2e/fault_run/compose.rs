@@ -43,7 +43,7 @@ enum Harm {
 }
 
 /// With the seconds for which each stays down: long enough for its work to pass to another, and for
-/// the first worker to be lost. Daemons move on to the next broker, so each is in use when it fails.
+/// the first worker to be lost. Daemons move on to the next broker, so that one fails next.
 const PARTS: [(Part, u64); 13] = [
     (Part::Broker(1), 25),
     (Part::Primary, 15),
@@ -171,7 +171,7 @@ impl Stack {
                 let leader = self.cluster.request(json!({"op": "summary"}))["leader"].take();
                 let leads =
                     |name: &String| leader.as_str().unwrap().starts_with(&inspect(name, "{{.Config.Hostname}}"));
-                let mut both = [1, 2].map(|number| named("scheduler", number)).into_iter();
+                let mut both = ["scheduler", "scheduler-2"].map(|service| named(service, 1)).into_iter();
                 both.find(|name| leads(name) == matches!(part, Part::Leader)).unwrap()
             }
         }
