@@ -105,6 +105,7 @@ impl Worker {
             model: "Simulated 80GB".into(),
             memory: 80 << 30,
             fake: true,
+            ..Card::default()
         };
         let cards = (0..CARDS as u32).map(card).collect();
         let offer = Offer { address: name.clone(), cpus: 64_000, memory: 512 << 30, cards, ..Offer::default() };

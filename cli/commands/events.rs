@@ -15,8 +15,20 @@ use crate::session::Session;
 const RECENT: u64 = 50;
 const POLL: Duration = Duration::from_millis(200);
 /// The fields that a line shows. `--json` has them all.
-const SHOWN: [&str; 11] =
-    ["job", "task", "attempt", "worker", "resource", "user", "queue", "state", "exit_code", "allocated", "total"];
+const SHOWN: [&str; 12] = [
+    "job",
+    "task",
+    "attempt",
+    "worker",
+    "index",
+    "resource",
+    "user",
+    "queue",
+    "state",
+    "exit_code",
+    "allocated",
+    "total",
+];
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -24,6 +24,7 @@ fn print(job: &Job) -> Result<()> {
     let mut facts = job_facts(job);
     if let (Some(1), [task]) = (task_count(job), &job.tasks[..]) {
         facts.extend(task_facts(task));
+        facts.extend(use_facts(job, task));
         print_facts(&facts)?;
         return print_attempts(job.tasks.iter());
     }
@@ -31,6 +32,9 @@ fn print(job: &Job) -> Result<()> {
     let counts = [counts.pending, 0, counts.running, counts.succeeded, counts.failed, counts.cancelled];
     let endless = if job.endless { ", and more without end" } else { "" };
     facts.push(("Tasks", tally(counts.into_iter().zip(State::NAMED.map(|(name, _)| name))) + endless));
+    if let Some(task) = job.tasks.iter().find(|task| !task.hints.is_empty()) {
+        facts.extend(task.hints.iter().map(|hint| ("Hint", format!("task {}: {hint}", task.index))));
+    }
     print_facts(&facts)?;
     print_line("")?;
     let shown = &job.tasks[..job.tasks.len().min(TASKS_SHOWN)];
@@ -63,7 +67,7 @@ fn job_facts(job: &Job) -> Vec<(&'static str, String)> {
     ]
 }
 
-fn task_facts(task: &Task) -> [(&'static str, String); 10] {
+fn task_facts(task: &Task) -> [(&'static str, String); 8] {
     [
         ("Worker", optional(task.worker.as_ref())),
         ("Pid", optional(task.pid)),
@@ -73,9 +77,25 @@ fn task_facts(task: &Task) -> [(&'static str, String); 10] {
         ("Progress", brief(task.progress.as_ref().map(|progress| progress.text()))),
         ("Result", brief(task.result.as_ref().map(|result| result.text()))),
         ("Exit code", optional(task.exit_code)),
-        ("Peak memory", optional(task.peak_memory.map(units::size))),
-        ("CPU time", optional(task.cpu_time.map(seconds))),
     ]
+}
+
+/// What the task used, beside what it asked for.
+fn use_facts(job: &Job, task: &Task) -> Vec<(&'static str, String)> {
+    let of = |peak: Option<String>, asked: Option<String>| {
+        optional(peak.map(|peak| peak + &optional(asked.map(|asked| format!(" of {asked}")))))
+    };
+    let whole = || Some("a whole card".into());
+    let mut facts = vec![
+        ("Peak GPU memory", of(task.peak_gpu_memory.map(units::size), job.gpu_memory.map(units::size).or_else(whole))),
+        ("Peak memory", of(task.peak_memory.map(units::size), job.memory.map(units::size))),
+        ("Peak cores", of(task.peak_cpus.map(number), Some(number(job.cpus)))),
+        ("CPU time", optional(task.cpu_time.map(seconds))),
+        ("GPU time", tasks::gpu_time(task)),
+        ("GPUs idle for", optional(task.gpu_idle.map(seconds))),
+    ];
+    facts.extend(task.hints.iter().map(|hint| ("Hint", hint.to_string())));
+    facts
 }
 
 fn print_attempts<'a>(tasks: impl Iterator<Item = &'a Task>) -> Result<()> {

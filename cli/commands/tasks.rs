@@ -3,7 +3,7 @@ use fairq_common::{Json, Task, text, units};
 use serde_json::json;
 
 use super::jobs::states;
-use crate::output::{elapsed, seconds};
+use crate::output::{elapsed, number, seconds};
 use crate::paging::{Limit, List};
 use crate::session::{JobName, Session};
 use crate::table::{Table, brief, optional};
@@ -29,8 +29,22 @@ pub async fn run(args: Args, session: &Session<'_>) -> Result<()> {
 
 pub fn print(tasks: &[Task]) -> Result<()> {
     let mut table = Table::new(&[
-        "TASK", "MEMBER", "STATE", "ATTEMPT", "WORKER", "ELAPSED", "CPU", "MEMORY", "EXIT", "INPUT", "PROGRESS",
-        "RESULT", "REASON",
+        "TASK",
+        "MEMBER",
+        "STATE",
+        "ATTEMPT",
+        "WORKER",
+        "ELAPSED",
+        "CPU",
+        "CORES",
+        "MEMORY",
+        "GPU MEMORY",
+        "GPU TIME",
+        "EXIT",
+        "INPUT",
+        "PROGRESS",
+        "RESULT",
+        "REASON",
     ]);
     let value = |json: &Option<Json>| optional(json.as_ref().map(|json| text::excerpt(json.text())));
     for task in tasks {
@@ -42,7 +56,10 @@ pub fn print(tasks: &[Task]) -> Result<()> {
             optional(task.worker.as_ref()),
             optional(elapsed(task.started_at, task.finished_at)),
             optional(task.cpu_time.map(seconds)),
+            optional(task.peak_cpus.map(number)),
             optional(task.peak_memory.map(units::size)),
+            optional(task.peak_gpu_memory.map(units::size)),
+            gpu_time(task),
             optional(task.exit_code),
             value(&task.input),
             value(&task.progress),
@@ -51,4 +68,10 @@ pub fn print(tasks: &[Task]) -> Result<()> {
         ]);
     }
     table.print()
+}
+
+/// `8h held, 1h 30m used`.
+pub fn gpu_time(task: &Task) -> String {
+    let used = optional(task.gpu_time_used.map(|used| format!(", {} used", seconds(used))));
+    optional(task.gpu_time.map(|held| format!("{} held{used}", seconds(held))))
 }

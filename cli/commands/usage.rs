@@ -31,6 +31,10 @@ struct Answer {
 struct Row {
     name: String,
     gpu_hours: f64,
+    #[serde(default)]
+    gpu_hours_measured: f64,
+    #[serde(default)]
+    gpu_hours_used: f64,
     core_hours: f64,
     jobs: u64,
 }
@@ -43,20 +47,28 @@ pub async fn run(Args { from, to, by, csv }: Args, session: &Session<'_>) -> Res
 
 fn print_table(by: &str, rows: Vec<Row>) -> Result<()> {
     let mut table = Table::new(match by {
-        "group" => &["GROUP", "GPU HOURS", "CORE HOURS", "JOBS"],
-        _ => &["USER", "GPU HOURS", "CORE HOURS", "JOBS"],
+        "group" => &["GROUP", "GPU HOURS", "MEASURED", "USED", "CORE HOURS", "JOBS"],
+        _ => &["USER", "GPU HOURS", "MEASURED", "USED", "CORE HOURS", "JOBS"],
     });
-    for Row { name, gpu_hours, core_hours, jobs } in rows {
-        table.row([name, number(gpu_hours), number(core_hours), jobs.to_string()]);
+    for Row { name, gpu_hours, gpu_hours_measured: measured, gpu_hours_used: used, core_hours, jobs } in rows {
+        let shown =
+            (measured > 0.0).then(|| (number(measured), format!("{} ({:.0}%)", number(used), used / measured * 100.0)));
+        let (measured, used) = shown.unwrap_or_default();
+        table.row([name, number(gpu_hours), measured, used, number(core_hours), jobs.to_string()]);
     }
     table.print()
 }
 
 fn print_csv(by: &str, rows: &[Row]) -> Result<()> {
-    print_line(format_args!("{by},gpu_hours,core_hours,jobs"))?;
-    rows.iter().try_for_each(|Row { name, gpu_hours, core_hours, jobs }| {
-        print_line(format_args!("{},{gpu_hours:.6},{core_hours:.6},{jobs}", text_cell(name)))
-    })
+    print_line(format_args!("{by},gpu_hours,core_hours,jobs,gpu_hours_measured,gpu_hours_used"))?;
+    rows.iter().try_for_each(
+        |Row { name, gpu_hours, gpu_hours_measured: measured, gpu_hours_used: used, core_hours, jobs }| {
+            print_line(format_args!(
+                "{},{gpu_hours:.6},{core_hours:.6},{jobs},{measured:.6},{used:.6}",
+                text_cell(name)
+            ))
+        },
+    )
 }
 
 /// A spreadsheet runs `=…` and `@…`, and turns `007` into 7, even in quotes. It leaves alone what

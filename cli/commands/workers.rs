@@ -2,16 +2,16 @@ use std::collections::BTreeMap;
 
 use anyhow::Result;
 use fairq_common::units::size;
-use fairq_common::view::{Card, Resource, Worker, WorkerState};
+use fairq_common::view::{Card, CardProcess, CardReading, Resource, Worker, WorkerState};
 use serde_json::json;
 
 use crate::output::number;
 use crate::paging::List;
 use crate::session::Session;
-use crate::table::{Table, optional};
+use crate::table::{Table, brief, optional};
 
 #[derive(clap::Args)]
-#[command(after_help = "Amounts read booked/total.")]
+#[command(after_help = "Amounts read booked/total. GPU USE is what the cards were last seen doing.")]
 pub struct Args {
     /// List each card
     #[arg(long)]
@@ -24,8 +24,18 @@ pub async fn run(args: Args, session: &Session<'_>) -> Result<()> {
 }
 
 fn print_workers(workers: Vec<Worker>) -> Result<()> {
-    let mut table =
-        Table::new(&["NAME", "STATE", "CPUS", "MEMORY", "GPUS", "RESOURCES", "LABELS", "FUNCTIONS", "REASON"]);
+    let mut table = Table::new(&[
+        "NAME",
+        "STATE",
+        "CPUS",
+        "MEMORY",
+        "GPUS",
+        "GPU USE",
+        "RESOURCES",
+        "LABELS",
+        "FUNCTIONS",
+        "REASON",
+    ]);
     for worker in workers {
         table.row([
             worker.name.clone(),
@@ -33,6 +43,7 @@ fn print_workers(workers: Vec<Worker>) -> Result<()> {
             format!("{}/{}", number(worker.cpus_allocated), number(worker.cpus)),
             format!("{}/{}", size(worker.memory_allocated), size(worker.memory)),
             cards(&worker.gpus),
+            card_use(&worker.gpus),
             resources(&worker.resources),
             worker.labels.iter().map(|(key, value)| format!("{key}={value}")).collect::<Vec<_>>().join(", "),
             worker.functions.join(", "),
@@ -43,12 +54,63 @@ fn print_workers(workers: Vec<Worker>) -> Result<()> {
 }
 
 fn print_cards(workers: Vec<Worker>) -> Result<()> {
-    let mut table = Table::new(&["WORKER", "GPU", "MODEL", "MEMORY", "UUID"]);
+    let mut table = Table::new(&[
+        "WORKER",
+        "GPU",
+        "MODEL",
+        "MEMORY",
+        "USED",
+        "OUTSIDE",
+        "BUSY",
+        "TEMP",
+        "POWER",
+        "PROCESSES",
+        "UUID",
+        "WITHDRAWN",
+    ]);
     for (worker, card) in workers.iter().flat_map(|worker| worker.gpus.iter().map(move |card| (worker, card))) {
-        let memory = format!("{}/{}", size(card.memory_allocated), size(card.memory));
-        table.row([worker.name.clone(), card.index.to_string(), model(card), memory, card.uuid.clone()]);
+        let reading = card.reading.clone().unwrap_or_default();
+        table.row([
+            worker.name.clone(),
+            card.index.to_string() + &optional(card.instance.map(|instance| format!(":{instance}"))),
+            model(card),
+            format!("{}/{}", size(card.memory_allocated), size(card.memory)),
+            optional(reading.memory_used.map(size)),
+            optional((card.memory_outside > 0).then(|| size(card.memory_outside))),
+            optional(reading.utilization.map(|percent| format!("{percent}%"))),
+            optional(reading.temperature.map(|degrees| format!("{degrees}C"))),
+            optional(reading.power.map(|watts| format!("{watts:.0}W"))),
+            brief(card.reading.as_ref().map(processes)),
+            card.uuid.clone(),
+            optional(card.fault.as_ref()),
+        ]);
     }
     table.print()
+}
+
+fn processes(reading: &CardReading) -> String {
+    let Some(processes) = &reading.processes else { return "can't be attributed".into() };
+    let each = processes.iter().map(|CardProcess { pid, memory, job, task, outside }| match job.zip(*task) {
+        Some((job, task)) => format!("job {job} task {task} {}", size(*memory)),
+        None => format!("{} {pid} {}", if *outside { "outsider" } else { "function" }, size(*memory)),
+    });
+    each.collect::<Vec<_>>().join(", ")
+}
+
+/// `35% busy, 20GiB, 1 with outsiders, 1 withdrawn`.
+fn card_use(cards: &[Card]) -> String {
+    let readings = || cards.iter().filter_map(|card| card.reading.as_ref());
+    let busy: Vec<u32> = readings().filter_map(|reading| reading.utilization).collect();
+    let count = |what: &str, is_so: fn(&&Card) -> bool| {
+        Some(cards.iter().filter(is_so).count()).filter(|count| *count > 0).map(|count| format!("{count} {what}"))
+    };
+    let parts = [
+        busy.iter().sum::<u32>().checked_div(busy.len() as u32).map(|percent| format!("{percent}% busy")),
+        readings().filter_map(|reading| reading.memory_used).reduce(u64::saturating_add).map(size),
+        count("with outsiders", |card| card.memory_outside > 0),
+        count("withdrawn", |card| card.fault.is_some()),
+    ];
+    parts.into_iter().flatten().collect::<Vec<_>>().join(", ")
 }
 
 pub fn state(worker: &Worker) -> String {

@@ -114,6 +114,9 @@ pub struct Assignment {
     /// For `exec`: the allocation that it runs inside, whose `booking` it repeats and shares.
     #[serde(default, skip_serializing_if = "is_default")]
     pub inside: Option<Token>,
+    /// The worker's total of each resource in `booking`, which `set_resource` may have changed.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub totals: BTreeMap<String, u64>,
 }
 
 impl Assignment {
@@ -262,7 +265,7 @@ pub struct FromWorker {
     pub heartbeat: Option<Heartbeat>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Heartbeat {
     /// Counts this incarnation's heartbeats, so that a late one can be dropped.
     pub number: u64,
@@ -272,6 +275,12 @@ pub struct Heartbeat {
     pub terms: Option<Terms>,
     /// Every allocation that runs or whose final report is unconfirmed, with its report's revision.
     pub held: Vec<(Token, u64)>,
+    /// In the order of the offer's cards. Empty if they are fake.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub cards: Vec<CardState>,
+    /// For each running task with real cards: its allocation, its place in the run, and its use so far.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub uses: Vec<(Token, u32, CardUse)>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -311,6 +320,84 @@ pub struct Card {
     pub model: String,
     pub memory: u64,
     pub fake: bool,
+    /// It is this MIG instance of card `index`.
+    #[serde(skip_serializing_if = "is_default")]
+    pub instance: Option<u32>,
+    /// The `index` of each offered card that NVLink joins it to.
+    #[serde(skip_serializing_if = "is_default")]
+    pub nvlink: Vec<u32>,
+}
+
+impl Card {
+    /// For people: `2`, or `2:0` for a MIG instance.
+    pub fn label(&self) -> String {
+        self.instance.map_or(self.index.to_string(), |instance| format!("{}:{instance}", self.index))
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct CardState {
+    #[serde(skip_serializing_if = "is_default")]
+    pub condition: Condition,
+    /// `None` while the card doesn't answer.
+    pub reading: Option<Reading>,
+}
+
+/// All that scheduling needs to know of a card. It changes seldom, and each change is stored.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Condition {
+    /// The bytes that count as taken by outsiders.
+    pub outside: u64,
+    pub fault: Option<Reason>,
+}
+
+/// It changes all the time, and is only shown.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Reading {
+    pub memory: Option<u64>,
+    /// In percent.
+    pub utilization: Option<u32>,
+    pub celsius: Option<u32>,
+    pub milliwatts: Option<u32>,
+    /// The pid, memory and owner of the largest, if their owners can be told.
+    pub processes: Option<Vec<(u32, u64, Owner)>>,
+}
+
+impl Reading {
+    /// The most that are listed.
+    pub const PROCESSES: usize = 16;
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Owner {
+    Allocation(Token),
+    /// A function's process between calls.
+    Warm,
+    Outsider,
+}
+
+/// What one attempt has made of its real cards. A share of a card counts by its memory.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct CardUse {
+    /// In milliseconds of one card.
+    pub held_ms: u64,
+    /// The part of `held_ms` whose use is known.
+    pub measured_ms: u64,
+    /// The part of `measured_ms` in which the cards computed.
+    pub used_ms: u64,
+    /// For how long all its cards have been idle.
+    pub idle_ms: u64,
+    /// How many of its cards were measured, and never seen computing.
+    pub unused_cards: u32,
+    /// The most bytes booked on one card.
+    pub booked: u64,
+    /// The most bytes seen on one card.
+    pub peak: Option<u64>,
 }
 
 /// How an allocation stands. Each report holds all that the earlier ones did.
@@ -392,6 +479,11 @@ pub struct Outcome {
     pub peak_memory: Option<u64>,
     #[serde(skip_serializing_if = "is_default")]
     pub cpu_ms: Option<u64>,
+    /// In thousandths of a core.
+    #[serde(skip_serializing_if = "is_default")]
+    pub peak_cpus: Option<u32>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub cards: Option<Box<CardUse>>,
 }
 
 impl Outcome {
@@ -399,7 +491,10 @@ impl Outcome {
     pub fn weight(&self) -> usize {
         let cwd = self.started.as_ref().and_then(|started| started.cwd.as_ref()).map_or(0, String::len);
         let tails = (self.stdout.bytes.len() + self.stderr.bytes.len()) * 4 / 3;
-        100 + cwd + tails + self.result.as_ref().map_or(0, |json| json.text().len())
+        100 + 150 * usize::from(self.cards.is_some())
+            + cwd
+            + tails
+            + self.result.as_ref().map_or(0, |json| json.text().len())
     }
 }
 

@@ -18,7 +18,8 @@ fn usage_adds_up_by_user_group_and_day_in_every_format() {
     let usage = |flags: &str| cluster.cli(&["usage"]).args(flags.split(' ')).run();
     assert_eq!(
         usage("--to 2020-01-01 --csv").success(),
-        "user,gpu_hours,core_hours,jobs\n'=1+1,1.000000,2.000000,1\nana,2.000000,4.000000,1\n"
+        "user,gpu_hours,core_hours,jobs,gpu_hours_measured,gpu_hours_used\n\
+         '=1+1,1.000000,2.000000,1,0.000000,0.000000\nana,2.000000,4.000000,1,0.000000,0.000000\n"
     );
     assert_eq!(row(&usage("--by group").success(), "vision"), "vision 10 20 3");
     assert_eq!(row(&usage("--from 2020-01-02 --to 2020-01-02").success(), "ana"), "ana 3 6 1");

@@ -86,7 +86,7 @@ fn a_second_worker_with_the_same_name_or_card_is_refused_and_the_first_carries_o
     let namesake = cluster.worker("w1").args(["--state-dir"]).args([cluster.state_dir("other")]).run().failure();
     assert!(namesake.contains("a worker named w1 is already running"), "{namesake}");
     let rival = with_cards("w2", "0,2").run().failure();
-    assert!(rival.contains("card GPU-stand-in-0 belongs to worker w1"), "{rival}");
+    assert!(rival.contains("card GPU-00000000-0000-0000-0000-000000000000 belongs to worker w1"), "{rival}");
     with_cards("w2", "2").start();
     succeeds_once(&cluster, "long");
 }

@@ -25,6 +25,7 @@ mod feed;
 mod files;
 mod functions;
 mod gangs;
+mod gpus;
 mod identity;
 mod keys;
 mod leadership;

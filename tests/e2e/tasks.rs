@@ -239,5 +239,5 @@ fn a_worker_offers_the_working_cards_that_nvml_lists() {
     assert_eq!(seen, json!([[0, "NVIDIA A100", 1u64 << 30, false], [2, "NVIDIA A300", 3u64 << 30, false]]));
     worker.wait_for_log("not offering card 1");
     let job = json!({"command": "echo $CUDA_VISIBLE_DEVICES", "gpu_memory": "2GiB"});
-    assert_eq!(output(&cluster, job), "GPU-stand-in-2\n");
+    assert_eq!(output(&cluster, job), "GPU-00000000-0000-0000-0000-000000000002\n");
 }

@@ -8,8 +8,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use fairq_common::Reason;
 use fairq_common::protocol::{
-    Assignment, Booking, FromWorker, Heartbeat, Incarnation, LogRequest, Offer, Order, Orders, Phase, Report, Serial,
-    Steer, Terms, Token, Trouble,
+    Assignment, Booking, CardState, CardUse, FromWorker, Heartbeat, Incarnation, LogRequest, Offer, Order, Orders,
+    Phase, Report, Serial, Steer, Terms, Token, Trouble,
 };
 use fairq_common::ranges::Ranges;
 use fairq_common::time::Millis;
@@ -31,6 +31,10 @@ pub struct Holdings {
     unsent: BTreeSet<Token>,
     heartbeats: u64,
     heartbeat_due: bool,
+    /// In the order of the offer's cards, if those are real.
+    cards: Vec<CardState>,
+    /// By allocation: the place of the task that was last measured, and its use.
+    card_uses: BTreeMap<Token, (u32, CardUse)>,
 }
 
 struct Held {
@@ -78,6 +82,8 @@ impl Holdings {
             unsent: BTreeSet::new(),
             heartbeats: 0,
             heartbeat_due: true,
+            cards: Vec::new(),
+            card_uses: BTreeMap::new(),
         }
     }
 
@@ -122,7 +128,7 @@ impl Holdings {
             return None;
         }
         let booking = assignment.own_booking();
-        if let Err(reason) = self.check_room(&booking) {
+        if let Err(reason) = self.check_room(&booking, &assignment.totals) {
             self.end_unstarted(token, Some(Trouble::Refused(reason)));
             return None;
         }
@@ -198,8 +204,8 @@ impl Holdings {
         Some(Action::Forget(token))
     }
 
-    /// The last guard against overbooking.
-    fn check_room(&self, wanted: &Booking) -> Result<(), Reason> {
+    /// The last guard against overbooking. `totals` are those of the named resources.
+    fn check_room(&self, wanted: &Booking, totals: &BTreeMap<String, u64>) -> Result<(), Reason> {
         if self.phase != Phase::Serving {
             return Err(Reason::new("worker_stopping", "the worker is shutting down"));
         }
@@ -214,14 +220,36 @@ impl Holdings {
             return lacks("memory");
         }
         for (uuid, _) in &wanted.cards {
-            let memory = self.offer.cards.iter().find(|card| card.uuid == *uuid).map_or(0, |card| card.memory);
             if total(&|booking| booking.cards.iter().filter(|(card, _)| card == uuid).map(|(_, bytes)| bytes).sum())
-                > memory
+                > self.room_on(uuid)
             {
                 return lacks(uuid);
             }
         }
-        Ok(())
+        let is_short = |(name, most): &(&String, &u64)| {
+            total(&|booking| booking.resources.get(*name).copied().unwrap_or(0)) > **most
+        };
+        totals.iter().find(is_short).map_or(Ok(()), |(name, _)| lacks(name))
+    }
+
+    /// The scheduler may not have heard yet of an outsider or a fault.
+    fn room_on(&self, uuid: &str) -> u64 {
+        let Some(at) = self.offer.cards.iter().position(|card| card.uuid == uuid) else { return 0 };
+        match self.cards.get(at).map(|state| &state.condition) {
+            Some(condition) if condition.fault.is_some() => 0,
+            condition => self.offer.cards[at].memory.saturating_sub(condition.map_or(0, |condition| condition.outside)),
+        }
+    }
+
+    /// A change that matters to scheduling is sent at once, and the rest with the next heartbeat.
+    pub fn set_cards(&mut self, cards: Vec<CardState>) {
+        self.heartbeat_due |=
+            !cards.iter().map(|card| &card.condition).eq(self.cards.iter().map(|card| &card.condition));
+        self.cards = cards;
+    }
+
+    pub fn note_card_use(&mut self, token: Token, place: u32, card_use: CardUse) {
+        self.card_uses.insert(token, (place, card_use));
     }
 
     /// Takes a keeper's news. Nothing changes a final report.
@@ -264,7 +292,7 @@ impl Holdings {
     pub fn set_phase(&mut self, phase: Phase) {
         self.phase = phase;
         for token in self.held.keys().copied().filter(|token| self.is_waiting(*token)).collect::<Vec<_>>() {
-            if let Err(reason) = self.check_room(&Booking::default()) {
+            if let Err(reason) = self.check_room(&Booking::default(), &BTreeMap::new()) {
                 self.end_unstarted(token, Some(Trouble::Refused(reason)));
             }
         }
@@ -289,12 +317,15 @@ impl Holdings {
         let heartbeat = (self.heartbeat_due && self.unsent.is_empty()).then(|| {
             self.heartbeat_due = false;
             self.heartbeats += 1;
+            self.card_uses.retain(|token, _| self.held.get(token).is_some_and(|held| !held.report.is_final()));
             Heartbeat {
                 number: self.heartbeats,
                 offer: self.offer.clone(),
                 phase: self.phase,
                 terms: self.terms,
                 held: self.held.iter().map(|(token, held)| (*token, held.report.revision)).collect(),
+                cards: self.cards.clone(),
+                uses: self.card_uses.iter().map(|(token, (place, card_use))| (*token, *place, *card_use)).collect(),
             }
         });
         (heartbeat.is_some() || !reports.is_empty()).then(|| FromWorker {
@@ -303,5 +334,64 @@ impl Holdings {
             reports,
             heartbeat,
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use fairq_common::protocol::{Call, Card, Condition, Leg, Reading};
+
+    use super::*;
+
+    fn holdings() -> Holdings {
+        let cards = vec![Card { uuid: "a".into(), memory: 10, ..Card::default() }];
+        Holdings::new("w".into(), Incarnation::default(), Offer { cards, ..Offer::default() })
+    }
+
+    fn starts(holdings: &mut Holdings, booking: Booking, totals: &[(&str, u64)]) -> bool {
+        let number = holdings.held.len() as u64;
+        let leg =
+            Leg { job: 1, spec: Default::default(), time_limit_ms: None, grace_ms: 0, calls: vec![Call(0, 1, None)] };
+        let totals = totals.iter().map(|(name, total)| (name.to_string(), *total)).collect();
+        let (token, serial) = (Token(number), Serial { epoch: 1, number });
+        holdings
+            .assign(
+                Box::new(Assignment { token, serial, booking, totals, legs: vec![leg], ..Assignment::default() }),
+                0,
+            )
+            .is_some()
+    }
+
+    fn state(outside: u64, fault: Option<&str>, celsius: u32) -> Vec<CardState> {
+        let condition = Condition { outside, fault: fault.map(|code| Reason::new(code, "")) };
+        vec![CardState { condition, reading: Some(Reading { celsius: Some(celsius), ..Reading::default() }) }]
+    }
+
+    #[test]
+    fn a_named_resource_is_not_overbooked() {
+        let (mut holdings, seat) =
+            (holdings(), Booking { resources: [("seat".into(), 1)].into(), ..Booking::default() });
+        let started = [2, 2, 2, 3].map(|total| starts(&mut holdings, seat.clone(), &[("seat", total)]));
+        assert_eq!(started, [true, true, false, true]);
+    }
+
+    #[test]
+    fn nothing_starts_in_an_outsiders_memory_or_on_a_withdrawn_card() {
+        let (mut holdings, share) =
+            (holdings(), |bytes| Booking { cards: vec![("a".into(), bytes)], ..Booking::default() });
+        holdings.set_cards(state(6, None, 0));
+        assert_eq!([5, 3].map(|bytes| starts(&mut holdings, share(bytes), &[])), [false, true]);
+        holdings.set_cards(state(0, Some("gpu_lost"), 0));
+        assert!(!starts(&mut holdings, share(1), &[]));
+    }
+
+    #[test]
+    fn a_new_reading_alone_sends_no_message() {
+        let mut holdings = holdings();
+        let sends = [state(0, None, 40), state(0, None, 41), state(1, None, 41)].map(|cards| {
+            holdings.set_cards(cards);
+            holdings.next_message().is_some()
+        });
+        assert_eq!(sends, [true, false, true]);
     }
 }

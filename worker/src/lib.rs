@@ -11,6 +11,7 @@
 //! The binary takes the flags of `fairq worker`, and runs commands and scripts too.
 
 mod account;
+mod cards;
 mod cgroup;
 mod clock;
 mod container;
@@ -38,6 +39,8 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tracing_subscriber::EnvFilter;
 
+#[doc(hidden)]
+pub use self::cards::{NvmlReport, check_nvml};
 pub use self::functions::{Context, Error};
 #[doc(hidden)]
 pub use self::options::Options;

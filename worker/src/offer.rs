@@ -1,12 +1,12 @@
 //! What a worker offers: what its flags say, and what it detects for the rest.
 
-use anyhow::{Context, bail};
+use anyhow::bail;
 use fairq_common::Endpoint;
 use fairq_common::protocol::{Card, Offer, Token};
 use fairq_common::units::CORE;
-use nvml_wrapper::Nvml;
-use nvml_wrapper::error::NvmlError;
 
+use crate::cards::{self, Absence, Host};
+use crate::clock::ms;
 use crate::options::{GpuIds, Options};
 use crate::{cgroup, functions};
 
@@ -19,8 +19,14 @@ pub fn address(endpoint: &Endpoint) -> String {
     endpoint.local_address().filter(|ip| !ip.is_loopback()).map_or_else(host_name, |ip| ip.to_string())
 }
 
-/// `home` names the state directory, and `built_in` the Rust functions.
-pub fn detect(options: &Options, name: &str, home: Token, built_in: Vec<String>) -> anyhow::Result<Offer> {
+/// `home` names the state directory, and `built_in` the Rust functions. The [`Host`] comes with
+/// real cards.
+pub fn detect(
+    options: &Options,
+    name: &str,
+    home: Token,
+    built_in: Vec<String>,
+) -> anyhow::Result<(Offer, Option<Host>)> {
     let mut functions = built_in;
     functions.push(functions::ECHO.into());
     for (name, _) in &options.function {
@@ -30,16 +36,18 @@ pub fn detect(options: &Options, name: &str, home: Token, built_in: Vec<String>)
         functions.push(name.clone());
     }
     functions.sort();
-    Ok(Offer {
+    let (cards, host) = cards(options, name, home)?;
+    let offer = Offer {
         version: env!("CARGO_PKG_VERSION").into(),
         cpus: options.cpus.unwrap_or_else(cpus),
         memory: options.memory.unwrap_or_else(memory),
-        cards: cards(options, name, home)?,
+        cards,
         labels: options.label.iter().cloned().collect(),
         functions,
         resources: options.resource.iter().cloned().collect(),
         ..Offer::default()
-    })
+    };
+    Ok((offer, host))
 }
 
 /// The standard library counts the affinity mask and a cgroup's quota.
@@ -52,37 +60,35 @@ fn memory() -> u64 {
     (host.totalram as u64 * u64::from(host.mem_unit)).min(cgroup::memory_limit().unwrap_or(u64::MAX))
 }
 
-fn cards(options: &Options, name: &str, home: Token) -> anyhow::Result<Vec<Card>> {
-    let found = || if options.fake_gpus.is_empty() { real_cards() } else { Ok(fake_cards(options, name, home)) };
-    match &options.gpu_ids {
-        GpuIds::Only(ids) if ids.is_empty() => Ok(Vec::new()),
-        GpuIds::Only(ids) => {
-            let found = found().context("--gpu-ids names cards, but NVIDIA's driver (NVML) can't be used")?;
-            let card = |id: &u32| {
-                let numbers: Vec<u32> = found.iter().map(|card| card.index).collect();
-                let card = found.iter().find(|card| card.index == *id).cloned();
-                card.with_context(|| format!("--gpu-ids names card {id}, but the working cards are {numbers:?}"))
-            };
-            ids.iter().map(card).collect()
-        }
-        GpuIds::Auto => Ok(found().unwrap_or_else(|error| {
-            if !matches!(error, NvmlError::LibloadingError(_)) {
-                tracing::warn!("offering no cards: NVIDIA's driver is installed, but says: {error}");
+fn cards(options: &Options, name: &str, home: Token) -> anyhow::Result<(Vec<Card>, Option<Host>)> {
+    let wanted = if let GpuIds::Only(ids) = &options.gpu_ids { Some(ids) } else { None };
+    let host = match wanted {
+        Some(ids) if ids.is_empty() => return Ok((Vec::new(), None)),
+        _ if !options.fake_gpus.is_empty() => None,
+        _ => match Host::discover(cards::patience(ms(options.gpu_interval))) {
+            Ok(host) => Some(host),
+            Err(cause) if wanted.is_some() => {
+                bail!("--gpu-ids names cards, but NVIDIA's driver (NVML) can't be used: {cause}")
             }
-            Vec::new()
-        })),
-    }
-}
-
-fn real_cards() -> Result<Vec<Card>, NvmlError> {
-    let nvml = Nvml::init()?;
-    let card = |index| {
-        let device = nvml.device_by_index(index)?;
-        let (uuid, model, memory) = (device.uuid()?, device.name()?, device.memory_info()?.total);
-        Ok::<_, NvmlError>(Card { uuid, index, model, memory, fake: false })
+            Err(Absence::NoLibrary) => None,
+            Err(Absence::Unusable(cause)) => {
+                tracing::warn!("offering no cards: NVIDIA's driver is installed, but can't be used: {cause}");
+                None
+            }
+        },
     };
-    let working = |index| card(index).inspect_err(|error| tracing::warn!("not offering card {index}: {error}")).ok();
-    Ok((0..nvml.device_count()?).filter_map(working).collect())
+    host.iter().flat_map(|host| &host.warnings).for_each(|warning| tracing::warn!("{warning}"));
+    let mut cards = host.as_ref().map_or_else(|| fake_cards(options, name, home), Host::cards);
+    if let Some(ids) = wanted {
+        let mut working: Vec<u32> = cards.iter().map(|card| card.index).collect();
+        working.dedup();
+        if let Some(id) = ids.iter().find(|id| !working.contains(id)) {
+            bail!("--gpu-ids names card {id}, but the working cards are {working:?}");
+        }
+        cards.retain(|card| ids.contains(&card.index));
+        cards.iter_mut().for_each(|card| card.nvlink.retain(|other| ids.contains(other)));
+    }
+    Ok((cards, host))
 }
 
 fn fake_cards(options: &Options, name: &str, home: Token) -> Vec<Card> {
@@ -90,7 +96,7 @@ fn fake_cards(options: &Options, name: &str, home: Token) -> Vec<Card> {
     let card = |(kind, index): (&crate::options::FakeGpus, u32)| {
         let hex = format!("{:032x}", twox_hash::XxHash3_128::oneshot(format!("{home} {index} {name}").as_bytes()));
         let uuid = format!("GPU-{}-{}-{}-{}-{}", &hex[..8], &hex[8..12], &hex[12..16], &hex[16..20], &hex[20..]);
-        Card { uuid, index, model: kind.model.clone(), memory: kind.memory, fake: true }
+        Card { uuid, index, model: kind.model.clone(), memory: kind.memory, fake: true, ..Card::default() }
     };
     kinds.zip(0..).map(card).collect()
 }
@@ -103,7 +109,7 @@ mod tests {
 
     fn offer(name: &str, home: u64, flags: &str) -> anyhow::Result<Offer> {
         let flags = crate::Flags::try_parse_from(["worker"].into_iter().chain(flags.split(' ')))?;
-        detect(&flags.options, name, Token(home), vec!["pi".into()])
+        detect(&flags.options, name, Token(home), vec!["pi".into()]).map(|(offer, _)| offer)
     }
 
     #[test]
@@ -127,6 +133,7 @@ mod tests {
             ("--fake-gpus 0x1GiB", "the count is not"),
             ("--fake-gpus 2x1GiB --gpu-ids 2", "names card 2, but the working cards are [0, 1]"),
             ("--gpu-ids first", "write auto, none, or card numbers"),
+            ("--gpu-interval 2m", "from 0.1s to 1m"),
             ("--cpus -1", "is not a number of cores"),
             ("--resource matlab", "like matlab=2"),
             ("--function pi=true", "already a function"),

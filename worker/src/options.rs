@@ -34,6 +34,15 @@ pub struct Options {
     /// Offer cards that don't exist instead, for trials: 2x24GiB, or 2x80GiB:A100,1x16GiB:T4
     #[arg(long, value_name = "NxSIZE[:MODEL]", value_delimiter = ',', value_parser = fake_gpus)]
     pub(crate) fake_gpus: Vec<FakeGpus>,
+    /// How often to sample the cards
+    #[arg(long, value_name = "DURATION", default_value = "2s", value_parser = gpu_interval)]
+    pub(crate) gpu_interval: u64,
+    /// How long a card stays taken after an outsider has left it, or withdrawn after a fault has ended
+    #[arg(long, value_name = "DURATION", default_value = "1m", value_parser = duration)]
+    pub(crate) gpu_cooldown: u64,
+    /// How much of a card outsiders, such as a display server, may hold before any counts as taken
+    #[arg(long, value_name = "SIZE", default_value = "1GiB", value_parser = size)]
+    pub(crate) gpu_slack: u64,
     /// A label that jobs can ask for
     #[arg(long, value_name = "KEY=VALUE", value_parser = label)]
     pub(crate) label: Vec<(String, String)>,
@@ -120,6 +129,11 @@ fn stream_size(text: &str) -> Result<u64, String> {
 
 fn duration(text: &str) -> Result<u64, String> {
     it(units::parse_positive_duration(text))
+}
+
+fn gpu_interval(text: &str) -> Result<u64, String> {
+    duration(text)
+        .and_then(|ms| if (100..=60_000).contains(&ms) { Ok(ms) } else { Err("it must be from 0.1s to 1m".into()) })
 }
 
 fn gpu_ids(text: &str) -> Result<GpuIds, String> {

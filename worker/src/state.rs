@@ -316,7 +316,13 @@ mod tests {
         let (state, ..) = StateDir::open(dir.path()).unwrap();
         let store = |revision| {
             let report = Report { token: Token(7), revision, ..Report::default() };
-            let record = Record { keeper: Token(1), serial: Default::default(), booking: Default::default(), report };
+            let record = Record {
+                inside: None,
+                keeper: Token(1),
+                serial: Default::default(),
+                booking: Default::default(),
+                report,
+            };
             state.store(&record).unwrap();
         };
         store(1);

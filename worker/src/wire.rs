@@ -6,11 +6,12 @@
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 
-use fairq_common::json;
-use fairq_common::protocol::{Assignment, Booking, End, Leg, Report, Serial, Steer, Token};
+use fairq_common::protocol::{Assignment, Booking, CardUse, End, Leg, Report, Serial, Steer, Token};
 use fairq_common::spec::TaskSpec;
 use fairq_common::time::Millis;
+use fairq_common::{Reason, json};
 use serde::{Deserialize, Serialize};
 
 use crate::account::RunAs;
@@ -34,6 +35,8 @@ pub enum ToKeeper {
     Stop(End),
     /// Only to an idle keeper: stop the warm process, if there is one, and exit.
     Leave,
+    /// After each round of samples, to a keeper whose run has real cards.
+    Cards(Glance),
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -55,6 +58,43 @@ pub struct Start {
     /// One moment, on the cluster's clock and on the host's.
     pub sent_at: Millis,
     pub received_at: Moment,
+    #[serde(default, skip_serializing_if = "json::is_default")]
+    pub grant: Grant,
+}
+
+/// What a keeper needs to know of the booked cards. The lists are in the booking's order.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Grant {
+    /// All that each card has.
+    pub memories: Vec<u64>,
+    /// As CUDA numbers them by their PCI addresses, where that is certain.
+    pub numbers: Option<Vec<usize>>,
+    /// Between samples. `None` unless the cards are real.
+    pub interval: Option<Duration>,
+}
+
+/// How a run's cards stand.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Glance {
+    /// When the oldest of the samples began.
+    pub at: Moment,
+    /// In the booking's order.
+    pub shares: Vec<Share>,
+    /// One of them is withdrawn.
+    pub fault: Option<Reason>,
+    /// The run must stop for that.
+    pub is_broken: bool,
+}
+
+/// What a run uses of one card, as far as that can be told.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Share {
+    pub memory: Option<u64>,
+    /// In percent of the whole card.
+    pub utilization: Option<u32>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -65,6 +105,10 @@ pub enum FromKeeper {
     Hello { pid: i32, record: Option<Record>, warm: Option<Booking> },
     /// `warm` comes with a final report: the process that the run leaves behind.
     Report { report: Report, warm: Option<Shape> },
+    /// The allocation, the current task's place in the run, and its use of its cards so far.
+    CardUse(Token, u32, CardUse),
+    /// It waits for a [`Glance`] that is newer than this message.
+    SampleNow,
 }
 
 /// All that a daemon needs to take over an allocation.
@@ -74,6 +118,9 @@ pub struct Record {
     pub serial: Serial,
     pub booking: Booking,
     pub report: Report,
+    /// For `exec`: the allocation that it runs inside.
+    #[serde(default, skip_serializing_if = "json::is_default")]
+    pub inside: Option<Token>,
 }
 
 /// The calls that one warm process may serve.

@@ -9,7 +9,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-pub use self::values::{Cores, Count, Delay, Duration, Flag, Names, Rank, Size, Text, Weight};
+pub use self::values::{Cores, Count, Delay, Duration, Flag, Names, Policy, Rank, Size, Text, Weight};
 use crate::json::is_default;
 use crate::spec::DEFAULT_QUEUE;
 use crate::time::DAY_MS;
@@ -103,6 +103,9 @@ pub struct Queue {
     /// How long a task of this queue runs before it may be preempted.
     #[serde(skip_serializing_if = "is_default")]
     pub min_run_time: Option<Delay>,
+    /// How long all the cards of a task of this queue may be idle before waiting work takes them.
+    #[serde(skip_serializing_if = "is_default")]
+    pub max_gpu_idle: Option<Duration>,
     /// Workers, patterns or host groups. Any, if empty.
     #[serde(skip_serializing_if = "is_default")]
     pub hosts: Names,
@@ -116,15 +119,6 @@ pub struct Queue {
     pub paused: Flag,
     #[serde(skip_serializing_if = "is_default")]
     pub defaults: JobDefaults,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Policy {
-    #[default]
-    Fair,
-    Priority,
-    External,
 }
 
 /// For the fields that a job leaves out.

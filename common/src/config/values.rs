@@ -78,6 +78,27 @@ impl<'de> Deserialize<'de> for Names {
     }
 }
 
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Policy {
+    #[default]
+    Fair,
+    Priority,
+    External,
+}
+
+impl<'de> Deserialize<'de> for Policy {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let Text(text) = Text::deserialize(deserializer)?;
+        match text.trim().to_lowercase().as_str() {
+            "fair" => Ok(Self::Fair),
+            "priority" => Ok(Self::Priority),
+            "external" => Ok(Self::External),
+            _ => Err(de::Error::custom(format!("{:?} is not fair, priority or external", text::excerpt(&text)))),
+        }
+    }
+}
+
 macro_rules! value {
     ($(#[$doc:meta])* $name:ident($inner:ty), $parse:expr, $show:expr) => {
         $(#[$doc])*
@@ -162,4 +183,10 @@ fn rank(text: &str) -> Result<i32, String> {
 
 fn flag(text: &str) -> Result<bool, String> {
     text.to_lowercase().parse().map_err(|_| "is not true or false".into())
+}
+
+#[test]
+fn a_policy_reads_in_any_letter_case() {
+    let config = super::Config::parse(b"[queues.a]\npolicy = 'FAIR'\n[queues.b]\npolicy = ' Priority '").unwrap();
+    assert_eq!([config.queues["a"].policy, config.queues["b"].policy], [Policy::Fair, Policy::Priority]);
 }

@@ -1,6 +1,7 @@
 //! The state of a cluster. The other modules each add the methods of one concern.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::hash::{BuildHasher, RandomState};
 
 use fairq_common::JobId;
 use fairq_common::config::Config;
@@ -24,6 +25,8 @@ pub struct Cluster {
     pub(crate) now: Millis,
     pub(crate) epoch: u64,
     pub(crate) random: fastrand::Rng,
+    /// See [`Cluster::key_tokens`].
+    token_key: Option<RandomState>,
     pub(crate) config: Config,
     pub(crate) meta: Meta,
     /// Unfinished jobs, and those that finished in this turn.
@@ -41,6 +44,10 @@ pub struct Cluster {
     pub(crate) reservation: Option<Reservation>,
     /// When victims for preemption were last looked for.
     pub(crate) searched_at: Millis,
+    /// Allocations whose cards have been idle for their queue's `max_gpu_idle`.
+    pub(crate) idlers: BTreeSet<Token>,
+    /// By user, the card time that was measured and used, and is not in the ledger yet.
+    pub(crate) card_use: BTreeMap<String, (u64, u64)>,
     /// Unfinished jobs by queue, then by state: pending, starting, running.
     pub(crate) tallies: BTreeMap<String, [u64; 3]>,
     pub(crate) timers: BTreeSet<(Millis, Timer)>,
@@ -70,6 +77,7 @@ impl Cluster {
             now,
             epoch,
             random: fastrand::Rng::with_seed(seed),
+            token_key: None,
             config: Config::default(),
             meta: Meta::default(),
             jobs: BTreeMap::new(),
@@ -84,6 +92,8 @@ impl Cluster {
             history: History::default(),
             reservation: None,
             searched_at: 0,
+            idlers: BTreeSet::new(),
+            card_use: BTreeMap::new(),
             tallies: BTreeMap::new(),
             timers: BTreeSet::from([(now + 60_000, Timer::Minute)]),
             ignored_reports: 0,
@@ -101,10 +111,14 @@ impl Cluster {
             match timer {
                 Timer::Job(job) => self.touch(job),
                 Timer::BackedOff(job, position) => self.end_back_off(job, position),
-                Timer::Worker(worker) => self.review_health(worker),
+                Timer::Worker(worker) => {
+                    self.review_health(worker);
+                    self.review_cards(worker);
+                }
                 Timer::Plan => self.backlog.stir(),
                 Timer::Minute => {
                     self.charge_holders();
+                    self.enter_card_use();
                     self.forget_long_lost_workers();
                     // The longer ago the last commit, the further a new generation's ids must skip.
                     self.changes.notes_time = !self.meta.lineage.is_empty();
@@ -146,7 +160,25 @@ impl Cluster {
         self.jobs.get(&id).map(Box::as_ref)
     }
 
-    pub(crate) fn new_token(&mut self) -> Token {
-        Token(self.random.u64(..))
+    /// Passes further tokens through SipHash with this secret key, so that a worker can't work out
+    /// others from those that it has seen. Simulations leave it out, and repeat by their seed.
+    pub fn key_tokens(&mut self, key: RandomState) {
+        self.token_key = Some(key);
     }
+
+    pub(crate) fn new_token(&mut self) -> Token {
+        let drawn = self.random.u64(..);
+        Token(self.token_key.as_ref().map_or(drawn, |key| key.hash_one(drawn)))
+    }
+}
+
+#[test]
+fn keyed_tokens_do_not_follow_from_the_seed() {
+    let token = |key: Option<RandomState>| {
+        let mut cluster = Cluster::new(1, 7, 0);
+        key.into_iter().for_each(|key| cluster.key_tokens(key));
+        cluster.new_token()
+    };
+    assert_eq!(token(None), token(None));
+    assert_ne!(token(Some(RandomState::new())), token(Some(RandomState::new())));
 }

@@ -10,6 +10,7 @@ use serde::Serialize;
 
 use crate::Cluster;
 use crate::policy::fair_share::{Account, CARD, Standings};
+use crate::workers::Worker;
 
 #[derive(Debug, Serialize)]
 pub struct QueueView {
@@ -60,7 +61,9 @@ impl Cluster {
             for (at, card) in offer.cards.iter().enumerate() {
                 summary.gpus.total += 1;
                 summary.gpus.fake += u64::from(card.fake);
-                summary.gpus.in_use += u64::from(used.card(at) > 0);
+                summary.gpus.in_use += u64::from(used.booked(at) > 0);
+                summary.gpus.withdrawn += u64::from(worker.fault(card).is_some());
+                summary.gpus.outside += u64::from(worker.outside(card) > 0);
                 summary.gpus.free += u64::from(used.card(at) == 0 && is_ready);
             }
         }
@@ -73,12 +76,12 @@ impl Cluster {
         self.config.resources.keys().filter_map(|name| Some((name.clone(), self.resource(name)?))).collect()
     }
 
-    /// By name, from the first after `after`.
+    /// With their cards' readings. By name, from the first after `after`.
     pub fn workers<'a>(&'a self, after: Option<&'a str>) -> impl Iterator<Item = view::Worker> + 'a {
         self.workers
             .by_name()
             .filter(move |worker| after.is_none_or(|after| worker.record.name.as_str() > after))
-            .map(|worker| worker.view())
+            .map(|worker| self.with_readings(worker))
     }
 
     /// Everyone who has usage, work or a place in the configuration, in order of who is next.
@@ -134,7 +137,7 @@ impl Cluster {
                 seq: self.meta.seq,
                 config: Some(self.public_config()),
                 resources: self.resources(),
-                workers: self.workers(None).collect(),
+                workers: self.workers.by_name().map(Worker::view).collect(),
                 ..Snapshot::default()
             },
         };

@@ -56,6 +56,7 @@ pub fn offer(worker: &view::Worker) -> Offer {
         model: card.model.clone(),
         memory: card.memory,
         fake: true,
+        ..Card::default()
     };
     Offer {
         cpus: (worker.cpus * CORE as f64).round() as u64,

@@ -46,6 +46,7 @@ impl Nodes {
                 model: row.text("model").into(),
                 memory: MILLI * MIB,
                 fake: true,
+                ..Card::default()
             };
             let cards = (0..row.number("gpu", limits::GPUS)?).map(card).collect();
             let (cpus, memory) =

@@ -67,7 +67,7 @@ impl Stage {
             return Err(format!("there are two workers named {name:?}"));
         }
         self.workers.push(name.into());
-        let heartbeat = Heartbeat { number: 1, offer, phase: Default::default(), terms: None, held: Vec::new() };
+        let heartbeat = Heartbeat { number: 1, offer, ..Heartbeat::default() };
         self.say(self.workers.len() - 1, Vec::new(), Some(heartbeat));
         self.cluster
             .incarnation_of(name)

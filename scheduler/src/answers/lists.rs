@@ -130,6 +130,15 @@ pub async fn usage(
         let group = config.group_of(&user).filter(|_| by_group).map(|(group, _)| group.clone());
         rows.entry(group.unwrap_or(user)).or_default().add(totals);
     }
-    let row = |(name, totals): (String, Totals)| json!({"name": name, "gpu_hours": totals.gpu_seconds / 3600.0, "core_hours": totals.cpu_seconds / 3600.0, "jobs": totals.jobs});
+    let row = |(name, totals): (String, Totals)| {
+        json!({
+            "name": name,
+            "gpu_hours": totals.gpu_seconds / 3600.0,
+            "gpu_hours_measured": totals.gpu_measured_seconds / 3600.0,
+            "gpu_hours_used": totals.gpu_used_seconds / 3600.0,
+            "core_hours": totals.cpu_seconds / 3600.0,
+            "jobs": totals.jobs,
+        })
+    };
     Ok(ok(&json!({"usage": rows.into_iter().map(row).collect::<Vec<_>>()})))
 }

@@ -28,6 +28,11 @@ pub struct Range<'a> {
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
 pub struct Totals {
     pub gpu_seconds: f64,
+    /// The part of `gpu_seconds` whose use is known, and the part of that which was used.
+    #[serde(default)]
+    pub gpu_measured_seconds: f64,
+    #[serde(default)]
+    pub gpu_used_seconds: f64,
     pub cpu_seconds: f64,
     pub jobs: u64,
 }
@@ -183,6 +188,8 @@ impl Store {
 impl Totals {
     pub fn add(&mut self, other: Self) {
         self.gpu_seconds += other.gpu_seconds;
+        self.gpu_measured_seconds += other.gpu_measured_seconds;
+        self.gpu_used_seconds += other.gpu_used_seconds;
         self.cpu_seconds += other.cpu_seconds;
         self.jobs += other.jobs;
     }

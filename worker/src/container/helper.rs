@@ -23,8 +23,8 @@ use tokio::signal::unix::{Signal, SignalKind, signal};
 use super::engine::{self, refusal};
 use super::relay::{self, Output, note};
 use super::{Ending, Order, exec, request};
-use crate::clock::ms;
-use crate::keeper::out_of_memory;
+use crate::clock::{self, ms};
+use crate::keeper::{CorePeak, out_of_memory};
 use crate::wire;
 
 /// The `argv[0]` that makes the program a helper. The order's file follows, and then perhaps
@@ -210,6 +210,7 @@ impl Helper<'_> {
     /// The engine samples once a second. This never returns.
     async fn measure<T>(&self, ending: &mut Ending) -> T {
         let mut samples = self.docker.stats(&self.order.name, Some(StatsOptionsBuilder::new().stream(true).build()));
+        let mut cores = CorePeak::default();
         while let Some(Ok(sample)) = samples.next().await {
             let used = sample.memory_stats.and_then(|memory| {
                 let stats = memory.stats.unwrap_or_default();
@@ -219,6 +220,8 @@ impl Helper<'_> {
             let cpu_ns = sample.cpu_stats.and_then(|cpu| cpu.cpu_usage?.total_usage).filter(|ns| *ns > 0);
             ending.peak_memory = ending.peak_memory.max(used);
             ending.cpu_ms = ending.cpu_ms.max(cpu_ns.map(|ns| ns / 1_000_000));
+            ending.cpu_ms.into_iter().for_each(|cpu_ms| cores.note(clock::now(), cpu_ms));
+            ending.peak_cpus = cores.most;
         }
         std::future::pending().await
     }

@@ -81,6 +81,7 @@ pub struct Ending {
     pub exit_code: Option<i32>,
     pub peak_memory: Option<u64>,
     pub cpu_ms: Option<u64>,
+    pub peak_cpus: Option<u32>,
 }
 
 impl Settings {

@@ -57,13 +57,17 @@ pub async fn adopt(
     Ok(())
 }
 
-fn adopt_stored(Record { keeper, serial, booking, mut report }: Record, pool: &mut Pool, holdings: &mut Holdings) {
+fn adopt_stored(
+    Record { keeper, serial, booking, mut report, inside }: Record,
+    pool: &mut Pool,
+    holdings: &mut Holdings,
+) {
     let (token, is_running) = (report.token, !report.is_final());
     if is_running && !pool.is_alive(keeper) {
         report.revision += UNSTORED_REVISIONS;
     }
     holdings.adopt(serial, booking.clone(), report);
-    if is_running && !pool.mark_busy(keeper, token, booking) {
+    if is_running && !pool.mark_busy(keeper, token, booking, inside) {
         lose(token, holdings);
     }
 }
@@ -88,6 +92,11 @@ pub fn take_news(event: Event, state: &StateDir, pool: &mut Pool, holdings: &mut
                 }
                 holdings.update(report)
             }
+            FromKeeper::CardUse(token, place, card_use) => {
+                holdings.note_card_use(token, place, card_use);
+                None
+            }
+            FromKeeper::SampleNow => None,
         },
         Event::HungUp(keeper) => {
             pool.hung_up(keeper);
@@ -99,7 +108,7 @@ pub fn take_news(event: Event, state: &StateDir, pool: &mut Pool, holdings: &mut
             let stored = state.record(token).and_then(|record| holdings.update(record.report));
             stored.or_else(|| lose(token, holdings))
         }
-        Event::Connected(_) | Event::Sent | Event::Orders(_) => None,
+        Event::Connected(_) | Event::Sent | Event::Orders(_) | Event::Cards(_) => None,
     }
 }
 

@@ -6,6 +6,7 @@
 
 mod adoption;
 mod broker;
+mod cards;
 mod commands;
 mod containers;
 mod follow;
@@ -26,10 +27,12 @@ use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::{mpsc, watch};
 
 use self::broker::Broker;
+use self::cards::Cards;
 use self::invocation::Invocation;
 use self::pool::Pool;
 pub use self::sweep::sweep;
 use crate::account::RunAs;
+use crate::cards::sampler::Round;
 use crate::clock::{self, Moment, ms};
 use crate::holdings::{Action, Holdings};
 use crate::share::Share;
@@ -54,6 +57,7 @@ enum Event {
     HungUp(Token),
     /// A keeper and all its processes are gone.
     Gone(Token),
+    Cards(Round),
 }
 
 type Events = mpsc::UnboundedSender<Event>;
@@ -76,6 +80,7 @@ struct Daemon {
     state: StateDir,
     holdings: Holdings,
     pool: Pool,
+    cards: Cards,
     broker: Broker,
     invocation: Invocation,
     share: Option<Share>,
@@ -120,7 +125,8 @@ async fn start(
         options.state_dir.clone().unwrap_or_else(|| StateDir::default_path(endpoint.namespace(), &name, is_shared));
     let (state, _lock, incarnation) = if is_shared { StateDir::open_shared(&path) } else { StateDir::open(&path) }?;
     let address = options.address.clone().unwrap_or_else(|| offer::address(&endpoint));
-    let mut offer = Offer { address, ..offer::detect(&options, &name, incarnation.home, functions)? };
+    let (offer, host) = offer::detect(&options, &name, incarnation.home, functions)?;
+    let mut offer = Offer { address, ..offer };
     let containers = containers::enable(&options, endpoint.namespace(), &name, &state, &mut offer).await?;
     let setup = Setup {
         worker: name.clone(),
@@ -148,11 +154,14 @@ async fn start(
         containers::start_sweeping(settings, live.subscribe()).await;
     }
     janitor::start(&state, &options, live.subscribe())?;
+    let (mut cards, first) = Cards::start(&name, holdings.offer.cards.clone(), host, &options, events.clone()).await?;
+    cards.take(first, &mut pool, &mut holdings);
     let broker = Broker::start(endpoint, &name, incarnation.id, events);
     let daemon = Daemon {
         state,
         holdings,
         pool,
+        cards,
         broker,
         invocation,
         share,
@@ -195,6 +204,8 @@ impl Daemon {
                 self.holdings.beat();
             }
             Event::Sent => {}
+            Event::Cards(round) => self.cards.take(round, &mut self.pool, &mut self.holdings),
+            Event::Heard(_, message) if matches!(*message, FromKeeper::SampleNow) => self.cards.prompt(),
             Event::Orders(all) => actions.extend(all.into_iter().flat_map(|orders| self.holdings.obey(orders))),
             news => actions.extend(adoption::take_news(news, &self.state, &mut self.pool, &mut self.holdings)),
         }
@@ -205,7 +216,8 @@ impl Daemon {
         match action {
             Action::Start { assignment, sent_at } => {
                 self.live.send_modify(|live| live.extend([assignment.token]));
-                self.pool.queue(Start { assignment, sent_at, received_at: clock::now() });
+                let grant = self.cards.grant(&assignment.booking);
+                self.pool.queue(Start { assignment, sent_at, received_at: clock::now(), grant });
             }
             Action::Steer(steer) => self.pool.steer(steer),
             Action::Abort(token) => {
@@ -249,6 +261,7 @@ impl Daemon {
         for report in self.pool.dispatch() {
             self.holdings.update(report).into_iter().try_for_each(|action| self.act(action))?;
         }
+        self.cards.note_bookings(&self.pool);
         let live = self.pool.live();
         self.live.send_if_modified(|known| std::mem::replace(known, live) != *known);
         if self.is_connected {

@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, HashSet};
 use std::time::Duration;
 
 use fairq_common::Reason;
-use fairq_common::protocol::{Assignment, Booking, End, Offer, Outcome, Report, Steer, Token, Trouble};
+use fairq_common::protocol::{Assignment, Booking, End, Offer, Outcome, Owner, Report, Steer, Token, Trouble};
 use fairq_common::units::CORE;
 
 use super::Events;
@@ -37,6 +37,8 @@ struct Member {
     state: State,
     /// What its processes may be holding.
     booking: Booking,
+    /// The allocation that its exec task runs inside.
+    inside: Option<Token>,
     /// A keeper of an earlier daemon may be an older program, or have other flags.
     is_inherited: bool,
     has_hung_up: bool,
@@ -170,17 +172,19 @@ impl Pool {
     }
 
     fn start(&mut self, keeper: Token, Waiting { start, steers }: Waiting) {
-        self.mark_busy(keeper, start.assignment.token, start.assignment.booking.clone());
+        self.mark_busy(keeper, start.assignment.token, start.assignment.booking.clone(), start.assignment.inside);
         let mailbox = &self.members[&keeper].mailbox;
         mailbox.send(&ToKeeper::Start(start));
         steers.into_iter().for_each(|steer| mailbox.send(&ToKeeper::Steer(steer)));
     }
 
     /// False if there is no such keeper, or it has since gone on to something else.
-    pub fn mark_busy(&mut self, keeper: Token, run: Token, booking: Booking) -> bool {
+    pub fn mark_busy(&mut self, keeper: Token, run: Token, booking: Booking, inside: Option<Token>) -> bool {
         let is_free = |member: &&mut Member| matches!(member.state, State::Unknown | State::Idle { .. });
         let member = self.members.get_mut(&keeper).filter(is_free);
-        member.map(|member| (member.state, member.booking) = (State::Busy(run), booking)).is_some()
+        member
+            .map(|member| (member.state, member.booking, member.inside) = (State::Busy(run), booking, inside))
+            .is_some()
     }
 
     pub fn run_ended(&mut self, keeper: Token, warm: Option<Shape>) {
@@ -207,6 +211,7 @@ impl Pool {
         match record {
             Some(record) if !record.report.is_final() => {
                 (member.state, member.booking) = (State::Busy(record.report.token), record.booking.clone());
+                member.inside = record.inside;
             }
             // A keeper that was adopted by its record has ended that run since. It stays busy until
             // it is gone, and then its result is read.
@@ -253,6 +258,13 @@ impl Pool {
         old.map(|(id, ..)| id).collect::<Vec<_>>().into_iter().for_each(|id| self.dismiss(id));
     }
 
+    pub fn dismiss_warm_on(&mut self, card: &str) {
+        let is_on_card = |shape: &Shape| shape.booking.cards.iter().any(|(uuid, _)| uuid == card);
+        let warm: Vec<Token> =
+            self.idle().filter(|(.., warm)| warm.is_some_and(is_on_card)).map(|(id, ..)| id).collect();
+        warm.into_iter().for_each(|id| self.dismiss(id));
+    }
+
     pub fn dismiss_all(&mut self) {
         self.members.keys().copied().collect::<Vec<_>>().into_iter().for_each(|id| self.dismiss(id));
     }
@@ -268,6 +280,29 @@ impl Pool {
         self.members.is_empty()
     }
 
+    /// What the keepers' processes may be holding.
+    pub fn bookings(&self) -> impl Iterator<Item = &Booking> {
+        self.members.values().map(|member| &member.booking)
+    }
+
+    /// On whose behalf a keeper's processes run, and what is booked for that. An exec task's count as
+    /// its host's.
+    pub fn owner(&self, keeper: Token) -> Option<(Owner, &Booking)> {
+        let member = self.members.get(&keeper)?;
+        let Some(run) = member.run() else { return Some((Owner::Warm, &member.booking)) };
+        let host = member.inside.and_then(|host| self.members.values().find(|other| other.run() == Some(host)));
+        Some((Owner::Allocation(member.inside.unwrap_or(run)), &host.unwrap_or(member).booking))
+    }
+
+    /// Sends each keeper what `message` makes of its [`Pool::owner`].
+    pub fn tell_each(&self, message: impl Fn(Owner, &Booking) -> Option<ToKeeper>) {
+        for (keeper, member) in &self.members {
+            if let Some(message) = self.owner(*keeper).and_then(|(owner, booking)| message(owner, booking)) {
+                member.mailbox.send(&message);
+            }
+        }
+    }
+
     /// The keepers, and the allocations that have not ended.
     pub fn live(&self) -> HashSet<Token> {
         let runs = self.members.values().filter_map(Member::run).chain(self.waiting.iter().map(Waiting::token));
@@ -277,7 +312,14 @@ impl Pool {
 
 impl Member {
     fn new(mailbox: Mailbox, is_inherited: bool) -> Self {
-        Self { mailbox, state: State::Unknown, booking: Booking::default(), is_inherited, has_hung_up: false }
+        Self {
+            mailbox,
+            state: State::Unknown,
+            booking: Booking::default(),
+            inside: None,
+            is_inherited,
+            has_hung_up: false,
+        }
     }
 
     fn run(&self) -> Option<Token> {

@@ -8,12 +8,14 @@ use fairq_common::protocol::{End, Leg, Outcome, Started, Stream};
 use fairq_common::{Reason, units};
 
 use super::answers::Answer;
+use super::card_meter::{CardMeter, Finding};
 use super::conversation::Conversation;
 use super::desk::Desk;
 use super::tree::Tree;
 use crate::clock::{self, Moment, ms};
 use crate::container::Ending;
 use crate::logs::Writer;
+use crate::wire::FromKeeper;
 
 /// The logs of a longer task are touched at its end, since retention counts from then.
 const LONG_TASK: Duration = ms(500);
@@ -28,11 +30,12 @@ pub struct Attempt<'a> {
     started: Option<Started>,
     /// Why the keeper stopped it. This stands, whatever the process does next.
     verdict: Option<End>,
+    cards: Option<CardMeter>,
 }
 
 impl<'a> Attempt<'a> {
-    pub fn new(leg: &'a Leg, name: String, [stdout, stderr]: [Writer; 2]) -> Self {
-        Self { leg, name, stdout, stderr, began_at: clock::now(), started: None, verdict: None }
+    pub fn new(leg: &'a Leg, name: String, [stdout, stderr]: [Writer; 2], cards: Option<CardMeter>) -> Self {
+        Self { leg, name, stdout, stderr, began_at: clock::now(), started: None, verdict: None, cards }
     }
 
     /// Tells the task's owner something, in its stderr.
@@ -84,7 +87,8 @@ impl<'a> Attempt<'a> {
                 self.verdict = Some(end);
                 tree.stop(grace);
             }
-            if let Some(reason) = tree.meter.check(clock::now()) {
+            let excess = self.check_cards(desk).filter(|_| tree.is_running() && !answered);
+            if let Some(reason) = tree.meter.check(clock::now()).or(excess) {
                 self.verdict.get_or_insert(End::Failed(reason));
                 tree.kill();
             }
@@ -115,6 +119,19 @@ impl<'a> Attempt<'a> {
                 self.note(&note);
             }
         }
+    }
+
+    /// Gives a reason if the tree must be killed.
+    fn check_cards(&mut self, desk: &mut Desk) -> Option<Reason> {
+        let (meter, run) = (self.cards.as_mut()?, desk.run());
+        let finding = meter.take(&run.glance.take()?);
+        let news = FromKeeper::CardUse(run.assignment.token, run.place(), meter.so_far());
+        desk.send(news);
+        match finding? {
+            Finding::Note(note) => self.note(&note),
+            Finding::Stop(reason) => return Some(reason),
+        }
+        None
     }
 
     fn cause_to_stop(&self, desk: &mut Desk, tree: &Tree, answered: bool) -> Option<End> {
@@ -151,9 +168,12 @@ impl<'a> Attempt<'a> {
         Outcome { exit_code: tree.status.and_then(exit_code), ..self.measured(end, tree) }
     }
 
-    pub fn outcome_of_container(mut self, Ending { end, exit_code, peak_memory, cpu_ms }: Ending) -> Outcome {
+    pub fn outcome_of_container(
+        mut self,
+        Ending { end, exit_code, peak_memory, cpu_ms, peak_cpus }: Ending,
+    ) -> Outcome {
         let end = self.verdict.take().or(self.log_fault()).unwrap_or(end);
-        Outcome { exit_code, peak_memory, cpu_ms, ..self.outcome(end) }
+        Outcome { exit_code, peak_memory, cpu_ms, peak_cpus, ..self.outcome(end) }
     }
 
     pub fn outcome_of_call(self, tree: &mut Tree, call: &mut Conversation) -> Outcome {
@@ -175,13 +195,17 @@ impl<'a> Attempt<'a> {
         let end = self.verdict.take().or(self.log_fault()).unwrap_or(end);
         let outcome = self.outcome(end);
         let (peak_memory, cpu_ms) = tree.meter.usage(tree.is_gone());
-        Outcome { peak_memory, cpu_ms, ..outcome }
+        Outcome { peak_memory, cpu_ms, peak_cpus: tree.meter.peak_cpus(), ..outcome }
     }
 
     fn outcome(self, end: End) -> Outcome {
         let took = clock::now() - self.began_at;
         Outcome {
             end,
+            cards: self
+                .cards
+                .filter(|_| self.started.is_some())
+                .map(|meter| Box::new(meter.finish(self.began_at + took))),
             started: self.started,
             micros: took.as_micros() as u64,
             stdout: self.stdout.finish(took > LONG_TASK),

@@ -97,6 +97,10 @@ impl Desk {
         self.dismissed || is_needless || self.is_abandoned() || self.terminated.load(Ordering::Relaxed)
     }
 
+    pub fn has_daemon(&self) -> bool {
+        self.line.is_some()
+    }
+
     fn is_abandoned(&self) -> bool {
         self.alone_since.is_some_and(|since| clock::now() >= since + self.timeout)
     }
@@ -137,6 +141,7 @@ impl Desk {
                 (ToKeeper::Start(start), None) => (self.run, self.unstored) = (Some(Run::new(start)), None),
                 (ToKeeper::Steer(steer), Some(run)) => run.steer(steer),
                 (ToKeeper::Stop(end), Some(run)) => run.stop_with(end),
+                (ToKeeper::Cards(glance), Some(run)) => run.hear_of_cards(glance),
                 (ToKeeper::Leave, _) => self.dismissed = true,
                 _ => {}
             }
@@ -184,7 +189,7 @@ impl Desk {
         self.send(FromKeeper::Report { report: record.report, warm: self.warm.clone() });
     }
 
-    fn send(&mut self, message: FromKeeper) {
+    pub fn send(&mut self, message: FromKeeper) {
         if let Some(line) = &mut self.line {
             line.send(&message);
         }

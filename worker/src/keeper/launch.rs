@@ -17,6 +17,8 @@ use fairq_common::{Json, Reason, limits, text};
 use rustix::fs::{Access, AtFlags, CWD, accessat};
 
 use super::attempt::Attempt;
+use super::card_meter::CardMeter;
+use super::card_variables;
 use super::conversation::Conversation;
 use super::meter::Meter;
 use super::rendezvous::{self, Rendezvous};
@@ -28,7 +30,7 @@ use crate::clock::{self, Moment, ms};
 use crate::functions;
 use crate::logs::{self, Writer};
 use crate::state::{self, StateDir};
-use crate::wire::Setup;
+use crate::wire::{Grant, Setup};
 
 /// Holds the keeper's id in each of its tasks, so that they can be found if it dies.
 pub const TAG: &str = "FAIRQ_KEEPER";
@@ -54,6 +56,8 @@ pub struct Launcher {
     /// Of the current task, under `--run-as`.
     pub(super) account: Option<Account>,
     account_expires_at: Moment,
+    /// Of the current run.
+    pub(super) grant: Grant,
     cgroup: Option<Rc<Cgroup>>,
     null: File,
     scratch: Scratch,
@@ -69,6 +73,7 @@ impl Launcher {
             cgroup: setup.cgroup.as_ref().and_then(|base| Cgroup::of(base, id).create().ok()).map(Rc::new),
             account: None,
             account_expires_at: Moment::ZERO,
+            grant: Grant::default(),
             null: File::open("/dev/null")?,
             scratch: Scratch::default(),
             files: Vec::new(),
@@ -109,7 +114,11 @@ impl Launcher {
         let name = state::attempt_name(leg.job, *task, *attempt, assignment.token);
         let writer = |stream| Writer::new(logs::path(&self.state, &name, stream), self.setup.max_log);
         let writers = [Stream::Stdout, Stream::Stderr].map(writer);
-        Attempt::new(leg, name, writers)
+        // An exec task's use counts as its host's.
+        let cards = (self.grant.interval.is_some() && assignment.inside.is_none()).then(|| {
+            CardMeter::new(&self.grant, &assignment.booking, leg.spec.demand.gpu_memory.is_some(), clock::now())
+        });
+        Attempt::new(leg, name, writers, cards.flatten())
     }
 
     pub fn command(&mut self, assignment: &Assignment, attempt: &mut Attempt, call: &Call) -> Result<Tree, End> {
@@ -258,16 +267,11 @@ impl Launcher {
         call: Option<&Call>,
         gang: Option<Rendezvous>,
     ) -> Result<BTreeMap<String, String>, End> {
-        let cards = assignment.booking.cards.iter().map(|(uuid, _)| uuid.as_str()).collect::<Vec<_>>().join(",");
-        let mut facts = vec![
-            (TAG, self.id.to_string()),
-            ("FAIRQ_WORKER", self.setup.worker.clone()),
-            ("FAIRQ_GPU_UUIDS", cards.clone()),
-            ("CUDA_VISIBLE_DEVICES", cards),
-        ];
+        let has_own = |name: &str| leg.spec.env.contains_key(name) || assignment.vars.contains_key(name);
+        let mut facts = vec![(TAG, self.id.to_string()), ("FAIRQ_WORKER", self.setup.worker.clone())];
+        facts.extend(card_variables::of(&self.grant, &assignment.booking, &leg.spec, has_own));
         if let Some(gang) = gang {
             let host_file = self.write_file(self.state.host_file(self.id), gang.host_file().as_bytes())?;
-            let has_own = |name: &str| leg.spec.env.contains_key(name) || assignment.vars.contains_key(name);
             facts.extend(gang.variables(&host_file, has_own));
         }
         if let Some(Call(task, attempt, input)) = call {
@@ -282,7 +286,9 @@ impl Launcher {
         }
         // A job that is submitted from a task may have exported that task's.
         let own = ["FAIRQ_INPUT", "FAIRQ_INPUT_FILE", "FAIRQ_JOB_ID", "FAIRQ_TASK_INDEX", "FAIRQ_ATTEMPT"];
-        let is_own = |name: &str| own.contains(&name) || rendezvous::FACTS.contains(&name);
+        let is_own = |name: &str| {
+            own.contains(&name) || rendezvous::FACTS.contains(&name) || card_variables::FACTS.contains(&name)
+        };
         let given = assignment.vars.iter().chain(&leg.spec.env).filter(|(name, _)| !is_own(name));
         let given = given.map(|(name, value)| (name.clone(), value.clone()));
         // One by one, so that the last value of a name stands.

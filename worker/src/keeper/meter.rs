@@ -36,6 +36,7 @@ pub struct Meter {
     /// The tree's CPU time when the task began, or at the first sample after that.
     cpu_before_ms: Option<u64>,
     task_began_at: Option<Moment>,
+    cores: CorePeak,
 }
 
 impl Meter {
@@ -52,6 +53,7 @@ impl Meter {
             living_cpu_ms: 0,
             cpu_before_ms: Some(0),
             task_began_at: None,
+            cores: CorePeak::since(clock::now(), 0),
         }
     }
 
@@ -59,6 +61,7 @@ impl Meter {
     pub fn begin_task(&mut self, now: Moment) {
         if self.task_began_at.replace(now).is_some() {
             (self.cpu_before_ms, self.peak, self.examined) = (None, None, 0);
+            self.cores = CorePeak::default();
         }
     }
 
@@ -96,6 +99,7 @@ impl Meter {
         let processes = self.descendants.find();
         self.living_cpu_ms = processes.iter().map(|process| process.cpu_ms).sum();
         self.cpu_before_ms = self.cpu_before_ms.or(Some(self.cpu_ms()));
+        self.cores.note(clock::now(), self.cpu_ms());
         let resident: u64 = processes.iter().map(|process| process.resident).sum();
         if resident <= self.examined + self.examined / 16 && self.limit.is_none_or(|limit| resident <= limit) {
             return resident;
@@ -116,6 +120,10 @@ impl Meter {
         self.reaped_cpu.as_millis() as u64 + self.living_cpu_ms
     }
 
+    pub fn peak_cpus(&self) -> Option<u32> {
+        self.cores.most
+    }
+
     /// The task's peak memory and CPU time. A short call of a warm process has neither.
     pub fn usage(&mut self, is_gone: bool) -> (Option<u64>, Option<u64>) {
         if is_gone {
@@ -129,7 +137,40 @@ impl Meter {
     }
 }
 
+/// The most cores that were kept busy over about a second.
+#[derive(Default)]
+pub struct CorePeak {
+    /// When the present span began, and the CPU time by then.
+    mark: Option<(Moment, u64)>,
+    /// In thousandths.
+    pub most: Option<u32>,
+}
+
+impl CorePeak {
+    fn since(at: Moment, cpu_ms: u64) -> Self {
+        Self { mark: Some((at, cpu_ms)), most: None }
+    }
+
+    pub fn note(&mut self, now: Moment, cpu_ms: u64) {
+        let (began, before) = *self.mark.get_or_insert((now, cpu_ms));
+        let span_ms = (now - began).as_millis() as u64;
+        if span_ms >= 900 {
+            self.most = self.most.max(Some((cpu_ms.saturating_sub(before) * 1000 / span_ms) as u32));
+            self.mark = Some((now, cpu_ms.max(before)));
+        }
+    }
+}
+
 pub fn out_of_memory(what: &str, limit: u64) -> Reason {
     let limit = units::size(limit);
     Reason::new("out_of_memory", format!("the task {what} more than its memory of {limit}; ask for more"))
+}
+
+#[test]
+fn the_peak_of_cores_is_the_busiest_second_and_no_shorter_burst() {
+    let mut peak = CorePeak::since(ms(0), 0);
+    peak.note(ms(100), 800);
+    assert_eq!(peak.most, None);
+    [(1000, 1000), (2000, 3500), (3000, 3600)].into_iter().for_each(|(at, cpu_ms)| peak.note(ms(at), cpu_ms));
+    assert_eq!(peak.most, Some(2500));
 }

@@ -6,6 +6,9 @@
 
 mod answers;
 mod attempt;
+mod blame;
+mod card_meter;
+mod card_variables;
 mod contained;
 mod conversation;
 mod desk;
@@ -32,9 +35,9 @@ use self::conversation::Conversation;
 use self::desk::Desk;
 use self::launch::Launcher;
 pub use self::launch::{TAG, inherited_variables};
-pub use self::meter::out_of_memory;
+pub use self::meter::{CorePeak, out_of_memory};
 use self::tree::Tree;
-use crate::clock::{self, ms};
+use crate::clock::{self, Moment, ms};
 use crate::functions;
 use crate::state::{self, StateDir};
 use crate::wire::Shape;
@@ -76,19 +79,26 @@ impl Keeper {
                 self.execute(assignment);
             } else if self.desk.should_leave() {
                 return self.stop_warm();
-            } else if self.desk.wait(&[], None).child_ended
-                && let Some((tree, _)) = &mut self.warm
-            {
-                tree.reap();
-                if !tree.is_running() {
-                    self.stop_warm();
-                }
+            } else {
+                self.wait_between_tasks(None);
+            }
+        }
+    }
+
+    fn wait_between_tasks(&mut self, deadline: Option<Moment>) {
+        if self.desk.wait(&[], deadline).child_ended
+            && let Some((tree, _)) = &mut self.warm
+        {
+            tree.reap();
+            if !tree.is_running() {
+                self.stop_warm();
             }
         }
     }
 
     fn execute(&mut self, assignment: Rc<Assignment>) {
         self.launcher.weigh(&assignment.booking);
+        self.launcher.grant = std::mem::take(&mut self.desk.run().grant);
         for (leg, call) in assignment.tasks() {
             if !self.desk.run().begin_task() {
                 break;
@@ -98,6 +108,7 @@ impl Keeper {
                 Program::Function(name) => self.call(&assignment, leg, call, name),
                 _ => self.spawn(&assignment, leg, call),
             };
+            let outcome = self.blame_cards(outcome);
             self.desk.run().end_task(outcome);
         }
         self.desk.finish_run();

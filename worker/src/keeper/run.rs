@@ -9,7 +9,7 @@ use fairq_common::time::Millis;
 use fairq_common::{JobId, Json};
 
 use crate::clock::{self, Moment, ms};
-use crate::wire::{Record, Start};
+use crate::wire::{Glance, Grant, Record, Start};
 
 /// A change waits this long for the run's end, so that short tasks cost one report a run.
 const LONE_TASK_DELAY: Duration = ms(5);
@@ -24,6 +24,9 @@ pub struct Run {
     pub assignment: Rc<Assignment>,
     /// The end to give the current task, which must be stopped.
     pub stop: Option<End>,
+    pub grant: Grant,
+    /// The latest news of its cards, until that is taken.
+    pub glance: Option<Glance>,
     report: Report,
     sent_at: Millis,
     received_at: Moment,
@@ -40,12 +43,14 @@ pub struct Run {
 }
 
 impl Run {
-    pub fn new(Start { assignment, sent_at, received_at }: Start) -> Self {
+    pub fn new(Start { assignment, sent_at, received_at, grant }: Start) -> Self {
         let keep = assignment.tasks().count() as u32;
         Self {
             report: Report { token: assignment.token, keep, ..Report::default() },
             assignment: assignment.into(),
             stop: None,
+            grant,
+            glance: None,
             sent_at,
             received_at,
             began_at: clock::now(),
@@ -112,6 +117,18 @@ impl Run {
         }
     }
 
+    pub fn hear_of_cards(&mut self, glance: Glance) {
+        if let Some(fault) = glance.fault.clone().filter(|_| glance.is_broken) {
+            self.stop_with(End::Interrupted(fault));
+        }
+        self.glance = Some(glance);
+    }
+
+    /// The current task's place in the run.
+    pub fn place(&self) -> u32 {
+        self.report.outcomes.len() as u32
+    }
+
     /// Stops the whole run. The first cause stands.
     pub fn stop_with(&mut self, end: End) {
         self.stop.get_or_insert(end);
@@ -176,6 +193,7 @@ impl Run {
             serial: self.assignment.serial,
             booking: self.assignment.own_booking(),
             report: self.report.clone(),
+            inside: self.assignment.inside,
         }
     }
 
@@ -200,7 +218,7 @@ mod tests {
         let legs = vec![Leg { job: 1, spec: Default::default(), time_limit_ms: Some(5), grace_ms: 0, calls }];
 
         let assignment = Box::new(Assignment { token: Token(1), legs, ..Assignment::default() });
-        let run = Run::new(Start { assignment, sent_at: 0, received_at: clock::now() });
+        let run = Run::new(Start { assignment, sent_at: 0, received_at: clock::now(), grant: Grant::default() });
         Run { began_at: clock::now() + ms(3_600_000), ..run }
     }
 

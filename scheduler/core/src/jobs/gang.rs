@@ -17,6 +17,7 @@ use super::task::{Shelf, TaskRecord};
 use crate::Cluster;
 use crate::cluster::Timer;
 use crate::policy::placement::Place;
+use crate::policy::reclaim;
 use crate::store::Entry;
 use crate::turn::TaskWrite;
 use crate::workers::allocation::{Allocation, Stop, slot};
@@ -205,8 +206,9 @@ impl Cluster {
                 not_before = Some(now + back_off_ms(failures));
                 failures <= job.spec.retries.unwrap_or(0)
             }
-            Some(Verdict::Lost(_)) => {
+            Some(Verdict::Lost(reason)) => {
                 losses += 1;
+                not_before = reclaim::pause_ms(reason).map(|pause| now + pause);
                 losses <= job.max_lost()
             }
             Some(Verdict::Preempted(_)) => true,

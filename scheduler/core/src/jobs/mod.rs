@@ -14,6 +14,7 @@ pub(crate) mod outcome;
 pub mod peek;
 pub mod receipts;
 mod retry;
+mod sizing;
 pub mod task;
 
 use std::collections::{BTreeMap, BTreeSet};

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::task::{self, AttemptRecord, Shelf, Site, TaskRecord};
 use crate::Cluster;
 use crate::cluster::Timer;
+use crate::policy::reclaim;
 use crate::store::Set;
 use crate::turn::TaskWrite;
 use crate::workers::allocation::{RunTask, Stop};
@@ -149,8 +150,9 @@ impl Cluster {
                 self.requeue(id, position, task);
             }
             Verdict::Preempted(_) => self.requeue(id, position, task),
-            Verdict::Lost(_) if task.losses < job.max_lost() => {
+            Verdict::Lost(reason) if task.losses < job.max_lost() => {
                 task.losses += 1;
+                task.not_before = reclaim::pause_ms(&reason).map(|pause| now + pause);
                 self.requeue(id, position, task);
             }
             Verdict::Lost(reason) => {
@@ -174,6 +176,7 @@ impl Cluster {
             (Some(Stop::Host), End::Stopped) => {
                 Verdict::Cancelled(Reason::new("job_ended", "stopped, since its job has ended there"))
             }
+            (Some(Stop::Idle(reason)), End::Stopped) => Verdict::Lost(reason.clone()),
             (Some(Stop::Preempt(reason)), End::Stopped) => Verdict::Preempted(reason.clone()),
             (None, End::Stopped) => Verdict::Lost(Reason::new("worker_stopped", "the worker stopped it unasked")),
         }

@@ -12,8 +12,8 @@ use fairq_common::spec::JobSpec;
 use fairq_common::time::Millis;
 use fairq_common::{JobId, State, Timestamp, limits, view};
 
-use super::Job;
 use super::task::{AttemptRecord, Shelf, TaskRecord};
+use super::{Job, sizing};
 use crate::Cluster;
 
 /// How many tasks `status` shows.
@@ -128,7 +128,8 @@ impl Cluster {
             let mut task = job.tried.get(&position).cloned().unwrap_or_default();
             if state != State::Pending {
                 let started = allocation.current.clone().filter(|_| state == State::Running);
-                let (number, outcome) = (task.attempts_made() + 1, Outcome { started, ..Outcome::default() });
+                let cards = allocation.card_use.clone().filter(|_| state == State::Running);
+                let (number, outcome) = (task.attempts_made() + 1, Outcome { started, cards, ..Outcome::default() });
                 task.push(AttemptRecord {
                     number,
                     state,
@@ -190,6 +191,9 @@ impl Peek {
             task.member = self.spec.member_at(*position).map(|(member, _)| member.name.clone());
             task.exec = *position >= self.spec.task_count();
             task.input = self.spec.input_at(*position).filter(|_| !task.exec);
+            if let Some(last) = record.attempts.last().filter(|_| task.state == State::Succeeded && !task.exec) {
+                task.hints = sizing::hints(&self.spec.task_at(*position).demand, &last.outcome);
+            }
             if task.state == State::Pending && task.reason.is_none() && self.job.state == State::Pending {
                 task.reason.clone_from(&self.job.reason);
             }

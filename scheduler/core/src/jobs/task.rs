@@ -3,7 +3,7 @@
 use fairq_common::json::{is_default, to_bytes};
 use fairq_common::protocol::{End, Outcome, Tail, Token};
 use fairq_common::time::Millis;
-use fairq_common::{JobId, Reason, State, Timestamp, view};
+use fairq_common::{JobId, Reason, State, Timestamp, units, view};
 use serde::{Deserialize, Serialize};
 
 use crate::store::{numbered, past, split_number};
@@ -178,6 +178,13 @@ impl TaskRecord {
         task.started_at = started.map(|started| Timestamp(started.at));
         task.finished_at = self.state.is_final().then_some(Timestamp(last.finished_at));
         (task.peak_memory, task.cpu_time) = (outcome.peak_memory, outcome.cpu_ms.map(|ms| ms as f64 / 1000.0));
+        task.peak_cpus = outcome.peak_cpus.map(|cpus| units::cores(cpus.into()));
+        if let Some(cards) = &outcome.cards {
+            let seconds = |ms: u64| ms as f64 / 1000.0;
+            (task.peak_gpu_memory, task.gpu_time) = (cards.peak, Some(seconds(cards.held_ms)));
+            task.gpu_time_used = (cards.measured_ms > 0).then_some(seconds(cards.used_ms));
+            task.gpu_idle = (self.state == State::Running && cards.idle_ms > 0).then_some(seconds(cards.idle_ms));
+        }
         (task.stdout_tail, task.stderr_tail) = (tail(&outcome.stdout), tail(&outcome.stderr));
         task
     }

@@ -14,12 +14,16 @@ use crate::jobs::Job;
 use crate::workers::{Used, Worker, WorkerId};
 
 /// What the workers make of each shape. A page of jobs has few shapes.
-pub(crate) type Surveys = HashMap<Shape, Option<Reason>>;
+pub(crate) type Surveys = HashMap<Shape, Vec<Reason>>;
+
+const CARDS_NAMED: usize = 4;
 
 /// What rules a worker out.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Obstacle {
     Busy(Misfit),
+    /// Outsiders or faults keep it from the cards that it needs.
+    Barred,
     Unavailable,
     Never(Misfit),
 }
@@ -49,7 +53,11 @@ impl Cluster {
                 format!("it needs {} of {name}, and {free} of {total} are free", shape.demand.resources[name]),
             ));
         }
-        reasons.extend(surveys.entry(shape).or_insert_with_key(|shape| self.survey(shape)).clone());
+        let survey = |shape: &Shape| match self.survey(shape) {
+            Some(reason) => [vec![reason], self.card_reasons(shape)].concat(),
+            None => Vec::new(),
+        };
+        reasons.extend(surveys.entry(shape).or_insert_with_key(survey).clone());
         if reasons.is_empty() {
             reasons.extend(self.reservation_reason(job));
         }
@@ -114,9 +122,9 @@ impl Cluster {
         fit::check_traits(&self.config, shape, worker)
             .and_then(|()| room(&Used::default()))
             .map_err(Obstacle::Never)
-            .and_then(
-                |()| if worker.takes_work() { room(used).map_err(Obstacle::Busy) } else { Err(Obstacle::Unavailable) },
-            )
+            .and_then(|()| if worker.takes_work() { Ok(()) } else { Err(Obstacle::Unavailable) })
+            .and_then(|()| room(&worker.vacant).map_err(|_| Obstacle::Barred))
+            .and_then(|()| room(used).map_err(Obstacle::Busy))
             .err()
     }
 
@@ -126,12 +134,60 @@ impl Cluster {
 
     /// Whether it would fit if the chosen workers were idle.
     pub(super) fn could_fit(&self, shape: &Shape, is_chosen: impl Fn(&Worker) -> bool) -> bool {
-        let mut able = self.workers.iter().filter(|(_, worker)| is_chosen(worker) && self.could_hold(shape, worker));
+        self.would_fit(shape, is_chosen, |id| &self.workers[id].vacant)
+    }
+
+    /// Whether it would fit if the present workers were idle, and had the use of all their cards.
+    fn could_ever_fit(&self, shape: &Shape) -> bool {
+        let nothing = Used::default();
+        self.would_fit(shape, |worker| !worker.is_lost(), |_| &nothing)
+    }
+
+    fn would_fit<'a>(
+        &self,
+        shape: &Shape,
+        is_chosen: impl Fn(&Worker) -> bool,
+        used: impl Fn(WorkerId) -> &'a Used,
+    ) -> bool {
+        let holds = |id, worker| shape.parts().any(|part| fit::fits(&self.config, part, worker, used(id)));
+        let mut able = self.workers.iter().filter(|(id, worker)| is_chosen(worker) && holds(*id, worker));
         if shape.members.is_empty() {
             return able.next().is_some();
         }
         let workers: Vec<WorkerId> = able.map(|(id, _)| id).collect();
-        self.find_places(shape, &workers, &Draft::idle(&workers)).is_some()
+        self.find_places(shape, &workers, &Draft::of_all(&workers, &used)).is_some()
+    }
+
+    /// The outsiders and the faults without which more workers would have room for the shape, now or
+    /// once they are idle.
+    fn card_reasons(&self, shape: &Shape) -> Vec<Reason> {
+        let (mut outsiders, mut faults) = (Vec::new(), Vec::new());
+        for (_, worker) in self.workers.iter().filter(|(_, worker)| worker.is_ready() && !worker.used.barred.is_empty())
+        {
+            let (unbarred, nothing) = (Used { barred: Vec::new(), ..worker.used.clone() }, Used::default());
+            let is_kept_out = |part: &&Shape| {
+                let fits = |used| fit::fits(&self.config, part, worker, used);
+                (fits(&unbarred) && !fits(&worker.used)) || (fits(&nothing) && !fits(&worker.vacant))
+            };
+            let Some(part) = shape.parts().find(is_kept_out) else { continue };
+            for (at, _) in fit::usable_cards(&part.demand, worker, &nothing) {
+                let card = &worker.record.offer.cards[at];
+                let place = format!("GPU {} of {}", card.label(), worker.record.name);
+                match (worker.fault(card), worker.outside(card)) {
+                    (Some(fault), _) => faults.push(format!("{place} ({fault})")),
+                    (None, 0) => {}
+                    (None, bytes) => outsiders.push(format!("{} on {place}", units::size(bytes))),
+                }
+            }
+        }
+        let reason = |code, start: &str, items: Vec<String>| {
+            let more = items.len().checked_sub(CARDS_NAMED).filter(|more| *more > 0);
+            let more = more.map(|more| format!(", and {more} more")).unwrap_or_default();
+            let named = items[..items.len().min(CARDS_NAMED)].join(", ");
+            (!items.is_empty()).then(|| Reason::new(code, format!("{start} {named}{more}")))
+        };
+        let outsiders = reason("outsider", "processes outside fairq hold, or lately held,", outsiders);
+        outsiders.into_iter().chain(reason("gpu_withdrawn", "it can't have the withdrawn", faults)).collect()
     }
 
     /// How many workers are ruled out by what. `None` if there is room.
@@ -160,7 +216,7 @@ impl Cluster {
                 parts.push(format!("{} {cause}", text::count(count, "worker")));
             }
         }
-        Some(match self.could_fit(shape, |worker| !worker.is_lost()) {
+        Some(match self.could_ever_fit(shape) {
             true => Reason::new("resources", format!("waiting for room: {}", parts.join("; "))),
             false => Reason::new("no_fit", format!("no present worker could hold it: {}", parts.join("; "))),
         })
@@ -177,7 +233,7 @@ impl Cluster {
             Some(format!("it needs {amount} of {name}, and the cluster has {total}"))
         };
         let message = match shape.demand.resources.iter().find_map(beyond) {
-            None if self.could_fit(&shape, |worker| !worker.is_lost()) => return None,
+            None if self.could_ever_fit(&shape) => return None,
             None => self.survey(&shape)?.message,
             Some(message) => message,
         };
@@ -191,6 +247,12 @@ pub(super) fn describe(shape: &Shape, obstacle: Obstacle, count: u64) -> String 
     let (is, has, lacks) = if count == 1 { ("is", "has", "lacks") } else { ("are", "have", "lack") };
     let (misfit, free) = match obstacle {
         Obstacle::Unavailable => return format!("{is} draining or not answering"),
+        Obstacle::Barred => {
+            return format!(
+                "{} beside outsiders and withdrawn cards",
+                describe(shape, Obstacle::Busy(Misfit::Cards), count)
+            );
+        }
         Obstacle::Busy(misfit) => (misfit, " free"),
         Obstacle::Never(misfit) => (misfit, ""),
     };

@@ -7,6 +7,7 @@ use fairq_common::protocol::{Booking, Card};
 use fairq_common::spec::Demand;
 
 use super::backlog::Shape;
+use super::nvlink;
 use crate::workers::{Used, Worker};
 
 /// Why a worker can't take a task.
@@ -75,7 +76,9 @@ pub(crate) fn usable_cards<'a>(
 ) -> impl Iterator<Item = (usize, u64)> + 'a {
     let usable = |(at, card): (usize, &Card)| {
         let free = card.memory.saturating_sub(used.card(at));
-        let has_room = free >= demand.gpu_memory.unwrap_or(card.memory);
+        // CUDA gives a process at most one MIG instance.
+        let has_room =
+            free >= demand.gpu_memory.unwrap_or(card.memory) && (demand.gpus == 1 || card.instance.is_none());
         (has_room && demand.gpu_model.as_ref().is_none_or(|model| is_model(model, &card.model))).then_some((at, free))
     };
     worker.record.offer.cards.iter().enumerate().filter_map(usable)
@@ -112,11 +115,12 @@ pub(crate) fn shared(config: &Config, demand: &Demand) -> BTreeMap<String, u64> 
     shared.map(|(name, amount)| (name.clone(), *amount)).collect()
 }
 
-/// The fullest cards that have room, which keeps whole ones free.
+/// The fullest cards that have room, which keeps whole ones free, unless others are better linked.
 pub(crate) fn tightest_cards(demand: &Demand, worker: &Worker, used: &Used) -> Vec<usize> {
     let mut usable: Vec<(usize, u64)> = usable_cards(demand, worker, used).collect();
     usable.sort_by_key(|(at, free)| (*free, *at));
-    let mut cards: Vec<usize> = usable.into_iter().take(demand.gpus as usize).map(|(at, _)| at).collect();
+    let usable = usable.into_iter().map(|(at, _)| at).collect();
+    let mut cards = nvlink::best_linked(&worker.record.offer.cards, usable, demand.gpus as usize);
     cards.sort_unstable();
     cards
 }

@@ -8,7 +8,7 @@ use fairq_common::{JobId, Refusal, text};
 
 use super::backlog::Shape;
 use super::fair_share::{self, UserId};
-use super::{fit, runs};
+use super::{fit, nvlink, runs};
 use crate::workers::allocation::Allocation;
 use crate::workers::{Used, Worker, WorkerId};
 use crate::{Cluster, Sender};
@@ -45,9 +45,9 @@ impl Draft {
         Self(workers.iter().map(|id| (*id, self.used(cluster, *id).most_with(&cluster.workers[*id].used))).collect())
     }
 
-    /// Treats these workers as empty.
-    pub fn idle(workers: &[WorkerId]) -> Self {
-        Self(workers.iter().map(|id| (*id, Used::default())).collect())
+    /// Treats these workers as holding `used`.
+    pub fn of_all<'a>(workers: &[WorkerId], used: impl Fn(WorkerId) -> &'a Used) -> Self {
+        Self(workers.iter().map(|id| (*id, used(*id).clone())).collect())
     }
 }
 
@@ -83,8 +83,8 @@ impl Cluster {
         Some(places.concat())
     }
 
-    /// Where it strands the least. Between equals, work with cards takes the fuller worker, and work
-    /// without takes the one with the fewest cards free and then the idler.
+    /// Where its cards are best linked, and then where it strands the least. Between equals, work with
+    /// cards takes the fuller worker, and work without the one with the fewest cards free, then the idler.
     fn best_place(&self, shape: &Shape, workers: impl Iterator<Item = WorkerId>, draft: &Draft) -> Option<Place> {
         let demand = &shape.demand;
         let waste = |id: &WorkerId| {
@@ -94,7 +94,11 @@ impl Cluster {
                 offer.cards.iter().enumerate().map(|(at, card)| card.memory.saturating_sub(used.card(at))).sum();
             let harm = (self.mix.least_harm(demand, worker, used) * 1e6).round() as i64;
             let cores = if demand.gpus > 0 { offer.cpus - used.cpus } else { used.cpus * 1000 / offer.cpus };
-            (harm, free, cores, *id)
+            let links = match demand.gpus > 1 && nvlink::has_links(&offer.cards) {
+                true => nvlink::links(&offer.cards, &fit::tightest_cards(demand, worker, used)),
+                false => 0,
+            };
+            (std::cmp::Reverse(links), harm, free, cores, *id)
         };
         let mut fitting =
             workers.filter(|id| fit::fits(&self.config, shape, &self.workers[*id], draft.used(self, *id))).peekable();
@@ -114,7 +118,7 @@ impl Cluster {
 
     /// Whether the worker could hold a task of the shape if it were idle.
     pub(super) fn could_hold(&self, shape: &Shape, worker: &Worker) -> bool {
-        shape.parts().any(|part| fit::fits(&self.config, part, worker, &Used::default()))
+        shape.parts().any(|part| fit::fits(&self.config, part, worker, &worker.vacant))
     }
 
     /// The `max_gpus` that these places would break: whose it is, and the cap.

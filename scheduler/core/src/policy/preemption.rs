@@ -1,4 +1,5 @@
-//! Stops the least work that lets the jobs of a queue with `preempts` start.
+//! Stops the least work that lets the jobs of a queue with `preempts` start, or any job have the
+//! cards of an idle task.
 //!
 //! Work is what would be thrown away: what an allocation costs, times how long it has run. Room
 //! that is already being freed is counted first, and nothing else starts in it, so no task is
@@ -23,20 +24,21 @@ const SEARCH_EVERY_MS: u64 = 250;
 const TASKS_PER_SEARCH: usize = 64;
 
 #[derive(Clone, Copy)]
-struct Victim {
-    work: u128,
-    worker: WorkerId,
-    token: Token,
+pub(super) struct Victim {
+    pub work: u128,
+    pub worker: WorkerId,
+    pub token: Token,
+    /// See [`reclaim`](super::reclaim).
+    pub is_idle: bool,
 }
 
 impl Cluster {
     pub(super) fn preempt(&mut self) {
-        if self.config.queues.values().all(|queue| queue.preempts.0.is_empty()) {
+        if self.idlers.is_empty() && self.config.queues.values().all(|queue| queue.preempts.0.is_empty()) {
             return;
         }
-        let preempts =
-            |shape: &Shape| self.config.queues.get(&shape.queue).is_some_and(|queue| !queue.preempts.0.is_empty());
-        let waiting = self.backlog.shapes.iter().filter(|(_, waiting)| preempts(&waiting.shape));
+        let may_displace = |shape: &Shape| self.preempts(shape) || self.may_reclaim(shape);
+        let waiting = self.backlog.shapes.iter().filter(|(_, waiting)| may_displace(&waiting.shape));
         let mut shapes: Vec<_> =
             waiting.filter_map(|(id, waiting)| Some((self.tier_of(&waiting.shape.queue)?, *id))).collect();
         if shapes.is_empty() {
@@ -73,7 +75,7 @@ impl Cluster {
                 let mut promised = Vec::new();
                 for id in tasks.take(budget).collect::<Vec<_>>() {
                     budget -= 1;
-                    let Some((places, victims)) = self.make_room(&shape, &draft) else { break };
+                    let Some((places, victims)) = self.make_room(id, &shape, &draft) else { break };
                     promised.extend(places.iter().cloned());
                     if self.cap_against(pick.user, &promised).is_some() || self.lacks_shared(&promised) {
                         break;
@@ -84,6 +86,10 @@ impl Cluster {
                 lineup.drop_line(self, pick);
             }
         }
+    }
+
+    fn preempts(&self, shape: &Shape) -> bool {
+        self.config.queues.get(&shape.queue).is_some_and(|queue| !queue.preempts.0.is_empty())
     }
 
     /// How many placements the job waits for. A gang is one.
@@ -102,7 +108,7 @@ impl Cluster {
         self.lacking_resource(&wanted).is_some()
     }
 
-    fn is_stopping(&self, allocation: &Allocation) -> bool {
+    pub(super) fn is_stopping(&self, allocation: &Allocation) -> bool {
         !allocation.stops.is_empty() || self.launch_of(allocation).is_some_and(|launch| launch.setback.is_some())
     }
 
@@ -116,13 +122,19 @@ impl Cluster {
     }
 
     /// Where the shape could go, and who would have to stop for it.
-    fn make_room(&mut self, shape: &Shape, draft: &Draft) -> Option<(Vec<Place>, Vec<Victim>)> {
+    fn make_room(&mut self, job: JobId, shape: &Shape, draft: &Draft) -> Option<(Vec<Place>, Vec<Victim>)> {
         let able = self.workers.iter().filter(|(_, worker)| worker.takes_work() && self.could_hold(shape, worker));
         let workers: Vec<WorkerId> = able.map(|(id, _)| id).collect();
         if let Some(places) = self.find_places(shape, &workers, draft) {
             return Some((places, Vec::new()));
         }
-        let (mut victims, ripe_at) = self.possible_victims(&shape.queue, &workers);
+        let (mut victims, ripe_at) =
+            if self.preempts(shape) { self.possible_victims(&shape.queue, &workers) } else { Default::default() };
+        if self.may_reclaim(shape) {
+            let idle = self.idle_victims(job, &workers);
+            victims.retain(|victim| idle.binary_search_by_key(&victim.token, |idle| idle.token).is_err());
+            victims.extend(idle);
+        }
         self.timers.extend(ripe_at.map(|at| (at, Timer::Plan)));
         if !shape.members.is_empty() {
             victims.sort_by_key(|victim| victim.work);
@@ -204,6 +216,7 @@ impl Cluster {
                 work: u128::from(allocation.held.cost * members) * u128::from(self.now - began + 1),
                 worker,
                 token,
+                is_idle: false,
             });
         }
         (victims, ripe_at)
@@ -212,10 +225,13 @@ impl Cluster {
     /// Stops a victim, with the rest of its gang.
     fn displace(&mut self, victim: Victim, by: JobId, draft: &mut Draft) {
         let record = &self.jobs[&by].record;
-        let stop = Stop::Preempt(Reason::new(
-            "preempted",
-            format!("preempted by job {by} of {}, in queue {}", record.user, record.queue),
-        ));
+        let stop = match victim.is_idle {
+            true => Stop::Idle(self.reclaimed(victim.token, by)),
+            false => Stop::Preempt(Reason::new(
+                "preempted",
+                format!("preempted by job {by} of {}, in queue {}", record.user, record.queue),
+            )),
+        };
         let gang =
             self.allocations[&victim.token].kept_for.and_then(|id| self.job(id)).map(|job| job.allocations.clone());
         for token in gang.unwrap_or_else(|| [victim.token].into()) {

@@ -63,7 +63,7 @@ impl Cluster {
             .paces
             .0
             .get(&kind)
-            .filter(|pace| pace.at + PACE_MS > self.now && !self.workers[worker].health.is_in_doubt());
+            .filter(|pace| pace.at + PACE_MS > self.now && !self.workers[worker].is_in_doubt());
         let mut left = match pace.map_or(1, |pace| pace.length) {
             1 => 1,
             length => length.min(line.tasks.div_ceil(self.places_for(shape).into()).min(RUN_TASKS.into()) as u64),

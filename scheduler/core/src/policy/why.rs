@@ -77,7 +77,7 @@ impl Cluster {
             why.expected_start = is_only(&why, &["not_before"]).then_some(start);
             return why;
         }
-        let is_a_matter_of_room = is_only(&why, &["resources", "reserved"]);
+        let is_a_matter_of_room = is_only(&why, &["resources", "reserved", "outsider", "gpu_withdrawn"]);
         if is_a_matter_of_room {
             why.reasons.extend(self.find_ahead(job, &shape, &mut why.ahead, &mut why.ahead_by_user));
             let soonest = self.soonest_anywhere(&shape, None).map(|(start, ..)| start).filter(|start| !start.is_guess);

@@ -144,6 +144,8 @@ pub enum Entry {
     },
     /// Brings a user's usage up to date, and counts jobs that they have finished.
     Charge { user: String, jobs: u64 },
+    /// Adds to a user's totals of today: card time whose use was measured, and the part that was used.
+    CardUse { user: String, measured_ms: u64, used_ms: u64 },
 }
 
 /// What a booking is charged for each second.

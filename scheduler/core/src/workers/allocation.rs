@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use fairq_common::json::is_default;
 use fairq_common::protocol::{
-    Assignment, Booking, Call, End, Gang, Leg, Order, Outcome, Serial, Started, Steer, Token,
+    Assignment, Booking, Call, CardUse, End, Gang, Leg, Order, Outcome, Serial, Started, Steer, Token,
 };
 use fairq_common::spec::DEFAULT_GRACE_MS;
 use fairq_common::time::Millis;
@@ -101,6 +101,12 @@ pub(crate) struct Allocation {
     /// The ledger lost it, so there is nothing to release there.
     #[serde(skip)]
     pub is_unbooked: bool,
+    /// The last that this leader has heard of the current task's cards.
+    #[serde(skip)]
+    pub card_use: Option<Box<CardUse>>,
+    /// An earlier leader has counted an unknown part of the current task's use of its cards.
+    #[serde(skip)]
+    pub is_partly_counted: bool,
 }
 
 /// Why the scheduler stops a task.
@@ -114,6 +120,8 @@ pub(crate) enum Stop {
     Host,
     /// Says who displaced it.
     Preempt(Reason),
+    /// Its cards were idle while other work waited.
+    Idle(Reason),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -224,7 +232,8 @@ impl Cluster {
         }
     }
 
-    pub(crate) fn restore_allocation(&mut self, allocation: Allocation) {
+    pub(crate) fn restore_allocation(&mut self, mut allocation: Allocation) {
+        allocation.is_partly_counted = allocation.current.is_some();
         self.attach(&allocation);
         self.allocations.insert(allocation.token, allocation);
     }
@@ -280,8 +289,10 @@ impl Cluster {
                 calls: (*start..*end).map(call).collect(),
             }
         };
+        let total = |name: &String| Some((name.clone(), self.workers.find(&allocation.worker)?.total_of(name)?));
         let assignment = Assignment {
             token,
+            totals: allocation.booking.resources.keys().filter_map(total).collect(),
             serial: allocation.serial,
             user: allocation.user.clone(),
             is_verified: self.config.require_identity.0
@@ -412,9 +423,10 @@ impl Cluster {
     }
 
     fn end_open_tasks(&mut self, allocation: &mut Allocation, end: &End) {
-        let mut current = allocation.current.take();
+        let (mut current, mut cards) = (allocation.current.take(), allocation.card_use.take());
         let ending = |task: RunTask| {
-            let outcome = Outcome { end: end.clone(), started: current.take(), ..Outcome::default() };
+            let outcome =
+                Outcome { end: end.clone(), started: current.take(), cards: cards.take(), ..Outcome::default() };
             Ending { task, outcome, stop: allocation.stops.get(&task.place).cloned(), is_lost: true, was_running: true }
         };
         let endings = allocation.open_tasks().map(ending).collect();
@@ -440,6 +452,7 @@ impl Cluster {
             self.allocations.insert(token, allocation);
             return;
         }
+        self.idlers.remove(&token);
         self.charge_for(&allocation);
         let ledger = &mut self.changes.commit.ledger;
         ledger.extend((!allocation.is_unbooked && allocation.exec.is_none()).then_some(Entry::Release { token }));

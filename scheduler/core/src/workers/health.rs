@@ -3,6 +3,9 @@
 //! A broken job fails at once too, and must not take workers away from everyone. So unless the
 //! worker itself owns up to the fault, it is taken out only while the same kind of task does well
 //! on another worker. It is tried again after a rest, which doubles.
+//!
+//! In an array of which many tasks fail, streaks of failures come by chance. So a streak counts only
+//! as far as it goes beyond twice the longest that a success has lately ended.
 
 use fairq_common::protocol::End;
 use fairq_common::time::Millis;
@@ -14,11 +17,14 @@ use crate::Cluster;
 use crate::cluster::Timer;
 use crate::jobs::outcome::Ending;
 
-const QUICK_MS: u64 = 2000;
+pub(super) const QUICK_MS: u64 = 2000;
 /// Quick failures in a row after which the worker pauses, while the others show what they can do.
-const SUSPICIOUS: u32 = 5;
-const FAILING: u32 = 8;
+pub(super) const SUSPICIOUS: u32 = 5;
+pub(super) const FAILING: u32 = 8;
 const FAULTS: u32 = 3;
+/// A longer streak is taken for a broken job: its tasks travel in runs again, and it excuses no later one.
+const LONGEST_DOUBT: u32 = 4 * FAILING;
+const USUAL_MS: u64 = 10_000;
 pub(super) const FIRST_REST_MS: u64 = 30_000;
 const LONGEST_REST_MS: u64 = 15 * 60_000;
 
@@ -26,6 +32,8 @@ const LONGEST_REST_MS: u64 = 15 * 60_000;
 pub(crate) struct Health {
     /// Quick failures in a row.
     streak: u32,
+    /// The longest streak that a success has lately ended, and when one last ended any.
+    usual: (u32, Millis),
     /// Those that were the worker's own fault.
     faults: u32,
     /// When it last failed quickly.
@@ -41,37 +49,57 @@ impl Health {
         self.out_until.is_some()
     }
 
-    /// While it is in doubt, it gets tasks one at a time.
-    pub fn is_in_doubt(&self) -> bool {
-        (2..4 * FAILING).contains(&self.streak)
+    pub(super) fn is_in_doubt(&self) -> bool {
+        (2..LONGEST_DOUBT).contains(&self.unusual_streak())
     }
+
+    fn unusual_streak(&self) -> u32 {
+        self.streak.saturating_sub(2 * self.usual.0)
+    }
+
+    fn end_streak(&mut self, now: Millis) {
+        if (1..=LONGEST_DOUBT).contains(&self.streak) && self.faults == 0 && self.rests == 0 {
+            self.usual = (self.usual.0.max(self.streak), now);
+        }
+        (self.streak, self.faults, self.paused_at, self.rests) = Default::default();
+    }
+}
+
+pub(super) fn rest_ms(earlier_rests: u32) -> u64 {
+    (FIRST_REST_MS << earlier_rests.min(10)).min(LONGEST_REST_MS)
 }
 
 impl Cluster {
     pub(super) fn judge_health(&mut self, id: WorkerId, allocation: &Allocation, endings: &[Ending]) {
+        let is_down_to_cards = self.judge_cards(id, allocation, endings);
         let (now, health) = (self.now, &mut self.workers[id].health);
+        if now > health.usual.1 + USUAL_MS {
+            health.usual.0 = 0;
+        }
         let mut last = None;
         for ending in endings.iter().filter(|ending| ending.stop.is_none()) {
             match &ending.outcome.end {
                 End::Faulted(reason) => {
                     (health.faults, health.streak, last) = (health.faults + 1, health.streak + 1, Some(reason))
                 }
+                End::Failed(_) if is_down_to_cards => {}
                 End::Failed(reason) if ending.outcome.micros < QUICK_MS * 1000 => {
                     (health.streak, last) = (health.streak + 1, Some(reason))
                 }
                 End::Succeeded | End::Failed(_) => {
-                    (health.streak, health.faults, health.paused_at, health.rests, last) = Default::default();
+                    health.end_streak(now);
+                    last = None;
                 }
                 End::Stopped | End::Interrupted(_) => {}
             }
         }
         let Some(last) = last else { return };
         health.failed_at = now;
-        if health.is_paused() || (health.streak < SUSPICIOUS && health.faults < FAULTS) {
+        if health.is_paused() || (health.unusual_streak() < SUSPICIOUS && health.faults < FAULTS) {
             return;
         }
-        let (streak, faults, paused_at) = (health.streak, health.faults, health.paused_at);
-        let tasks = text::count(streak.into(), "task");
+        let (streak, faults, paused_at) = (health.unusual_streak(), health.faults, health.paused_at);
+        let tasks = text::count(health.streak.into(), "task");
         if faults >= FAULTS {
             return self.take_out(id, format!("{tasks} in a row could not be run here; the last: {last}"));
         }
@@ -114,7 +142,7 @@ impl Cluster {
         let worker = &mut self.workers[id];
         worker.record.failing =
             Some(Reason::new("failing", format!("{message}. It is tried again later, or on `fairq resume`")));
-        let rest = (FIRST_REST_MS << worker.health.rests.min(10)).min(LONGEST_REST_MS);
+        let rest = rest_ms(worker.health.rests);
         worker.health.rests += 1;
         self.rest(id, rest);
         self.worker_changed(id);

@@ -68,6 +68,7 @@ impl Cluster {
         (worker.is_suspect, worker.is_in_step) = (worker.is_suspect || worker.is_lost(), false);
         if current.is_none() {
             (worker.last_heartbeat, worker.health, worker.record.failing) = Default::default();
+            worker.forgive_cards();
             (worker.record.incarnation, worker.record.login) = (incarnation, login.into());
         }
         (worker.record.lost, worker.record.phase) = (None, heartbeat.phase);
@@ -163,6 +164,8 @@ impl Cluster {
         if heartbeat.terms != Some(terms) {
             self.order(incarnation, Order::Welcome(terms));
         }
+        self.take_card_states(id, heartbeat.cards);
+        self.take_card_uses(id, heartbeat.uses);
         let is_clean = self.reconcile(id, &heartbeat.held);
         let worker = &mut self.workers[id];
         worker.is_suspect &= !is_clean;
@@ -235,6 +238,7 @@ impl Cluster {
         let record = &mut self.workers[id].record;
         let reason = Reason::new("worker_lost", format!("worker {} was lost: {cause}", record.name));
         record.lost = Some((self.now, cause));
+        self.workers[id].readings.clear();
         self.worker_changed(id);
         for token in self.workers[id].allocations.clone() {
             self.lose_allocation(token, &reason);
@@ -271,7 +275,7 @@ impl Cluster {
         let id = self.workers.insert(record);
         let worker = &mut self.workers[id];
         worker.was_lost = worker.is_lost();
-        if worker.record.failing.is_some() {
+        if worker.record.failing.is_some() || !worker.record.failing_cards.is_empty() {
             self.timers.insert((self.now + health::FIRST_REST_MS, Timer::Worker(id)));
         }
         self.set_offer(id, offer);
@@ -299,6 +303,7 @@ impl Cluster {
             .flat_map(|card| card.model.bytes())
             .fold(0, |digest, byte| scramble(digest, byte.into()));
         worker.record.offer = offer;
+        worker.recount_cards();
         let new = worker.capacities();
         let gone =
             old.into_iter().filter(|(slot, _)| new.iter().all(|(kept, _)| kept != slot)).map(|(slot, _)| (slot, 0));
@@ -315,7 +320,7 @@ impl Cluster {
         })
     }
 
-    /// `drain`, or `resume`, which also gives a failing worker a new chance.
+    /// `drain`, or `resume`, which also gives a failing worker or card a new chance.
     pub fn drain(&mut self, name: &str, on: bool, sender: &Sender) -> Result<view::Worker, Refusal> {
         sender.check_admin(&self.config, "drain and resume workers")?;
         let id = self.named_worker(name)?;
@@ -323,6 +328,7 @@ impl Cluster {
         worker.record.drained = on;
         if !on {
             (worker.health, worker.record.failing) = Default::default();
+            self.change_cards(id, Worker::forgive_cards);
         }
         self.worker_changed(id);
         Ok(self.workers[id].view())

@@ -1,19 +1,25 @@
 //! Workers, and the allocations on them.
 
 pub(crate) mod allocation;
+mod card_health;
+mod card_use;
+mod cards;
 mod health;
 mod membership;
 mod reports;
+#[cfg(test)]
+mod tests;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::ops::{Index, IndexMut};
 
-use fairq_common::protocol::{Booking, Card, Incarnation, Offer, Phase, Token};
+use fairq_common::protocol::{Booking, Card, Condition, Incarnation, Offer, Phase, Reading, Token};
 use fairq_common::time::Millis;
 use fairq_common::view::{self, WorkerState};
 use fairq_common::{Reason, json, units};
 use serde::{Deserialize, Serialize};
 
+use self::card_health::CardHealth;
 use self::health::Health;
 use crate::Cluster;
 use crate::store::Table;
@@ -45,6 +51,11 @@ pub(crate) struct Workers {
 pub(crate) struct Worker {
     pub record: WorkerRecord,
     pub used: Used,
+    /// What `used` would be without any allocation.
+    pub vacant: Used,
+    /// This and the next are in the order of the offer's cards.
+    readings: Vec<Option<Reading>>,
+    card_health: Vec<CardHealth>,
     pub allocations: BTreeSet<Token>,
     pub health: Health,
     /// A digest of its cards' models.
@@ -81,6 +92,12 @@ pub(crate) struct WorkerRecord {
     /// From `set_resource`. They override the offer's until the worker offers others.
     #[serde(default)]
     pub totals: BTreeMap<String, u64>,
+    /// By UUID, for the cards that are not simply available.
+    #[serde(default, skip_serializing_if = "json::is_default")]
+    pub conditions: BTreeMap<String, Condition>,
+    /// By UUID, why a card is taken out. See [`card_health`].
+    #[serde(default, skip_serializing_if = "json::is_default")]
+    pub failing_cards: BTreeMap<String, Reason>,
 }
 
 /// What is booked on a worker. It can exceed the offer, if that has shrunk.
@@ -90,6 +107,9 @@ pub(crate) struct Used {
     pub memory: u64,
     /// In the order of the offer's cards.
     pub cards: Vec<u64>,
+    /// Likewise, what can't be booked: outsiders' memory, and all of a card that is withdrawn.
+    /// Empty if there is none.
+    pub barred: Vec<u64>,
     pub resources: BTreeMap<String, u64>,
 }
 
@@ -110,18 +130,29 @@ impl Used {
         }
     }
 
-    /// The larger of each amount.
+    /// The larger of each booked amount, with what `other` bars.
     pub fn most_with(&self, other: &Self) -> Self {
         let mut resources = self.resources.clone();
         for (name, amount) in &other.resources {
             resources.entry(name.clone()).and_modify(|own| *own = *amount.max(own)).or_insert(*amount);
         }
-        let cards = (0..self.cards.len().max(other.cards.len())).map(|at| self.card(at).max(other.card(at))).collect();
-        Self { cpus: self.cpus.max(other.cpus), memory: self.memory.max(other.memory), cards, resources }
+        let places = 0..self.cards.len().max(other.cards.len());
+        Self {
+            cpus: self.cpus.max(other.cpus),
+            memory: self.memory.max(other.memory),
+            cards: places.map(|at| self.booked(at).max(other.booked(at))).collect(),
+            barred: other.barred.clone(),
+            resources,
+        }
     }
 
-    pub fn card(&self, at: usize) -> u64 {
+    pub fn booked(&self, at: usize) -> u64 {
         self.cards.get(at).copied().unwrap_or(0)
+    }
+
+    /// The memory of a card that a new task can't have.
+    pub fn card(&self, at: usize) -> u64 {
+        self.booked(at) + self.barred.get(at).copied().unwrap_or(0)
     }
 }
 
@@ -177,9 +208,13 @@ impl Worker {
             index: card.index,
             model: card.model.clone(),
             memory: card.memory,
-            memory_allocated: self.used.card(at),
+            memory_allocated: self.used.booked(at),
             fake: card.fake,
-            ..view::Card::default()
+            instance: card.instance,
+            nvlink: card.nvlink.clone(),
+            memory_outside: self.outside(card),
+            fault: self.fault(card).cloned(),
+            reading: None,
         };
         view::Worker {
             name: self.record.name.clone(),
@@ -229,6 +264,9 @@ impl Workers {
         self.slots[id.0] = Some(Worker {
             record,
             used: Used::default(),
+            vacant: Used::default(),
+            readings: Vec::new(),
+            card_health: Vec::new(),
             allocations: BTreeSet::new(),
             health: Health::default(),
             models: 0,

@@ -87,6 +87,7 @@ impl Cluster {
         let endings: Vec<Ending> = allocation.open_tasks().zip(outcomes).map(ending).collect();
         allocation.current = current;
         allocation.done += endings.len() as u32;
+        self.count_ended_card_use(&mut allocation, &endings);
         // A gang's member often fails through another's fault.
         if allocation.kept_for.is_none() && allocation.exec.is_none() {
             self.learn_pace(&allocation, &endings, report.keep < length);

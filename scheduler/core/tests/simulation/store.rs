@@ -170,7 +170,7 @@ impl Ledger {
                     *self.booked.entry(slot).or_default() -= amount;
                 }
             }
-            Entry::Charge { .. } => {}
+            Entry::Charge { .. } | Entry::CardUse { .. } => {}
         }
         Ok(())
     }

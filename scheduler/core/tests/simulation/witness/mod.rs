@@ -72,7 +72,7 @@ impl Witness {
             match entry {
                 Entry::Book { token, .. } => _ = self.booked_in.insert(*token, store.last_commit),
                 Entry::Release { token } => self.check_release(*token, &lost_workers),
-                Entry::Capacity { .. } | Entry::Charge { .. } => {}
+                Entry::Capacity { .. } | Entry::Charge { .. } | Entry::CardUse { .. } => {}
             }
         }
     }

@@ -11,13 +11,24 @@ local function open_accounts(now, half_life_ms)
   local accounts, days = open_objects('accounts'), {}
   local book = {}
 
-  local function add_to_day(day, user, account, ms, jobs)
+  local function totals_of(day, user)
     days[day] = days[day] or open_objects('usage:' .. day)
     local totals = days[day].get(user) or { gpu_seconds = 0, cpu_seconds = 0, jobs = 0 }
+    days[day].set(user, totals)
+    return totals
+  end
+
+  local function add_to_day(day, user, account, ms, jobs)
+    local totals = totals_of(day, user)
     totals.gpu_seconds = totals.gpu_seconds + account.gpus / 1e6 * ms / 1000
     totals.cpu_seconds = totals.cpu_seconds + account.cpus / 1000 * ms / 1000
     totals.jobs = totals.jobs + jobs
-    days[day].set(user, totals)
+  end
+
+  function book.add_card_use(user, measured_ms, used_ms)
+    local totals = totals_of(math.floor(now / DAY_MS), user)
+    totals.gpu_measured_seconds = (totals.gpu_measured_seconds or 0) + measured_ms / 1000
+    totals.gpu_used_seconds = (totals.gpu_used_seconds or 0) + used_ms / 1000
   end
 
   -- Brings a user's account up to now, and gives it.

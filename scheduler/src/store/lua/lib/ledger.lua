@@ -46,6 +46,10 @@ local function open_ledger(accounts)
     accounts.charge(entry.user, entry.jobs)
   end
 
+  function ledger.card_use(entry)
+    accounts.add_card_use(entry.user, entry.measured_ms, entry.used_ms)
+  end
+
   function ledger.write()
     capacity.write()
     booked.write()
