@@ -106,3 +106,20 @@ fn a_cancel_and_a_new_time_limit_reach_a_worker_that_was_cut_off_when_they_were_
     assert_eq!(attempts(&cluster.wait(cancelled)), json!([["cancelled", "cancelled"]]));
     assert_eq!(attempts(&cluster.wait(limited)), json!([["failed", "time_limit"]]));
 }
+
+#[test]
+fn a_retry_counts_against_max_pending_and_lifts_a_hold() {
+    let cluster = Cluster::new();
+    cluster.scheduler().config("max_pending = 1").start();
+    let held = cluster.submit(json!({"command": "true"}));
+    cluster.request(json!({"op": "update", "job": held, "hold": true}));
+    cluster.cancel(held);
+    let other = cluster.submit(json!({"command": "true"}));
+    let refusal = cluster.try_request(json!({"op": "retry", "job": held}))["error"].take();
+    assert!(refusal["code"] == "busy" && refusal["message"].as_str().unwrap().contains("max_pending"), "{refusal}");
+
+    cluster.worker("w1").start();
+    cluster.wait(other);
+    assert_eq!(cluster.request(json!({"op": "retry", "job": held}))["job"]["hold"], false);
+    assert_eq!(cluster.wait(held)["state"], "succeeded");
+}

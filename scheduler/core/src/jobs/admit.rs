@@ -251,7 +251,7 @@ impl Cluster {
         live.or_else(|| self.changes.finished.get(&id).map(|(user, state)| (user.as_str(), *state)))
     }
 
-    fn check_pending_cap(&self, user: &str, added: u64) -> Result<(), Refusal> {
+    pub(super) fn check_pending_cap(&self, user: &str, added: u64) -> Result<(), Refusal> {
         let cap = self.config.users.get(user).and_then(|user| user.max_pending).or(self.config.max_pending);
         let pending = self.accounts.find(user).map_or(0, |account| account.jobs[0]);
         match cap.filter(|cap| pending + added > cap.0) {

@@ -83,6 +83,9 @@ impl Cluster {
             return conflict(format!("job {id} has no failed or cancelled task to retry, or none among those named"));
         }
         self.open_queue(&record.queue, &record.user)?;
+        if record.state.is_final() {
+            self.check_pending_cap(&record.user, 1)?;
+        }
         for dependency in record.after.iter().filter(|_| record.state.is_final()) {
             match self.owner_and_state(*dependency) {
                 Some((_, State::Failed | State::Cancelled)) => {
@@ -104,6 +107,8 @@ impl Cluster {
         *finished = finished.saturating_sub(1);
         let record = &mut job.record;
         (record.state, record.finished_at, record.verdict, record.reason) = (State::Pending, None, None, None);
+        // A hold ends with its job, since a finished job can't be released.
+        record.hold = false;
         record.after.retain(|dependency| self.owner_and_state(*dependency).is_some_and(|(_, state)| !state.is_final()));
         self.adopt(job);
         self.announce_arrival(id, "job.retried");
