@@ -11,8 +11,7 @@ from trips import print_round_trips
 def main(namespace: str, count: int) -> None:
     with pika.BlockingConnection(pika.URLParameters(os.environ["BENCH_AMQP"])) as connection:
         channel = connection.channel()
-        inbox = f"{namespace}.reply.trips"
-        channel.queue_declare(inbox, exclusive=True)
+        inbox = "amq.rabbitmq.reply-to"
         answers = channel.consume(inbox, auto_ack=True, inactivity_timeout=60)
         properties = pika.BasicProperties(reply_to=inbox, delivery_mode=2)
 

@@ -5,7 +5,7 @@
 //! lock          locked by the daemon
 //! keepers/ID    a keeper's socket. It stays until none of that keeper's processes is left
 //! runs/TOKEN    an allocation's records, until the scheduler has stored its result
-//! files/        the scripts, large inputs, host files and container orders of running tasks
+//! files/        the scripts, large inputs, host files and container orders of running tasks, and blank records
 //! logs/         JOB.TASK.ATTEMPT.TOKEN.stdout, and .stderr
 //! scratch/      JOB.TASK.ATTEMPT.TOKEN
 //! ```
@@ -193,11 +193,15 @@ impl StateDir {
         self.files().join(format!("{keeper}.container"))
     }
 
+    fn blank_file(&self, keeper: Token) -> PathBuf {
+        self.files().join(format!("{keeper}.blank"))
+    }
+
     /// Records that none of a keeper's processes is left.
     pub fn remove_keeper(&self, keeper: Token) {
         let files =
             [self.script_file(keeper), self.input_file(keeper), self.host_file(keeper), self.order_file(keeper)];
-        for path in files.into_iter().chain([self.socket(keeper)]) {
+        for path in files.into_iter().chain([self.blank_file(keeper), self.socket(keeper)]) {
             let _ = fs::remove_file(path);
         }
     }
@@ -207,6 +211,18 @@ impl StateDir {
         let path = self.runs().join(record.report.token.to_string());
         let line = [b"\n", &*fairq_common::json::to_bytes(record)].concat();
         in_folder(&path, || File::options().create(true).append(true).open(&path))?.write_all(&line)
+    }
+
+    /// Making a file takes far longer than filling and renaming one, so a keeper makes the next
+    /// while no result is waiting for it.
+    pub fn make_blank(&self, keeper: Token) -> Option<File> {
+        private_file().write(true).truncate(true).open(self.blank_file(keeper)).ok()
+    }
+
+    /// Like [`Self::store`], in a file of [`Self::make_blank`].
+    pub fn store_in(&self, mut blank: File, keeper: Token, record: &Record) -> io::Result<()> {
+        blank.write_all(&fairq_common::json::to_bytes(record))?;
+        fs::rename(self.blank_file(keeper), self.runs().join(record.report.token.to_string()))
     }
 
     /// The latest whole record of an allocation.

@@ -40,6 +40,10 @@ impl Nodes {
     pub fn parse(bytes: &[u8]) -> Result<Self, String> {
         let node = |row: &Row| {
             let name = row.text("sn").to_owned();
+            text::check_name(&name).map_err(|cause| format!("sn {cause}"))?;
+            if name.eq_ignore_ascii_case("total") {
+                return Err("it looks like a row of totals, and would count as a node; remove it".into());
+            }
             let card = |index: u64| Card {
                 uuid: format!("{name}/{index}"),
                 index: index as u32,
@@ -138,6 +142,10 @@ impl Row<'_> {
 
     fn number(&self, column: &str, most: u64) -> Result<u64, String> {
         let text = self.text(column);
+        let with_exponent = || {
+            let number = text.parse::<f64>().ok().filter(|_| text.contains(['e', 'E']))?;
+            (number >= 0.0 && number.fract() == 0.0).then_some(number as u64)
+        };
         // `1.000` is a thousand where `1,000` is one, so only `1.0` and `1.00` count as one.
         let number = text
             .strip_suffix(".0")
@@ -145,6 +153,7 @@ impl Row<'_> {
             .unwrap_or(text)
             .parse()
             .ok()
+            .or_else(with_exponent)
             .filter(|number| *number <= most);
         number.ok_or_else(|| {
             format!("{column} is {:?}, which is not a whole number from 0 to {most}", text::excerpt(text))

@@ -34,7 +34,7 @@ fn gzipped_and_windows_files_read_like_clean_ones() {
     assert_eq!(Trace::parse(&packed.finish().unwrap(), None), Trace::parse(SWF.as_bytes(), None));
     let from_a_spreadsheet = format!(
         "\u{feff}Our nodes\r\n\r\n{}",
-        NODES.replace(',', ";").replace("8000", "\"8000\"").replace("gpu", "GPU")
+        NODES.replace(',', ";").replace("8000", "\"8000\"").replace("1000", "1.0000E+03").replace("gpu", "GPU")
     );
     assert_eq!(Nodes::parse(from_a_spreadsheet.as_bytes()).unwrap(), Nodes::parse(NODES.as_bytes()).unwrap());
 }
@@ -50,6 +50,9 @@ fn a_bad_trace_is_refused_with_its_line_and_field() {
         "line 2: gpu_milli is \"1500\", which is not a whole number from 0 to 1000"
     );
     assert!(pods(NODES).contains("num_gpu"));
+    let nodes = |text: &str| Nodes::parse(text.as_bytes()).unwrap_err();
+    assert!(nodes(&NODES.replace("n1", "")).starts_with("line 3: sn "));
+    assert!(nodes(&format!("{NODES}Total,16000,2000,4,")).starts_with("line 4: it looks like a row of totals"));
 }
 
 #[test]

@@ -1,6 +1,7 @@
 //! Where a keeper waits. While it does, it takes the daemon's orders, sends reports that are due,
 //! and lets a new daemon take over.
 
+use std::fs::File;
 use std::io::{self, Read};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::{UnixListener, UnixStream};
@@ -39,6 +40,8 @@ pub struct Desk {
     run: Option<Run>,
     /// The last run, if its final report could not be stored.
     unstored: Option<Record>,
+    /// For the next final report.
+    blank: Option<File>,
     pub warm: Option<Shape>,
 }
 
@@ -70,6 +73,7 @@ impl Desk {
             setup: None,
             run: None,
             unstored: None,
+            blank: None,
             warm: None,
         })
     }
@@ -185,7 +189,9 @@ impl Desk {
     pub fn finish_run(&mut self) {
         let Some(run) = self.run.take() else { return };
         let record = run.into_final_record(self.id);
-        self.unstored = self.state.store(&record).is_err().then(|| record.clone());
+        let is_stored = self.blank.take().is_some_and(|blank| self.state.store_in(blank, self.id, &record).is_ok())
+            || self.state.store(&record).is_ok();
+        self.unstored = (!is_stored).then(|| record.clone());
         self.send(FromKeeper::Report { report: record.report, warm: self.warm.clone() });
     }
 
