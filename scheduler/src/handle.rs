@@ -4,12 +4,13 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
 use fairq_common::indices::Indices;
-use fairq_common::protocol::{FromWorker, LogChunk, Token};
+use fairq_common::protocol::FromWorker;
 use fairq_common::{JobId, Refusal};
 use fairq_core::{Cluster, Sender};
 use tokio::sync::{mpsc, oneshot, watch};
 
 use crate::broker::Outbox;
+use crate::log_reads::LogReads;
 use crate::monitor::Monitor;
 use crate::store::Store;
 
@@ -57,7 +58,7 @@ pub struct Shared {
     pub epoch: u64,
     pub monitor: Monitor,
     watchers: Mutex<HashMap<JobId, watch::Sender<()>>>,
-    log_reads: Mutex<HashMap<Token, oneshot::Sender<LogChunk>>>,
+    pub log_reads: Mutex<LogReads>,
 }
 
 impl std::ops::Deref for Handle {
@@ -153,22 +154,9 @@ impl Handle {
         }
     }
 
-    /// Gives an id for a log request, and its answer.
-    pub fn expect_log(&self) -> (Token, oneshot::Receiver<LogChunk>) {
-        let (id, (sender, answer)) = (Token(fastrand::u64(..)), oneshot::channel());
-        lock(&self.log_reads).insert(id, sender);
-        (id, answer)
-    }
-
-    pub fn deliver_log(&self, chunk: LogChunk) {
-        if let Some(reader) = lock(&self.log_reads).remove(&chunk.id) {
-            reader.send(chunk).ok();
-        }
-    }
-
     /// Forgets those who have stopped waiting.
     pub fn tidy(&self) {
         lock(&self.watchers).retain(|_, watcher| !watcher.is_closed());
-        lock(&self.log_reads).retain(|_, reader| !reader.is_closed());
+        lock(&self.log_reads).tidy();
     }
 }

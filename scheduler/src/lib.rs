@@ -9,6 +9,7 @@ mod broker;
 mod clock;
 mod handle;
 mod leader;
+mod log_reads;
 mod monitor;
 #[doc(hidden)]
 pub mod store;

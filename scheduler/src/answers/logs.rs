@@ -14,7 +14,7 @@ use tokio::time::{Instant, timeout, timeout_at};
 
 use super::job::peek;
 use crate::broker::Batch;
-use crate::handle::Handle;
+use crate::handle::{Handle, lock};
 
 const WORKER_PATIENCE: Duration = Duration::from_secs(3);
 /// A worker that has nothing more, before the wait is over, is about to report the attempt's end.
@@ -115,12 +115,15 @@ impl Source<'_> {
     async fn ask(&self, wait: Duration) -> Result<LogChunk, String> {
         let (handle, site) = (self.handle, &self.attempt.site);
         let (worker, name) = (&site.worker, site.worker.clone());
-        let found =
-            handle.inspect(move |cluster| Ok(cluster.incarnation_of(&name).map(|to| (to, cluster.now())))).await;
-        let (to, sent_at) = found
+        let found = handle
+            .inspect(move |cluster| {
+                Ok(cluster.contact_of(&name).map(|(to, login)| (to, login.to_owned(), cluster.now())))
+            })
+            .await;
+        let (to, login, sent_at) = found
             .map_err(|refusal| refusal.message)?
             .ok_or_else(|| format!("worker {worker}, which has the output, is gone"))?;
-        let (id, answer) = handle.expect_log();
+        let (id, answer) = lock(&handle.log_reads).expect(login);
         let request = LogRequest {
             id,
             token: site.token,

@@ -3,6 +3,7 @@
 //! The queues belong to one term. A report that nobody was there for is asked for again, so they
 //! need no acknowledgements and take the broker's fastest path.
 
+use std::hash::{BuildHasher, RandomState};
 use std::time::{Duration, Instant};
 
 use anyhow::bail;
@@ -13,7 +14,7 @@ use lapin::message::Delivery;
 use serde::de::DeserializeOwned;
 
 use super::Links;
-use crate::handle::{Handle, Work};
+use crate::handle::{Handle, Work, lock};
 
 const PROBE_EVERY: Duration = Duration::from_millis(200);
 /// A probe that takes longer shows an outage, after which silence starts anew.
@@ -28,7 +29,7 @@ pub async fn hear_workers(
     handle: Handle,
 ) -> Result<impl Future<Output = anyhow::Result<()>> + use<>, Error> {
     // Nobody else knows this key, so nobody else can make time pass.
-    let probe_key = format!("probe.{:032x}", fastrand::u128(..));
+    let probe_key = format!("probe.{:016x}", RandomState::new().hash_one("probe"));
     let mut reports = links.reports.listen(&names.leader_queues, &names.reports, &[REPORT_KEY, &probe_key]).await?;
     let mut logs = links.reports.listen(&names.leader_queues, &names.reports, &[LOG_KEY]).await?;
     let (out, exchange) = (links.out.clone(), names.reports.clone());
@@ -50,7 +51,7 @@ pub async fn hear_workers(
                 }
                 delivery = logs.next() => {
                     let Some(delivery) = delivery.transpose().map_err(Error::from_amqp)? else { return Ok(()) };
-                    read(&delivery, &exchange).into_iter().for_each(|(chunk, _)| handle.deliver_log(chunk));
+                    read(&delivery, &exchange).into_iter().for_each(|(chunk, login)| lock(&handle.log_reads).deliver(chunk, &login));
                 }
                 () = tokio::time::sleep_until((sent_at + if is_out { PROBE_LOST } else { PROBE_EVERY }).into()) => {
                     if is_out && !out.is_blocked() {

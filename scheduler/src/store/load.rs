@@ -53,7 +53,8 @@ impl Store {
         for (id, record) in awaited.iter().zip(self.job_records(&awaited).await?) {
             loader.finished_dependency(*id, record.as_ref());
         }
-        let (cluster, damage) = loader.finish();
+        let (mut cluster, damage) = loader.finish();
+        cluster.key_tokens(std::hash::RandomState::new());
         for damage in damage {
             tracing::error!("a damaged record is set aside in {}: {damage}", self.key(table_name(Table::Damaged)));
         }

@@ -339,6 +339,12 @@ impl Cluster {
 
     /// The incarnation that orders for this worker go to, unless it is lost.
     pub fn incarnation_of(&self, worker: &str) -> Option<Token> {
-        self.workers.find(worker).filter(|worker| !worker.is_lost()).map(|worker| worker.record.incarnation.id)
+        self.contact_of(worker).map(|(incarnation, _)| incarnation)
+    }
+
+    /// Like [`Cluster::incarnation_of`], with the broker account that its answers must come from.
+    pub fn contact_of(&self, worker: &str) -> Option<(Token, &str)> {
+        let record = &self.workers.find(worker).filter(|worker| !worker.is_lost())?.record;
+        Some((record.incarnation.id, &record.login))
     }
 }
