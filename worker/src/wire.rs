@@ -88,6 +88,13 @@ pub struct Glance {
     pub is_broken: bool,
 }
 
+impl Glance {
+    /// The most that the run is known to hold of any one card.
+    pub fn most_memory(&self) -> Option<u64> {
+        self.shares.iter().filter_map(|share| share.memory).max()
+    }
+}
+
 /// What a run uses of one card, as far as that can be told.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]

@@ -85,6 +85,33 @@ fn a_share_gets_its_variables_and_answers_for_its_whole_tree_across_a_restart() 
 }
 
 #[test]
+fn a_warm_function_keeps_to_its_share_during_short_calls_and_between_them() {
+    let rig = Rig::new(&[16], "");
+    let script = "echo $MIB 0 > $STAND_IN_GPUS/0.process.$$
+        while read -r call; do sleep $PAUSE; echo \"$call\" | sed 's/\"input\"/\"result\"/'; done";
+    let function = format!("f=sh {}", rig.write("f.sh", script).display());
+    let worker = rig.start_worker_with(&["--gpu-ids", "auto", "--gpu-interval", "0.1s", "--function", &function]);
+    let calls = |mib: u64, pause: &str, array: &str| {
+        let env = json!({"MIB": mib.to_string(), "PAUSE": pause});
+        rig.submit(
+            json!({"function": "f", "input": 1, "array": array, "max_parallel": 1, "gpu_memory": "2GiB", "env": env}),
+        )
+    };
+    assert_eq!(rig.wait(calls(2048, "0", "0"))["state"], "succeeded");
+    let is_warm = |card: &Value| card["reading"]["processes"][0]["outside"] == false && card["memory_outside"] == 0;
+    rig.wait_for_card(0, "has the warm process", is_warm);
+    assert!(!worker.log().contains("stopping the idle functions"));
+
+    assert_eq!(rig.wait(calls(3072, "0", "0"))["state"], "succeeded");
+    worker.wait_for_log("stopping the idle functions on card 0");
+
+    let endless = calls(3072, "0.02", "0-");
+    rig.wait_until(endless, "has a call stopped", |job| job["counts"]["failed"] != 0);
+    let failed = rig.request(json!({"op": "tasks", "job": endless, "state": "failed"}));
+    assert_eq!(failed["tasks"][0]["reason"]["code"], "gpu_out_of_memory");
+}
+
+#[test]
 fn status_and_usage_show_what_was_used_beside_what_was_held() {
     let rig = Rig::new(&[16; 2], "");
     rig.start_worker("auto");

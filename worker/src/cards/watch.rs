@@ -188,6 +188,12 @@ impl Watch {
         self.measure.is_some() && self.processes.is_none()
     }
 
+    /// What functions' processes hold between their calls.
+    pub fn warm_memory(&self) -> u64 {
+        let warm = self.processes.iter().flatten().filter(|(_, whose)| *whose == Whose::Known(Owner::Warm));
+        warm.filter_map(|(process, _)| process.memory).sum()
+    }
+
     pub fn sampled_at(&self) -> Moment {
         self.sampled_at
     }

@@ -151,6 +151,8 @@ impl Cards {
             }
             if watch.is_broken() {
                 pool.dismiss_warm_on(&card.uuid);
+            } else if watch.warm_memory() > pool.booked_between_calls(&card.uuid) && pool.dismiss_warm_on(&card.uuid) {
+                tracing::warn!("stopping the idle functions on card {label}, which hold more than their gpu_memory");
             }
             states.push(state);
         }

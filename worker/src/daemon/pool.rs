@@ -258,11 +258,20 @@ impl Pool {
         old.map(|(id, ..)| id).collect::<Vec<_>>().into_iter().for_each(|id| self.dismiss(id));
     }
 
-    pub fn dismiss_warm_on(&mut self, card: &str) {
+    /// False if there are none.
+    pub fn dismiss_warm_on(&mut self, card: &str) -> bool {
         let is_on_card = |shape: &Shape| shape.booking.cards.iter().any(|(uuid, _)| uuid == card);
         let warm: Vec<Token> =
             self.idle().filter(|(.., warm)| warm.is_some_and(is_on_card)).map(|(id, ..)| id).collect();
-        warm.into_iter().for_each(|id| self.dismiss(id));
+        warm.iter().for_each(|id| self.dismiss(*id));
+        !warm.is_empty()
+    }
+
+    /// What the keepers without a run have of a card.
+    pub fn booked_between_calls(&self, card: &str) -> u64 {
+        let cards =
+            self.members.values().filter(|member| member.run().is_none()).flat_map(|member| &member.booking.cards);
+        cards.filter(|(uuid, _)| uuid == card).map(|(_, bytes)| bytes).sum()
     }
 
     pub fn dismiss_all(&mut self) {

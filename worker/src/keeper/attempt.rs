@@ -8,7 +8,8 @@ use fairq_common::protocol::{End, Leg, Outcome, Started, Stream};
 use fairq_common::{Reason, units};
 
 use super::answers::Answer;
-use super::card_meter::{CardMeter, Finding};
+use super::card_budget::{CardBudget, Finding};
+use super::card_meter::CardMeter;
 use super::conversation::Conversation;
 use super::desk::Desk;
 use super::tree::Tree;
@@ -59,6 +60,9 @@ impl<'a> Attempt<'a> {
         let started = Started { at, pid: Some(tree.pid), cwd: Some(tree.cwd.clone()), progress: None };
         desk.run().task_started(self.started.insert(started).clone());
         tree.meter.begin_task(self.began_at);
+        if let (Some(meter), Some(bytes)) = (&self.cards, self.leg.spec.demand.gpu_memory) {
+            tree.budget.get_or_insert_with(|| CardBudget::new(bytes, meter.interval, self.began_at));
+        }
         let grace = ms(self.leg.grace_ms);
         loop {
             let time_limit = desk.run().time_limit_ms(self.leg).filter(|_| tree.is_running());
@@ -87,7 +91,7 @@ impl<'a> Attempt<'a> {
                 self.verdict = Some(end);
                 tree.stop(grace);
             }
-            let excess = self.check_cards(desk).filter(|_| tree.is_running() && !answered);
+            let excess = self.check_cards(desk, tree).filter(|_| tree.is_running());
             if let Some(reason) = tree.meter.check(clock::now()).or(excess) {
                 self.verdict.get_or_insert(End::Failed(reason));
                 tree.kill();
@@ -122,12 +126,13 @@ impl<'a> Attempt<'a> {
     }
 
     /// Gives a reason if the tree must be killed.
-    fn check_cards(&mut self, desk: &mut Desk) -> Option<Reason> {
+    fn check_cards(&mut self, desk: &mut Desk, tree: &mut Tree) -> Option<Reason> {
         let (meter, run) = (self.cards.as_mut()?, desk.run());
-        let finding = meter.take(&run.glance.take()?);
+        let glance = run.glance.take()?;
+        meter.take(&glance);
         let news = FromKeeper::CardUse(run.assignment.token, run.place(), meter.so_far());
         desk.send(news);
-        match finding? {
+        match tree.budget.as_mut()?.take(&glance)? {
             Finding::Note(note) => self.note(&note),
             Finding::Stop(reason) => return Some(reason),
         }

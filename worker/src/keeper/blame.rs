@@ -33,7 +33,9 @@ impl Keeper {
                 return Outcome { end, ..outcome };
             }
             let is_cleared = glance.is_some_and(|glance| glance.at >= asked_at);
-            if is_cleared || self.desk.run().stop.is_some() || !self.desk.has_daemon() || clock::now() >= deadline {
+            // An interruption may be for this very fault, which the next glance names again.
+            let is_cancelled = self.desk.run().stop == Some(End::Stopped);
+            if is_cleared || is_cancelled || !self.desk.has_daemon() || clock::now() >= deadline {
                 return outcome;
             }
             self.wait_between_tasks(Some(deadline));

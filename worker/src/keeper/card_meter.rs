@@ -1,30 +1,17 @@
-//! What one attempt makes of its real cards, and whether it keeps to its `gpu_memory`. No I/O and no
-//! clock: the daemon samples the cards, and passes on a [`Glance`].
+//! What one attempt makes of its real cards. No I/O and no clock: the daemon samples the cards, and
+//! passes on a [`Glance`].
 
 use std::time::Duration;
 
 use fairq_common::protocol::{Booking, CardUse};
-use fairq_common::{Reason, units};
 
 use crate::clock::{Moment, ms};
 use crate::wire::{Glance, Grant};
 
-/// A task is stopped when it has been above its budget for this many intervals.
-const TOLERATED: u32 = 5;
-
-#[derive(Debug, PartialEq)]
-pub enum Finding {
-    /// For the task's log.
-    Note(String),
-    Stop(Reason),
-}
-
 pub struct CardMeter {
     cards: Vec<Card>,
     booked: u64,
-    /// It asked for `gpu_memory`, and so may have neighbours.
-    has_budget: bool,
-    interval: Duration,
+    pub interval: Duration,
     began_at: Moment,
     seen_at: Moment,
     /// In seconds of one card.
@@ -34,10 +21,6 @@ pub struct CardMeter {
     peak: Option<u64>,
     /// Samples that showed its memory, less those that didn't. Below zero the peak means little.
     sight: i64,
-    over_since: Option<Moment>,
-    was_warned: bool,
-    /// When its memory was last known. `None` once it has been told that it isn't.
-    known_at: Option<Moment>,
 }
 
 struct Card {
@@ -50,7 +33,7 @@ struct Card {
 
 impl CardMeter {
     /// `None` without real cards.
-    pub fn new(grant: &Grant, booking: &Booking, has_budget: bool, now: Moment) -> Option<Self> {
+    pub fn new(grant: &Grant, booking: &Booking, now: Moment) -> Option<Self> {
         let interval = grant.interval?;
         let card = |((_, bytes), memory): (&(String, u64), &u64)| Card {
             share: *bytes as f64 / (*memory).max(1) as f64,
@@ -60,7 +43,6 @@ impl CardMeter {
         Some(Self {
             cards: booking.cards.iter().zip(&grant.memories).map(card).collect(),
             booked: booking.cards.iter().map(|(_, bytes)| *bytes).max()?,
-            has_budget,
             interval,
             began_at: now,
             seen_at: now,
@@ -69,19 +51,16 @@ impl CardMeter {
             idle: Duration::ZERO,
             peak: None,
             sight: 0,
-            over_since: None,
-            was_warned: false,
-            known_at: Some(now),
         })
     }
 
-    pub fn take(&mut self, glance: &Glance) -> Option<Finding> {
+    pub fn take(&mut self, glance: &Glance) {
         if glance.fault.is_some() {
             self.idle = Duration::ZERO;
         }
         // A repeat, or a sample of the task before this one.
         if glance.at <= self.seen_at {
-            return None;
+            return;
         }
         for (card, share) in self.cards.iter_mut().zip(&glance.shares) {
             card.utilization = share.utilization;
@@ -90,10 +69,9 @@ impl CardMeter {
         let span = self.advance(glance.at);
         let is_idle = self.cards.iter().all(|card| card.utilization == Some(0));
         self.idle = if is_idle { self.idle + span } else { Duration::ZERO };
-        let memory = glance.shares.iter().filter_map(|share| share.memory).max();
+        let memory = glance.most_memory();
         self.peak = self.peak.max(memory);
         self.sight += if memory.is_some() { 1 } else { -1 };
-        if self.has_budget { self.police(memory, glance.at) } else { None }
     }
 
     /// Counts the time since the last sample at the latest utilization, but not all of a long gap.
@@ -107,30 +85,6 @@ impl CardMeter {
             }
         }
         span
-    }
-
-    fn police(&mut self, memory: Option<u64>, at: Moment) -> Option<Finding> {
-        let (budget, tolerated) = (units::size(self.booked), self.interval * TOLERATED);
-        let Some(memory) = memory else {
-            let note = "this worker can't tell which GPU processes are this task's, so its gpu_memory isn't policed";
-            return self.known_at.take_if(|known| at >= *known + tolerated).map(|_| Finding::Note(note.into()));
-        };
-        self.known_at = self.known_at.and(Some(at));
-        if memory <= self.booked {
-            self.over_since = None;
-            return None;
-        }
-        if at >= *self.over_since.get_or_insert(at) + tolerated {
-            let peak = units::size(self.peak.unwrap_or(memory));
-            let message =
-                format!("the task stayed above its gpu_memory of {budget}, with a peak of {peak}; ask for more");
-            return Some(Finding::Stop(Reason::new("gpu_out_of_memory", message)));
-        }
-        let (memory, tolerated) = (units::size(memory), units::duration(tolerated.as_millis() as u64));
-        let note = format!(
-            "this task holds {memory} of a GPU, above its gpu_memory of {budget}; it is stopped if that lasts {tolerated}"
-        );
-        (!std::mem::replace(&mut self.was_warned, true)).then_some(Finding::Note(note))
     }
 
     /// Up to the last sample.
@@ -162,11 +116,11 @@ mod tests {
     use crate::wire::Share;
 
     /// On cards of 16 GiB.
-    fn meter(booked: &[u64], has_budget: bool) -> CardMeter {
+    fn meter(booked: &[u64]) -> CardMeter {
         let grant = Grant { memories: vec![16 * GIB; booked.len()], numbers: None, interval: Some(ms(2000)) };
         let booking =
             Booking { cards: booked.iter().map(|gib| (String::new(), gib * GIB)).collect(), ..Booking::default() };
-        CardMeter::new(&grant, &booking, has_budget, Moment::ZERO).unwrap()
+        CardMeter::new(&grant, &booking, Moment::ZERO).unwrap()
     }
 
     fn glance(second: u64, shares: &[(Option<u64>, Option<u32>)]) -> Glance {
@@ -174,45 +128,16 @@ mod tests {
         Glance { at: ms(second * 1000), shares: shares.iter().map(share).collect(), ..Glance::default() }
     }
 
-    /// The findings of a task that booked 4 GiB, each with its second.
-    fn findings(memories: &[Option<u64>], has_budget: bool) -> Vec<(u64, Finding)> {
-        let mut meter = meter(&[4], has_budget);
-        let take = |(n, gib): (u64, &Option<u64>)| Some((2 * n, meter.take(&glance(2 * n, &[(*gib, None)]))?));
-        (1..).zip(memories).filter_map(take).collect()
-    }
-
-    #[test]
-    fn a_task_that_stays_above_its_budget_is_warned_and_then_stopped_with_its_peak() {
-        let memories = [4, 5, 9, 5, 5, 5, 5].map(Some);
-        let [(4, Finding::Note(note)), (14, Finding::Stop(reason))] = &findings(&memories, true)[..] else { panic!() };
-        assert!(note.contains("holds 5GiB") && note.contains("lasts 10s"), "{note}");
-        assert!(reason.code == "gpu_out_of_memory" && reason.message.contains("4GiB, with a peak of 9GiB"), "{reason}");
-        assert_eq!(findings(&memories, false), []);
-    }
-
-    #[test]
-    fn spikes_cost_one_warning() {
-        let memories = [5, 5, 5, 5, 5, 4].map(Some).repeat(3);
-        assert!(matches!(findings(&memories, true)[..], [(2, Finding::Note(_))]));
-    }
-
-    #[test]
-    fn a_task_whose_memory_is_unknown_is_told_so_once_and_not_stopped() {
-        let [(10, Finding::Note(note))] = &findings(&[None; 20], true)[..] else { panic!() };
-        assert!(note.contains("isn't policed"), "{note}");
-        assert_eq!(findings(&[None, Some(1)].repeat(10), true), []);
-    }
-
     #[test]
     fn time_is_held_by_the_share_and_used_by_the_utilization() {
-        let mut whole = meter(&[16, 16], false);
-        (1..=5).for_each(|n| _ = whole.take(&glance(2 * n, &[(Some(3), Some(50)), (Some(0), Some(0))])));
+        let mut whole = meter(&[16, 16]);
+        (1..=5).for_each(|n| whole.take(&glance(2 * n, &[(Some(3), Some(50)), (Some(0), Some(0))])));
         let (booked, peak) = (16 * GIB, Some(3 * GIB));
         let wanted =
             CardUse { held_ms: 22_000, measured_ms: 22_000, used_ms: 5500, idle_ms: 0, unused_cards: 1, booked, peak };
         assert_eq!(whole.finish(ms(11_000)), wanted);
 
-        let mut quarter = meter(&[4], true);
+        let mut quarter = meter(&[4]);
         quarter.take(&glance(2, &[(None, Some(100))]));
         quarter.take(&glance(4, &[(None, None)]));
         let CardUse { held_ms, measured_ms, used_ms, .. } = quarter.so_far();
@@ -221,7 +146,7 @@ mod tests {
 
     #[test]
     fn only_time_that_was_seen_counts_as_idle() {
-        let mut meter = meter(&[16], false);
+        let mut meter = meter(&[16]);
         let mut idle = |second, utilization| {
             meter.take(&glance(second, &[(None, utilization)]));
             meter.so_far().idle_ms

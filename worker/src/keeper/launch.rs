@@ -115,9 +115,8 @@ impl Launcher {
         let writer = |stream| Writer::new(logs::path(&self.state, &name, stream), self.setup.max_log);
         let writers = [Stream::Stdout, Stream::Stderr].map(writer);
         // An exec task's use counts as its host's.
-        let cards = (self.grant.interval.is_some() && assignment.inside.is_none()).then(|| {
-            CardMeter::new(&self.grant, &assignment.booking, leg.spec.demand.gpu_memory.is_some(), clock::now())
-        });
+        let is_measured = self.grant.interval.is_some() && assignment.inside.is_none();
+        let cards = is_measured.then(|| CardMeter::new(&self.grant, &assignment.booking, clock::now()));
         Attempt::new(leg, name, writers, cards.flatten())
     }
 

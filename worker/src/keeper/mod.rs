@@ -7,6 +7,7 @@
 mod answers;
 mod attempt;
 mod blame;
+mod card_budget;
 mod card_meter;
 mod card_variables;
 mod contained;

@@ -11,6 +11,7 @@ use fairq_common::protocol::Stream;
 use rustix::event::PollFlags;
 use rustix::process::{Pid, Signal, getpgrp, kill_process_group};
 
+use super::card_budget::CardBudget;
 use super::meter::Meter;
 use crate::account::Account;
 use crate::clock::{self, Moment, ms};
@@ -23,6 +24,8 @@ pub struct Tree {
     pub pid: u32,
     pub cwd: String,
     pub meter: Meter,
+    /// Set by its first task, if that has `gpu_memory` on real cards.
+    pub budget: Option<CardBudget>,
     /// Of the main process, once it has ended.
     pub status: Option<ExitStatus>,
     /// What ends it after the grace: KILL, unless it has to end something else first.
@@ -58,6 +61,7 @@ impl Tree {
             pid,
             cwd,
             meter,
+            budget: None,
             status: None,
             last_signal: Signal::KILL,
             pipes: [stdout, stderr],
