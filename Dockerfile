@@ -14,7 +14,8 @@ RUN CARGO_INCREMENTAL=0 cargo install --locked --path . --profile "${PROFILE}" -
 # The worker stays root, and gives its tasks the account fairq-task.
 FROM ${WORKER_BASE} AS worker
 USER root
-RUN useradd --system --user-group --create-home fairq-task && install -d -m 1777 /work
+# With the host's process ids, a task could reach into a server whose account had the same number.
+RUN useradd --uid 47470 --user-group --create-home fairq-task && install -d -m 1777 /work
 COPY --from=build /out/bin/fairq /usr/local/bin/
 WORKDIR /work
 ENTRYPOINT ["fairq"]

@@ -29,6 +29,7 @@ build_images() {
         docker build --quiet --target "${image%:*}" --tag "$COMPOSE_PROJECT_NAME-${image#*:}" \
             --build-arg "PROFILE=$FAIRQ_PROFILE" \
             ${FAIRQ_RUST_IMAGE:+--build-arg "RUST_IMAGE=$FAIRQ_RUST_IMAGE"} \
+            ${FAIRQ_WORKER_BASE:+--build-arg "WORKER_BASE=$FAIRQ_WORKER_BASE"} \
             ${FAIRQ_BASE_IMAGE:+--build-arg "BASE_IMAGE=$FAIRQ_BASE_IMAGE"} "$context"
     done
 }
