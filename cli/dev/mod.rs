@@ -20,7 +20,7 @@ use serde::Deserialize;
 use serde_json::json;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::time::sleep;
-use tracing::info;
+use tracing::{info, warn};
 
 use self::advert::Advert;
 use self::parts::Parts;
@@ -58,7 +58,10 @@ pub async fn run(args: Args, globals: &Globals) -> Result<()> {
     if let Some(path) = &args.config {
         // The scheduler would say so too, but only after the broker's slow start.
         let bytes = std::fs::read(path).with_context(|| path.display().to_string())?;
-        Config::parse(&bytes).with_context(|| path.display().to_string())?;
+        let config = Config::parse(&bytes).with_context(|| path.display().to_string())?;
+        if args.listen.is_some() && !config.require_identity.0 {
+            warn!("{} doesn't set require_identity, so everyone whom you add is an admin", path.display());
+        }
     }
     let dir = std::path::absolute(args.dir.clone().unwrap_or_else(|| endpoint::state_dir().join("dev")))?;
     let _lock = lock(&dir)?;

@@ -6,18 +6,23 @@ use std::path::Path;
 use std::time::Duration;
 
 use bollard::{API_DEFAULT_VERSION, Docker};
-use fairq_common::endpoint;
+use fairq_common::{endpoint, text};
+use fairq_worker::NvmlReport;
 
 use super::{Check, Topic};
 use crate::commands::permissions::quoted;
 
+const NVML: Topic = Topic("nvml");
 const CGROUPS: Topic = Topic("cgroups");
 const DOCKER: Topic = Topic("docker");
 const DOCKER_SOCKET: &str = "/var/run/docker.sock";
 const DOCKER_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub async fn check(containers: Option<String>) -> Vec<Check> {
-    vec![cgroups(Path::new("/sys/fs/cgroup")), docker(containers).await]
+    let (nvml, docker) = tokio::join!(tokio::task::spawn_blocking(fairq_worker::check_nvml), docker(containers));
+    let mut checks = cards(nvml.unwrap_or_else(|error| Err(error.to_string())));
+    checks.extend([cgroups(Path::new("/sys/fs/cgroup")), docker]);
+    checks
 }
 
 /// Only if it is one's own, holds a password, and others can read it.
@@ -30,6 +35,22 @@ pub fn config_file() -> Option<Check> {
         let message = format!("anyone on this host can read the password in {}", path.display());
         Topic("settings").warning(message, format!("chmod 600 {}", quoted(&path.to_string_lossy())))
     })
+}
+
+fn cards(found: Result<Option<NvmlReport>, String>) -> Vec<Check> {
+    let NvmlReport { driver, cards, warnings } = match found {
+        Ok(Some(report)) => report,
+        Ok(None) => return vec![NVML.skipped("there is no NVIDIA driver here, so a worker would offer no card")],
+        Err(cause) => {
+            let fix = "get nvidia-smi to work; after an upgrade of the driver, that takes a reboot";
+            return vec![NVML.failed(cause, fix)];
+        }
+    };
+    let fix = "see what nvidia-smi says of it; in a container, share the host's process ids";
+    let mut checks = vec![NVML.ok(format!("driver {driver}, with {}", text::count(cards.len() as u64, "card")))];
+    checks.extend(cards.iter().map(|card| NVML.ok(card)));
+    checks.extend(warnings.iter().map(|warning| NVML.warning(warning, fix)));
+    checks
 }
 
 fn cgroups(mount: &Path) -> Check {

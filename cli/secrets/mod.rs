@@ -19,6 +19,11 @@ pub struct Vault(PathBuf);
 
 impl Vault {
     pub fn open(dir: &Path) -> Result<Self> {
+        // Closing a folder that has other uses, such as /etc, would do harm. Volumes are empty folders.
+        let entries: Vec<_> = fs::read_dir(dir).into_iter().flatten().flatten().collect();
+        let is_ours = entries.iter().any(|entry| entry.file_name().to_string_lossy().starts_with("authority."));
+        let is_new = entries.iter().all(|entry| fs::read_dir(entry.path()).is_ok_and(|mut all| all.next().is_none()));
+        ensure!(is_ours || is_new, "{} holds other files; give the secrets a directory of their own", dir.display());
         make_folder(dir, 0o700).map(|()| Self(dir.into()))
     }
 

@@ -106,6 +106,15 @@ fn a_cluster_runs_on_what_setup_makes_and_trusts_only_its_own_authority() {
     }
     let guest = format!("amqp://guest:guest@127.0.0.1:{}", cluster.broker().port());
     assert!(files.cli(&["summary"]).env("FAIRQ_AMQP", guest).run().failure().contains("ACCESS_REFUSED"));
+
+    let doctor = |flags: &[&str]| {
+        part("scheduler/admin", &["doctor"]).args(flags).env("FAIRQ_REDIS", cluster.redis_server().url()).run()
+    };
+    doctor(&[]).success();
+    assert!(doctor(&["--namespace", "another"]).stdout.contains("admin has none of the roles"));
+    cluster.broker().rabbitmqctl(&["set_vm_memory_high_watermark", "0"]);
+    let alarmed = doctor(&[]);
+    assert!(alarmed.code == 1 && alarmed.stdout.contains("has raised a memory or disk alarm"), "{}", alarmed.stdout);
 }
 
 #[test]
@@ -114,6 +123,8 @@ fn settings_that_cannot_work_are_refused_with_the_cause() {
     assert!(with_config(&cluster, "missing.toml", &["jobs"]).run().failure().contains("missing.toml"));
     assert!(cluster.run(&["accounts", "add-user", "host.a"]).failure().contains("kept for hosts"));
     assert!(cluster.run(&["accounts", "add-host", "a'b"]).failure().contains("write a letter or digit"));
+    cluster.write("used/notes.txt", "");
+    assert!(cluster.run(&["setup", "used"]).failure().contains("holds other files"));
     assert!(cluster.run(&["dev", "--listen", "0.0.0.0"]).failure().contains("by which others reach"));
     cluster.write("api.toml", format!("management = 'http://a:hunter2@127.0.0.1:{}'", free_port()));
     let error = cluster.cli(&["accounts"]).env("FAIRQ_CONFIG", "api.toml").run().failure();

@@ -4,7 +4,7 @@
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::sync::atomic::{AtomicUsize, Ordering};
+
 use std::time::{Duration, Instant};
 use std::{env, fs, thread};
 
@@ -15,12 +15,13 @@ use fastrand::Rng;
 use jiff::Timestamp;
 
 use super::judge::{Evidence, GENERATION_STEP};
-use super::workload::Job;
+use super::workload::{Job, Kind};
 use super::{STUCK, WITNESS, leftovers, pass_verdict, setting, submit, wait_for_the_end};
 use crate::harness::*;
 
 const JOBS_A_SECOND: usize = 10;
-const JOBS_A_ROUND: usize = 500 * JOBS_A_SECOND;
+/// One job in so many is a long gang, so that every fault finds a task on every worker.
+const GANG_EVERY: usize = 100;
 /// Lets Sentinels and quorum queues take note of a container that is back.
 const SETTLING: Duration = Duration::from_secs(4);
 
@@ -66,14 +67,13 @@ fn any_one_container_may_fail() {
     let (seed, rounds) = (setting("FAULT_RUN_SEED", 1), setting("FAULT_RUN_ROUNDS", 1));
     println!("to repeat: scripts/fault-run-ha {rounds} {seed}");
     let mut rng = Rng::with_seed(seed as u64);
-    let jobs: Vec<Job> = (0..rounds * JOBS_A_ROUND).map(|number| Job::draw(number, &mut rng)).collect();
+
     let work = PathBuf::from(env::var("FAIRQ_WORK").unwrap());
     let stack = Stack::find(&work.join("admin.toml"));
     let cluster = &stack.cluster;
 
-    let (began, released, mut faults) = (Instant::now(), AtomicUsize::new(0), Vec::new());
-    let ids = thread::scope(|scope| {
-        let submitter = scope.spawn(|| submit(cluster, &Path::new("/work").join(WITNESS), &jobs, &released, rng));
+    let (began, mut faults, mut accepted) = (Instant::now(), Vec::new(), Vec::new());
+    thread::scope(|scope| {
         let striker = scope.spawn(|| {
             for harm in [Harm::Kill, Harm::CutOff].repeat(rounds) {
                 for (part, seconds) in PARTS {
@@ -86,28 +86,34 @@ fn any_one_container_may_fail() {
             stack.wait_until_whole();
             faults.push((Timestamp::now(), String::new()));
         });
-        // A run that is slower than planned spreads the last jobs thinner, rather than run out.
         while !striker.is_finished() {
             let due = began.elapsed().as_millis() as usize * JOBS_A_SECOND / 1000;
-            let most = jobs.len() * 9 / 10;
-            released.store((due.min(most) + due.saturating_sub(most) / 5).min(jobs.len()), Ordering::Relaxed);
+            let jobs: Vec<Job> = (accepted.len()..due).map(|number| draw(number, &mut rng)).collect();
+            let ids = submit(cluster, &Path::new("/work").join(WITNESS), &jobs, &jobs.len().into(), rng.fork());
+            accepted.extend(ids.into_iter().zip(jobs));
             thread::sleep(Duration::from_millis(50));
         }
-        released.store(jobs.len(), Ordering::Relaxed);
-        submitter.join().unwrap()
     });
     wait_for_the_end(cluster);
-    println!("{} jobs through {} faults in {} s", jobs.len(), faults.len() - 1, began.elapsed().as_secs());
+    println!("{} jobs through {} faults in {} s", accepted.len(), faults.len() - 1, began.elapsed().as_secs());
 
     let evidence = Evidence {
         leftovers: leftovers(cluster, DEFAULT_NAMESPACE, &mut stack.redis(Part::Primary).1, worker_processes),
-        accepted: ids.into_iter().zip(jobs).collect(),
+        accepted,
         events: stack.events(),
         stored: cluster.list(json!({"op": "jobs", "limit": 2000})),
         witness: fs::read_to_string(work.join(WITNESS)).unwrap(),
     };
     print_costs(&faults, &evidence.events);
     pass_verdict(&evidence, seed);
+}
+
+fn draw(number: usize, rng: &mut Rng) -> Job {
+    let job = Job::draw(number, rng);
+    match number % GANG_EVERY {
+        0 => Job { kind: Kind::Gang(3), cpus: 0.5, card_gib: 0, sleep_ms: 12_000, ..job },
+        _ => job,
+    }
 }
 
 struct Stack {
