@@ -193,6 +193,7 @@ impl Desk {
             || self.state.store(&record).is_ok();
         self.unstored = (!is_stored).then(|| record.clone());
         self.send(FromKeeper::Report { report: record.report, warm: self.warm.clone() });
+        self.blank = self.state.make_blank(self.id);
     }
 
     pub fn send(&mut self, message: FromKeeper) {
