@@ -41,6 +41,14 @@ fn dev_is_found_runs_jobs_stops_everything_and_keeps_its_data() {
     let password = cluster.read("dev/rabbitmq/password");
     assert!(cluster.read("dev/env").contains(&password) && !(dev.stdout() + &dev.log()).contains(&password));
 
+    let printed = dev.stdout().split_whitespace().find(|word| word.contains("/login?")).unwrap().to_owned();
+    for link in [printed, cluster.read("dev/dashboard")] {
+        let (url, path) = link.trim().split_at(link.find("/login").unwrap());
+        let http = crate::web::Http::at(url);
+        http.with("cookie", http.get(path).expect(303).cookie()).get("/submit").expect(200);
+        http.get(&path.replace("token=", "token=1")).expect(401);
+    }
+
     let long = "echo $FAIRQ_ATTEMPT >> attempts; [ $FAIRQ_ATTEMPT = 2 ] || { setsid sleep 600 & sleep 600; }";
     fairq(&cluster, &["submit", "--key", "long", "-c", long]).run().success();
     eventually("the task runs", || cluster.read("attempts"), |attempts| attempts == "1\n");

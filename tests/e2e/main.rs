@@ -49,4 +49,5 @@ mod storage;
 mod tasks;
 mod tasks_output;
 mod upgrades;
+mod web;
 mod witness;

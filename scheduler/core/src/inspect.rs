@@ -58,6 +58,9 @@ impl Cluster {
             let (offer, used, is_ready) = (&worker.record.offer, &worker.used, worker.is_ready());
             (total, in_use) = (total + offer.cpus, in_use + used.cpus);
             free += if is_ready { offer.cpus.saturating_sub(used.cpus) } else { 0 };
+            for percent in worker.readings.iter().flatten().filter_map(|reading| reading.utilization) {
+                *summary.gpus.busy.get_or_insert(0.0) += f64::from(percent) / 100.0;
+            }
             for (at, card) in offer.cards.iter().enumerate() {
                 summary.gpus.total += 1;
                 summary.gpus.fake += u64::from(card.fake);

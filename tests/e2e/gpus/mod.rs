@@ -1,5 +1,6 @@
 //! Real cards, through the real NVML wrapper and the stand-in driver `stand_ins/nvml.c`.
 
+mod dashboard;
 mod faults;
 mod hardware;
 mod outsiders;

@@ -54,7 +54,7 @@ pub(crate) struct Worker {
     /// What `used` would be without any allocation.
     pub vacant: Used,
     /// This and the next are in the order of the offer's cards.
-    readings: Vec<Option<Reading>>,
+    pub readings: Vec<Option<Reading>>,
     card_health: Vec<CardHealth>,
     pub allocations: BTreeSet<Token>,
     pub health: Health,

@@ -32,7 +32,8 @@ pub struct Fill {
 
 impl<'a> Map<'a> {
     pub fn new(floor: &'a Floor, colours: &'a Colours) -> Self {
-        let tiles: Vec<_> = floor.workers.iter().map(|worker| Tile::new(floor, worker, colours)).collect();
+        let mut tiles: Vec<_> = floor.workers.iter().map(|worker| Tile::new(floor, worker, colours)).collect();
+        tiles.sort_by_key(|tile| std::cmp::Reverse(tile.worker.gpus.len()));
         let scale = match tiles.len() {
             ..=ROOMY => "roomy",
             count if count <= NAMED => "compact",

@@ -11,6 +11,7 @@ use crate::watch::Range;
 
 const NEXT_USERS: usize = 6;
 const TROUBLES: usize = 5;
+const SMALL_CLUSTER: usize = 16;
 
 #[derive(Template)]
 #[template(path = "overview.html")]
@@ -21,6 +22,7 @@ struct Overview<'a> {
     running: u64,
     /// Succeeded, failed and cancelled.
     finished: [u64; 3],
+    workers: usize,
     map: &'a str,
     /// Those who hold something and have a colour, and how many more do.
     holders: Vec<&'a User>,
@@ -48,6 +50,7 @@ pub(super) async fn show(Extension(visit): Extension<Visit>) -> Shown {
         pending: pulse.jobs(&[State::Pending]),
         running: pulse.jobs(&[State::Starting, State::Running]),
         finished: [State::Succeeded, State::Failed, State::Cancelled].map(|state| pulse.jobs(&[state])),
+        workers: floor.workers.len(),
         map: floor.map.get_or_init(|| Map::new(&floor, &pulse.colours).to_string()),
         holders,
         other_holders: others.len(),
@@ -59,6 +62,11 @@ pub(super) async fn show(Extension(visit): Extension<Visit>) -> Shown {
 }
 
 impl Overview<'_> {
+    /// The charts then fill the room under the map.
+    fn is_small(&self) -> bool {
+        self.workers <= SMALL_CLUSTER
+    }
+
     fn all_finished(&self) -> u64 {
         self.finished.iter().sum()
     }

@@ -48,7 +48,11 @@ impl Timeline {
             bars: vec![bar(State::Pending, from, first_start)],
         }];
         rows.extend(attempts[attempts.len().saturating_sub(ATTEMPTS)..].iter().map(|attempt| Row {
-            label: format!("Attempt {}", attempt.attempt),
+            label: match chosen.filter(|_| !grid.is_empty()) {
+                Some(task) if attempts.len() == 1 => format!("Task {}", task.index),
+                Some(task) => format!("Task {}, attempt {}", task.index, attempt.attempt),
+                None => format!("Attempt {}", attempt.attempt),
+            },
             link: Some(visit.with("attempt", attempt.attempt)),
             note: describe(attempt),
             bars: bar_of(attempt).into_iter().collect(),

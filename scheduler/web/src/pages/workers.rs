@@ -25,6 +25,7 @@ struct Workers<'a> {
 struct WorkerPage<'a> {
     visit: &'a Visit,
     tile: Tile<'a>,
+    is_measured: bool,
 }
 
 pub(super) async fn list(Extension(visit): Extension<Visit>) -> Shown {
@@ -51,7 +52,11 @@ pub(super) async fn show(Extension(visit): Extension<Visit>, Path(name): Path<St
     let floor = visit.app.watch.floor(&visit.visitor).await?;
     let missing = || Refusal::new("not_found", format!("there is no worker {:?}", text::excerpt(&name)));
     let worker = floor.workers.iter().find(|worker| worker.name == name).ok_or_else(missing)?;
-    Ok(Page::new(&name, &WorkerPage { visit: &visit, tile: Tile::new(&floor, worker, &visit.pulse.colours) }))
+    let is_measured = worker.gpus.iter().any(|card| card.reading.is_some());
+    Ok(Page::new(
+        &name,
+        &WorkerPage { visit: &visit, is_measured, tile: Tile::new(&floor, worker, &visit.pulse.colours) },
+    ))
 }
 
 impl Tile<'_> {
