@@ -40,7 +40,7 @@ impl<'a> Cluster<'a> {
     /// Returns once it leads or stands by.
     pub async fn scheduler(&self) -> Result<Process> {
         let mut command = self.fairq("scheduler")?;
-        command.args(["--http", "off", "--config", "cluster.toml"]).env("FAIRQ_REDIS", self.rig.redis.url());
+        command.args(["--http", "0", "--config", "cluster.toml"]).env("FAIRQ_REDIS", self.rig.redis.url());
         self.start(&mut command, &["leading", "standing by"]).await
     }
 

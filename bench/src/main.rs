@@ -8,6 +8,7 @@ mod figures;
 mod fleet;
 mod flood;
 mod floors;
+mod pages;
 mod peers;
 mod rig;
 mod scale;
@@ -50,6 +51,8 @@ enum Part {
     Floors,
     /// A thousand simulated workers and a million pending tasks
     Scale,
+    /// The dashboard of such a cluster, and what open pages cost
+    Pages,
     /// One user's job during another's flood
     Flood,
     /// Memory during ten minutes of an endless job
@@ -63,13 +66,14 @@ async fn main() -> Result<()> {
     let (rig, mut figures) = (Rig::start(python, percent).await?, Figures::default());
     // The contenders take turns, so that a slow minute doesn't fall on one alone.
     let repeated = [Part::Speed, Part::Peers, Part::Floors].repeat(runs.into());
-    let all = repeated.into_iter().chain([Part::Scale, Part::Flood, Part::Endless]);
+    let all = repeated.into_iter().chain([Part::Scale, Part::Pages, Part::Flood, Part::Endless]);
     for part in all.filter(|part| parts.is_empty() || parts.contains(part)) {
         let measured = match part {
             Part::Speed => speed::run(&rig, &mut figures).await,
             Part::Peers => peers::run(&rig, &mut figures).await,
             Part::Floors => floors::run(&rig, &mut figures).await,
             Part::Scale => scale::run(&rig, &mut figures).await,
+            Part::Pages => pages::run(&rig, &mut figures).await,
             Part::Flood => flood::run(&rig, &mut figures).await,
             Part::Endless => endless::run(&rig, &mut figures).await,
         };

@@ -19,20 +19,18 @@ const SAMPLES: u64 = 500;
 /// Longer than `worker_timeout`, so that the successor has the time to lose a worker.
 const WATCH_MS: u64 = 40_000;
 
-struct Site<'a> {
+pub struct Site<'a> {
     rig: &'a Rig,
-    cluster: Cluster<'a>,
-    fleet: Fleet,
-    jobs: Vec<JobId>,
+    pub cluster: Cluster<'a>,
+    pub fleet: Fleet,
+    pub jobs: Vec<JobId>,
 }
 
 pub async fn run(rig: &Rig, figures: &mut Figures) -> Result<()> {
     let cluster = Cluster::new(rig, "").await?;
     let (leader, standby) = (cluster.scheduler().await?, cluster.scheduler().await?);
     let workers = rig.sized(1000);
-    let fleet = Fleet::start(&cluster.endpoint, workers).await?;
-    wait_until("every worker has joined", async || Ok(cluster.summary().await?.workers.ready == workers)).await?;
-    let mut site = Site { rig, cluster, fleet, jobs: Vec::new() };
+    let mut site = Site::start(rig, cluster).await?;
 
     for (label, pending) in [("1x", 100_000), ("10x", 1_000_000)] {
         site.fill_backlog(rig.sized(pending)).await?;
@@ -60,9 +58,17 @@ pub async fn run(rig: &Rig, figures: &mut Figures) -> Result<()> {
     stop(standby)
 }
 
-impl Site<'_> {
+impl<'a> Site<'a> {
+    /// Starts the fleet of a cluster that has a scheduler.
+    pub async fn start(rig: &'a Rig, cluster: Cluster<'a>) -> Result<Self> {
+        let workers = rig.sized(1000);
+        let fleet = Fleet::start(&cluster.endpoint, workers).await?;
+        wait_until("every worker has joined", async || Ok(cluster.summary().await?.workers.ready == workers)).await?;
+        Ok(Self { rig, cluster, fleet, jobs: Vec::new() })
+    }
+
     /// Submits jobs of six shapes, for each user in turn, until so many tasks wait beside a full fleet.
-    async fn fill_backlog(&mut self, pending: u64) -> Result<()> {
+    pub async fn fill_backlog(&mut self, pending: u64) -> Result<()> {
         let (users, starts) = (self.rig.sized(1000), self.fleet.slots() + self.fleet.tally().ended);
         let job = |number: &u64| {
             json!({
