@@ -12,14 +12,15 @@ def main(namespace: str, count: int) -> None:
     with pika.BlockingConnection(pika.URLParameters(os.environ["BENCH_AMQP"])) as connection:
         channel = connection.channel()
         inbox = "amq.rabbitmq.reply-to"
-        answers = channel.consume(inbox, auto_ack=True, inactivity_timeout=60)
+        answers: list[bytes] = []
+        channel.basic_consume(inbox, lambda *delivery: answers.append(delivery[-1]), auto_ack=True)
         properties = pika.BasicProperties(reply_to=inbox, delivery_mode=2)
 
         def echo(number: int) -> object:
             job = {"function": "echo", "input": number, "reply": "finished"}
             channel.basic_publish(namespace, "submit", json.dumps(job), properties)
-            _, _, body = next(answers)
-            return body and json.loads(body)["job"]["tasks"][0]["result"]
+            connection.process_data_events(time_limit=60)
+            return json.loads(answers.pop())["job"]["tasks"][0]["result"]
 
         print_round_trips(echo, count)
 

@@ -32,6 +32,7 @@ mod leadership;
 mod ledger;
 mod lists;
 mod lost_workers;
+mod manual;
 mod odd_messages;
 mod outages;
 mod policy;

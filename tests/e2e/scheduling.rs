@@ -144,7 +144,7 @@ fn cards_are_booked_by_model_and_a_whole_one_is_never_shared() {
     assert_eq!(cards(&cluster, cluster.submit(sleeper(json!({"gpu_memory": "1MiB"})))), json!([uuids[0]]));
     assert_waits(&cluster, cluster.submit(sleeper(json!({"gpus": 1}))), "resources", "GPU");
     let summary = cluster.request(json!({"op": "summary"}));
-    assert_eq!(summary["gpus"], json!({"total": 3, "free": 0, "in_use": 3, "fake": 3}));
+    assert_eq!(summary["gpus"], json!({"total": 3, "free": 0, "in_use": 3, "fake": 3, "withdrawn": 0, "outside": 0}));
 }
 
 #[test]

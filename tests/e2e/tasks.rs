@@ -66,7 +66,8 @@ fn arguments_scripts_and_inputs_arrive_unchanged() {
     assert_eq!(given(json!({"rate": [0.5]})), r#"{"rate":[0.5]}"#);
     assert_eq!(given(json!("a\0b")), "file:a\0b");
     assert!(given(json!("x".repeat(70_000))) == format!("file:{}", "x".repeat(70_000)));
-    assert_eq!(cluster.state_dir("w1").join("files").read_dir().unwrap().count(), 0);
+    let left = cluster.state_dir("w1").join("files").read_dir().unwrap().map(|entry| entry.unwrap().path());
+    assert_eq!(left.filter(|path| path.extension() != Some("blank".as_ref())).count(), 0);
 }
 
 #[test]

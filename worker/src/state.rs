@@ -5,7 +5,7 @@
 //! lock          locked by the daemon
 //! keepers/ID    a keeper's socket. It stays until none of that keeper's processes is left
 //! runs/TOKEN    an allocation's records, until the scheduler has stored its result
-//! files/        the scripts, large inputs, host files and container orders of running tasks, and blank records
+//! files/        running tasks' scripts, large inputs, host files and container orders; blank records
 //! logs/         JOB.TASK.ATTEMPT.TOKEN.stdout, and .stderr
 //! scratch/      JOB.TASK.ATTEMPT.TOKEN
 //! ```
@@ -193,6 +193,10 @@ impl StateDir {
         self.files().join(format!("{keeper}.container"))
     }
 
+    fn record_file(&self, token: Token) -> PathBuf {
+        self.runs().join(token.to_string())
+    }
+
     fn blank_file(&self, keeper: Token) -> PathBuf {
         self.files().join(format!("{keeper}.blank"))
     }
@@ -208,7 +212,7 @@ impl StateDir {
 
     /// Appends, so that a write that is cut short leaves the record before it.
     pub fn store(&self, record: &Record) -> io::Result<()> {
-        let path = self.runs().join(record.report.token.to_string());
+        let path = self.record_file(record.report.token);
         let line = [b"\n", &*fairq_common::json::to_bytes(record)].concat();
         in_folder(&path, || File::options().create(true).append(true).open(&path))?.write_all(&line)
     }
@@ -222,17 +226,21 @@ impl StateDir {
     /// Like [`Self::store`], in a file of [`Self::make_blank`].
     pub fn store_in(&self, mut blank: File, keeper: Token, record: &Record) -> io::Result<()> {
         blank.write_all(&fairq_common::json::to_bytes(record))?;
-        fs::rename(self.blank_file(keeper), self.runs().join(record.report.token.to_string()))
+        fs::rename(self.blank_file(keeper), self.record_file(record.report.token))
+    }
+
+    pub fn has_record(&self, token: Token) -> bool {
+        self.record_file(token).exists()
     }
 
     /// The latest whole record of an allocation.
     pub fn record(&self, token: Token) -> Option<Record> {
-        let bytes = fs::read(self.runs().join(token.to_string())).ok()?;
+        let bytes = fs::read(self.record_file(token)).ok()?;
         bytes.rsplit(|byte| *byte == b'\n').find_map(|line| serde_json::from_slice(line).ok())
     }
 
     pub fn forget(&self, token: Token) {
-        let _ = fs::remove_file(self.runs().join(token.to_string()));
+        let _ = fs::remove_file(self.record_file(token));
     }
 }
 

@@ -3,6 +3,7 @@
 mod dashboard;
 mod faults;
 mod hardware;
+mod hosts;
 mod outsiders;
 mod tasks;
 

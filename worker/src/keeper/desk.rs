@@ -189,11 +189,13 @@ impl Desk {
     pub fn finish_run(&mut self) {
         let Some(run) = self.run.take() else { return };
         let record = run.into_final_record(self.id);
-        let is_stored = self.blank.take().is_some_and(|blank| self.state.store_in(blank, self.id, &record).is_ok())
+        // A rename over an earlier record would make ext4 write to the disk at once.
+        let blank = self.blank.take_if(|_| !self.state.has_record(record.report.token));
+        let is_stored = blank.is_some_and(|blank| self.state.store_in(blank, self.id, &record).is_ok())
             || self.state.store(&record).is_ok();
         self.unstored = (!is_stored).then(|| record.clone());
         self.send(FromKeeper::Report { report: record.report, warm: self.warm.clone() });
-        self.blank = self.state.make_blank(self.id);
+        self.blank = self.blank.take().or_else(|| self.state.make_blank(self.id));
     }
 
     pub fn send(&mut self, message: FromKeeper) {

@@ -1,0 +1,36 @@
+//! A host's cards, as `fairq doctor` and workers with `--share` see them.
+
+use super::{Rig, uuid};
+use crate::harness::*;
+
+#[test]
+fn doctor_lists_the_cards_and_names_one_that_is_lost() {
+    let rig = Rig::new(&[16, 24], "");
+    rig.set("1.lost", 1);
+    let report = rig.with_driver(rig.cli(&["doctor"])).run().success();
+    let said = |status: &str, words: &str| {
+        report.lines().any(|line| line.split_whitespace().take(2).eq([status, "nvml"]) && line.contains(words))
+    };
+    assert!(said("ok", &uuid(0)) && said("WARNING", "card 1"), "{report}");
+}
+
+#[test]
+fn one_of_the_workers_that_share_a_host_has_its_cards_and_leaves_them_to_another() {
+    let rig = Rig::new(&[16, 24], "");
+    let start = || rig.with_driver(rig.cli(&["worker", "--name", "w", "--share", "host", "--cpus", "4"])).spawn();
+    let cards = |name| rig.worker_view(name)["gpus"].as_array().map(Vec::len);
+    let first = start();
+    rig.wait_for_worker("w-1", "ready");
+    start();
+    rig.wait_for_worker("w-2", "ready");
+    assert_eq!([cards("w-1"), cards("w-2")], [Some(2), Some(0)]);
+    let waiting = "until [ -e go ]; do sleep 0.05; done";
+    let id = rig.submit(json!({"command": waiting, "cwd": rig.path(""), "hosts": ["w-2"], "max_lost": 0}));
+    rig.wait_for_state(id, "running");
+
+    first.stop().success();
+
+    eventually("the other has the cards", || cards("w-2"), |count| *count == Some(2));
+    rig.write("go", "");
+    assert_eq!(rig.wait(id)["state"], "succeeded");
+}
