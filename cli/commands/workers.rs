@@ -92,7 +92,8 @@ fn processes(reading: &CardReading) -> String {
     let Some(processes) = &reading.processes else { return "can't be attributed".into() };
     let each = processes.iter().map(|CardProcess { pid, memory, job, task, outside }| match job.zip(*task) {
         Some((job, task)) => format!("job {job} task {task} {}", size(*memory)),
-        None => format!("{} {pid} {}", if *outside { "outsider" } else { "function" }, size(*memory)),
+        // Ours is a warm function between calls, or a task that has ended since the sample.
+        None => format!("{} {pid} {}", if *outside { "outsider" } else { "ours" }, size(*memory)),
     });
     each.collect::<Vec<_>>().join(", ")
 }
