@@ -174,6 +174,8 @@ impl Cluster {
             .env("HOME", self.home())
             .env(fairq_services::PATH_VARIABLE, fairq_services::search_path())
             .env("FAIRQ_AMQP", self.amqp_url())
+            // The usual port stays free for whatever else runs on this machine.
+            .env("FAIRQ_HTTP", "0")
             .env("FAIRQ_NAMESPACE", &self.namespace);
         command
     }

@@ -80,8 +80,8 @@ fn a_refusal_has_the_error_of_amqp_and_a_fitting_status() {
 #[test]
 fn schedulers_share_a_host_and_a_standby_serves_through_a_takeover() {
     let cluster = Cluster::new();
-    let leader = cluster.scheduler().start();
-    let standby = cluster.scheduler().spawn();
+    let leader = cluster.scheduler().without_env("FAIRQ_HTTP").start();
+    let standby = cluster.scheduler().without_env("FAIRQ_HTTP").spawn();
     standby.wait_for_log("standing by");
     let http = standby.http().as_owner(&cluster);
     assert_eq!(http.get("/api/v1/ping").json()["http"], leader.http().url);
