@@ -92,8 +92,8 @@ impl Accounts {
         let (endpoint, settings) = (globals.endpoint()?, Settings::find(globals.amqp.as_deref())?);
         let api = settings.management.with_context(|| {
             format!(
-                "accounts are managed through RabbitMQ's HTTP API: set management = \"http://USER:PASSWORD@HOST:15672\" \
-                 in {}, or start `fairq dev` with --listen",
+                "accounts are managed by an admin, on the broker's host. If that is you, \
+                 start `fairq dev` with --listen, or set management = \"http://USER:PASSWORD@HOST:15672\" in {}",
                 endpoint::config_file().display()
             )
         })?;
@@ -125,8 +125,9 @@ impl Accounts {
         let public = Endpoint::new(&url, namespace)?;
         if public.local_address().is_some_and(|ip| ip.is_loopback()) {
             note(format_args!(
-                "other hosts can't reach {public}; set FAIRQ_ADDRESS and FAIRQ_LISTEN for compose, \
-                 --listen for `fairq dev`, or else `public_amqp` in the config file"
+                "other hosts can't reach {public}, which is on loopback; give this host's own address in \
+                 FAIRQ_ADDRESS and FAIRQ_LISTEN for compose, --listen for `fairq dev`, \
+                 or else `public_amqp` in the config file"
             ));
         }
         Ok(())

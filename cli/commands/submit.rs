@@ -30,7 +30,7 @@ pub struct Args {
 
 pub async fn run(args: Args, session: &Session<'_>) -> Result<()> {
     if let Some(word) = args.files.iter().find(|path| path.extension().is_none() && *path != "-" && !path.exists()) {
-        bail!("{}: there is no such file; a command goes after --", word.display());
+        bail!("{}: there is no such file; a command and its arguments go after --", word.display());
     }
     let submission = Submission::build(&args.files, &args.flags, &args.command)?;
     if args.dry_run {

@@ -51,7 +51,8 @@ impl Advert {
         print_line(format_args!(
             "fairq is ready, with {}. In another terminal:\n\n  {first}fairq run -- hostname{others}\n\n{dashboard}\
              Other AMQP clients publish to the exchange {namespace:?} with the routing key \"submit\".\n  \
-             Variables  {source}\n  Broker     {url}\n  Logs       {}\n\nCtrl-C stops everything.",
+             Variables  {source}\n  Broker     {url}\n  Refusals   fairq jobs --rejected\n  Logs       {}\n\n\
+             Ctrl-C stops everything.",
             text::count(parts.worker_names.len() as u64, "worker"),
             dir.display(),
         ))?;

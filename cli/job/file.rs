@@ -9,7 +9,7 @@ use anyhow::{Result, anyhow, bail};
 use fairq_common::{limits, text, units};
 
 use super::{Draft, Submission, toml, yaml};
-use crate::output::escape;
+use crate::output::{escape, note};
 
 /// Leaves room for UTF-16, comments and indentation, none of which is sent.
 const FILE_BYTES: u64 = 8 * limits::MESSAGE_BYTES as u64;
@@ -33,6 +33,7 @@ pub fn read(path: &Path) -> Result<Submission> {
         Format::Toml => toml::to_json(&text)?,
         Format::Yaml => yaml::to_json(&text)?,
         Format::Script => {
+            note_directives(path, &saved);
             let mut job = Draft::default();
             job.set("script", &saved);
             job.set("name", &job_name(path));
@@ -42,6 +43,14 @@ pub fn read(path: &Path) -> Result<Submission> {
     let is_list = json.trim_start().starts_with('[');
     let jobs = if is_list { serde_json::from_str(&json) } else { serde_json::from_str(&json).map(|job| vec![job]) };
     Ok(Submission { jobs: jobs.map_err(|error| fault(&json, error.line(), error))?, is_list })
+}
+
+/// A script from another scheduler would else run, unnoticed, without the cards that it asks for.
+pub fn note_directives(path: &Path, script: &str) {
+    let mut words = script.lines().filter_map(|line| line.split_whitespace().next());
+    if let Some(word) = words.find(|word| ["#SBATCH", "#PBS", "#BSUB"].contains(word)) {
+        note(format_args!("{}: {word} lines are only comments here; ask with flags such as --gpus", label(path)));
+    }
 }
 
 /// Quotes the line too, which shows up a comment in JSON or a space that isn't one.

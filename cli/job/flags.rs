@@ -138,12 +138,16 @@ impl Flags {
             job.set(&field, &value);
         }
         match words {
-            [_, ..] if self.shell.is_some() => bail!("--command and a command after -- exclude one another"),
+            [_, ..] if self.shell.is_some() => {
+                bail!("-c (--command) is a shell line, so no other command may follow; for cores, use --cpus")
+            }
             [] => job.set("command", &self.shell),
             words => job.set("command", &command_of(words)),
         }
         if let Some(path) = &self.script {
-            job.set("script", &file::text(path).with_context(|| file::label(path))?);
+            let script = file::text(path).with_context(|| file::label(path))?;
+            file::note_directives(path, &script);
+            job.set("script", &script);
             job.set_default("name", &file::job_name(path));
         }
         if let Some(path) = &self.each {

@@ -130,6 +130,7 @@ fn parse_stride(part: &str) -> Result<Stride, String> {
     let number = |digits: &str| match digits.trim().parse::<u64>() {
         Ok(number) if number < limits::INDEX / 2 => Ok(number),
         Ok(_) => Err(format!("has a number above the limit of {}", limits::INDEX / 2 - 1)),
+        Err(_) if part.contains('%') => Err("has a %; give the most tasks at a time as max_parallel".into()),
         Err(_) => Err(format!("has {:?} where a range such as 5, 0-99, 10-20:2 or 0- belongs", excerpt(part))),
     };
     let (span, step) = match part.split_once(':') {

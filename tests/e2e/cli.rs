@@ -258,3 +258,19 @@ fn cancel_and_retry_take_some_of_a_jobs_tasks() {
     assert_eq!(indices, ["2", "5"]);
     assert_eq!(row(&cluster.run(&["status", &job]).success(), "Tasks").join(" "), "Tasks 8 pending, 2 cancelled");
 }
+
+#[test]
+fn habits_from_slurm_get_a_hint() {
+    let cluster = Cluster::new();
+    cluster.scheduler().start();
+    cluster.write("plain.sh", "#!/bin/sh\necho '#SBATCH'\n");
+    cluster.write("batch.sh", "#!/bin/sh\r\n#SBATCH --gres=gpu:1\r\ntrue\r\n");
+    for way in [&["submit", "batch.sh"][..], &["submit", "--script", "batch.sh"]] {
+        let output = cluster.run(way);
+        assert!(output.stderr.contains("batch.sh: #SBATCH lines are only comments"), "{}", output.stderr);
+        output.success();
+    }
+    assert!(!cluster.run(&["submit", "plain.sh"]).stderr.contains("SBATCH"));
+    assert!(cluster.run(&["run", "-c", "8", "python", "train.py"]).failure().contains("--cpus"));
+    assert!(cluster.run(&["submit", "--array", "0-9%2", "plain.sh"]).failure().contains("max_parallel"));
+}

@@ -133,7 +133,7 @@ fn a_bad_file_is_refused_with_its_name_and_the_cause_before_any_broker_is_needed
         assert!(error.starts_with(&format!("fairq: {name}: ")) && error.contains(cause), "{error}");
     }
     for (arguments, cause) in [
-        (&["python", "train.py"][..], "a command goes after --"),
+        (&["python", "train.py"][..], "a command and its arguments go after --"),
         (&["absent.yaml"], "absent.yaml: No such file"),
         (&[], "nothing to run"),
         (&["--array", "9-1", "--", "true"], "array is \"9-1\""),

@@ -29,7 +29,8 @@ impl Sender {
             _ if !config.require_identity.0 => Ok(None),
             None => Err(Refusal::new(
                 "unauthenticated",
-                "this cluster requires identity: set the message's user_id property to your broker login",
+                "this cluster requires identity: give your broker login as the message's user_id property, \
+                 or over HTTP by Basic authentication",
             )),
             Some(login) => Ok((!config.lists_user(&config.admins, login)).then_some(login)),
         }
