@@ -89,7 +89,8 @@ fn a_caller_that_went_away_catches_up() {
 fn an_odd_reply_to_costs_its_neighbours_no_answer() {
     let (cluster, _) = without_workers("");
     let mut inbox = cluster.inbox();
-    let direct = ["xyz", "", "a.b", "g1h2AA5yZXBseUAxMjM0NTY3OAAAAAEAAAAAAAAAAQ==.YQ=="];
+    // The last is well formed. Its node, reply@2130706433, is unknown, and as a host it is loopback.
+    let direct = ["xyz", "", "a.b", "g1h2ABByZXBseUAyMTMwNzA2NDMzAAAAAQAAAAAAAAAB.YQ=="];
     let odd = ["".into(), "missing".into(), "q".repeat(255), "two\nlines".into()];
     let odd: Vec<String> = odd.into_iter().chain(direct.map(|rest| format!("amq.rabbitmq.reply-to.{rest}"))).collect();
     // Their jobs all end in one step, so the answers go out together.

@@ -15,7 +15,8 @@ fn killed_servers_come_back_at_the_same_address_with_their_data() {
     cluster.broker().restart();
 
     assert_eq!(redis::cmd("GET").arg("kept").query::<String>(&mut cluster.redis()).unwrap(), "yes");
-    assert!(cluster.broker().rabbitmqctl(&["list_exchanges"]).contains(&cluster.namespace));
+    let exchanges = || cluster.broker().rabbitmqctl(&["list_exchanges"]);
+    eventually("the exchange is back", exchanges, |list| list.contains(&cluster.namespace));
 }
 
 #[test]

@@ -1,5 +1,6 @@
 //! The scheduler's side of RabbitMQ.
 
+mod direct;
 mod intake;
 mod leftovers;
 mod outbox;

@@ -12,12 +12,13 @@ use fairq_common::protocol::Orders;
 use fairq_common::{Endpoint, Error, limits};
 use fairq_core::Caller;
 use futures_util::future::try_join_all;
-use lapin::options::BasicAckOptions;
+use lapin::options::{BasicAckOptions, BasicQosOptions};
 use lapin::{Acker, BasicProperties};
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, timeout_at};
 
+use super::direct::Proven;
 use super::leftovers::Leftovers;
 
 /// How long acknowledgements wait for the answers that should go before them.
@@ -122,7 +123,7 @@ fn event_messages(mut lines: &[u8]) -> impl Iterator<Item = Vec<u8>> {
 /// the broker close it.
 async fn answer(endpoint: Endpoint, mut batches: mpsc::Receiver<ForClients>) -> anyhow::Result<()> {
     let open = || Link::open(&endpoint, "scheduler: answers", Exposure::Clients);
-    let mut link = open().await?;
+    let (mut link, mut proven) = (open().await?, Proven::default());
     while let Some(ForClients { mut replies, mut acks, mut acks_are_in_order }) = batches.recv().await {
         let due = Instant::now() + ACKS_WAIT;
         while replies.is_empty()
@@ -134,11 +135,27 @@ async fn answer(endpoint: Endpoint, mut batches: mpsc::Receiver<ForClients>) -> 
             replies = next.replies;
         }
         let send = async {
-            if !link.is_open() {
-                link = open().await?;
+            let mut rest = &replies[..];
+            while !rest.is_empty() {
+                if !link.is_open() {
+                    (link, proven) = (open().await?, Proven::default());
+                }
+                // Nothing follows a doubtful answer until the link is known to have outlived it.
+                let doubtful = rest.iter().position(|(caller, _)| !proven.covers(&caller.reply_to));
+                let (now, later) = rest.split_at(doubtful.map_or(rest.len(), |at| at + 1));
+                try_join_all(
+                    now.iter().map(|(caller, body)| link.send("", &caller.reply_to, body, properties(caller))),
+                )
+                .await?;
+                if let Some(at) = doubtful {
+                    match timed(link.channel.basic_qos(0, BasicQosOptions::default())).await {
+                        Ok(()) => proven.add(&now[at].0.reply_to),
+                        Err(_) => link = open().await?,
+                    }
+                }
+                rest = later;
             }
-            try_join_all(replies.iter().map(|(caller, body)| link.send("", &caller.reply_to, body, properties(caller))))
-                .await
+            Ok::<_, Error>(())
         };
         let mut send = std::pin::pin!(send);
         let sent = tokio::time::timeout(ANSWERS_FIRST, &mut send).await;

@@ -1,7 +1,7 @@
 //! One connection to Redis, which is reopened when it is next needed.
 
 use redis::aio::MultiplexedConnection;
-use redis::{Cmd, FromRedisValue, Pipeline, RedisError, RedisResult, ScriptInvocation};
+use redis::{Cmd, FromRedisValue, RedisError, RedisResult, ScriptInvocation};
 use tokio::sync::Mutex;
 
 use super::address::{Address, Standing};
@@ -25,10 +25,6 @@ impl Connection {
 
     pub async fn command<T: FromRedisValue>(&self, command: &Cmd) -> RedisResult<T> {
         self.check(command.query_async(&mut self.get().await?).await).await
-    }
-
-    pub async fn pipeline<T: FromRedisValue>(&self, pipeline: &Pipeline) -> RedisResult<T> {
-        self.check(pipeline.query_async(&mut self.get().await?).await).await
     }
 
     pub async fn script<T: FromRedisValue>(&self, call: &ScriptInvocation<'_>) -> RedisResult<T> {

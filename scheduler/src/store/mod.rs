@@ -41,6 +41,7 @@ static COMMIT: LazyLock<Script> =
     script!("allow-oom", ["keys", "fence", "drafts", "accounts", "ledger", "records", "events"], "commit");
 static ACQUIRE: LazyLock<Script> = script!("allow-oom", ["keys"], "acquire");
 static RENEW: LazyLock<Script> = script!("allow-oom", ["keys", "fence"], "renew");
+static READ_LISTS: LazyLock<Script> = script!("no-writes", ["keys"], "read_lists");
 static READ_RANGE: LazyLock<Script> = script!("no-writes", ["keys"], "read_range");
 
 /// One namespace of a Redis. Clones share a connection, which is reopened when it is next needed.

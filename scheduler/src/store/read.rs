@@ -12,7 +12,7 @@ use redis::{RedisResult, ToRedisArgs};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::{READ_RANGE, Store, set_name, table_name};
+use super::{READ_LISTS, READ_RANGE, Store, set_name, table_name};
 
 /// Members of a set, from the first key up to the second.
 pub struct Range<'a> {
@@ -138,13 +138,12 @@ impl Store {
         before: JobId,
         most: usize,
     ) -> RedisResult<Vec<JobId>> {
-        let mut lists = redis::pipe();
-        lists.atomic();
+        let mut call = self.call(&READ_LISTS);
+        call.arg(set_name(Set::Index)).arg(most);
         for prefix in states.iter().map(|state| index::list(*state, user)) {
-            lists.cmd("ZRANGE").arg(self.key(set_name(Set::Index))).arg(format!("({prefix}{}", numbered(before)));
-            lists.arg(format!("[{prefix}")).arg(&["BYLEX", "REV", "LIMIT", "0"]).arg(most);
+            call.arg(&prefix).arg(format!("{prefix}{}", numbered(before)));
         }
-        let entries: Vec<Vec<Vec<u8>>> = self.connection.pipeline(&lists).await?;
+        let entries: Vec<Vec<Vec<u8>>> = self.connection.script(&call).await?;
         let mut ids: Vec<JobId> = entries.iter().flatten().filter_map(|entry| index::job_of(entry)).collect();
         ids.sort_unstable_by(|a, b| b.cmp(a));
         ids.dedup();
