@@ -57,6 +57,10 @@ def passes(job: dict[str, Any]) -> None:
         counts["refused for a limit" if cause else "accepted by both"] += 1
 
 
+# The example of `after` names job 17 and this key.
+named = [{"command": "true"}] * 16 + [{"command": "true", "key": "prepare"}]
+session.post(f"{API}/jobs", json=named).raise_for_status()
+
 examples = [(name, value) for name, field in fields.items() for value in field["examples"]] + [("gpus", 0), ("gpu", 1)]
 for first in examples:
     for second in examples:

@@ -11,12 +11,13 @@ fn killed_servers_come_back_at_the_same_address_with_their_data() {
     redis::cmd("SET").arg("kept").arg("yes").exec(&mut cluster.redis()).unwrap();
     declare_exchange(&cluster);
 
+    // RabbitMQ 3.10 can answer a declaration before it is on disk.
+    cluster.broker().rabbitmqctl(&["eval", "catch mnesia:sync_log()."]);
     cluster.redis_server().restart();
     cluster.broker().restart();
 
     assert_eq!(redis::cmd("GET").arg("kept").query::<String>(&mut cluster.redis()).unwrap(), "yes");
-    let exchanges = || cluster.broker().rabbitmqctl(&["list_exchanges"]);
-    eventually("the exchange is back", exchanges, |list| list.contains(&cluster.namespace));
+    assert!(cluster.broker().rabbitmqctl(&["list_exchanges"]).contains(&cluster.namespace));
 }
 
 #[test]
