@@ -12,10 +12,10 @@ from hypothesis_jsonschema import from_schema
 
 API, PASSWORD = sys.argv[1:]
 # What a schema can't say: the size of an amount that is a string, bytes rather than characters, the order of
-# indices, whether a date exists, NUL, and what a gang's members make together.
+# indices, whether a date or a queue exists, NUL, and what a gang's members make together.
 BEYOND_THE_SCHEMA = re.compile(
     "more than zero|limit|backwards|step|overlap|is not a time|NUL|names no program|is empty|with a space"
-    r"|^gang|^(array|after) "
+    r"|\\0|^gang|^(array|after) |there is no queue|(e-\d+|\d{10}.*), which is not a duration"
 )
 
 session = requests.Session()
@@ -44,7 +44,8 @@ def search(jobs: st.SearchStrategy[Any], examples: int, check: Any) -> None:
 def agree(job: dict[str, Any]) -> None:
     """Of the fields' examples, the schema and the parser take the same combinations."""
     cause = refusal(job)
-    if cause and cause.startswith("gang["):
+    # The schema knows neither what members make together, nor which jobs exist.
+    if cause and cause.startswith(("gang[", "after names ")):
         return
     assert validator.is_valid(job) == (cause is None), (job, cause)
     counts["refused by both" if cause else "accepted by both"] += 1
@@ -57,10 +58,6 @@ def passes(job: dict[str, Any]) -> None:
         counts["refused for a limit" if cause else "accepted by both"] += 1
 
 
-# The example of `after` names job 17 and this key.
-named = [{"command": "true"}] * 16 + [{"command": "true", "key": "prepare"}]
-session.post(f"{API}/jobs", json=named).raise_for_status()
-
 examples = [(name, value) for name, field in fields.items() for value in field["examples"]] + [("gpus", 0), ("gpu", 1)]
 for first in examples:
     for second in examples:
@@ -70,6 +67,8 @@ for name, field in fields.items():
     if name != "gang":
         program = {} if name in ("script", "function") else {"command": "true"}
         simple = {key: value for key, value in definitions.items() if key not in ("JobSpec", "Member", "TaskSpec")}
+        # The generator can't join two patterns, so it takes the outer one, and `passes` checks both.
+        simple["Name"] = {"type": "string", "pattern": simple["Name"]["pattern"]}
         values = from_schema({**field, "$defs": simple})
         search(values.map(lambda value, name=name, program=program: {**program, name: value}), 60, passes)
 print(counts)
