@@ -4,6 +4,7 @@ mod direct;
 mod intake;
 mod leftovers;
 mod outbox;
+mod replier;
 mod topology;
 mod workers;
 

@@ -6,20 +6,20 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use fairq_common::amqp::{ALL_WORKERS_KEY, Exposure, Link, Names, short, timed, with_correlation};
+use fairq_common::amqp::{ALL_WORKERS_KEY, Link, Names, timed};
 use fairq_common::json::to_bytes;
 use fairq_common::protocol::Orders;
 use fairq_common::{Endpoint, Error, limits};
 use fairq_core::Caller;
 use futures_util::future::try_join_all;
-use lapin::options::{BasicAckOptions, BasicQosOptions};
-use lapin::{Acker, BasicProperties};
+use lapin::Acker;
+use lapin::options::BasicAckOptions;
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, timeout_at};
 
-use super::direct::Proven;
 use super::leftovers::Leftovers;
+use super::replier::Replier;
 
 /// How long acknowledgements wait for the answers that should go before them.
 const ANSWERS_FIRST: Duration = Duration::from_secs(1);
@@ -119,11 +119,8 @@ fn event_messages(mut lines: &[u8]) -> impl Iterator<Item = Vec<u8>> {
     })
 }
 
-/// Answers have a link of their own, which is simply reopened, since a client's `reply_to` can make
-/// the broker close it.
 async fn answer(endpoint: Endpoint, mut batches: mpsc::Receiver<ForClients>) -> anyhow::Result<()> {
-    let open = || Link::open(&endpoint, "scheduler: answers", Exposure::Clients);
-    let (mut link, mut proven) = (open().await?, Proven::default());
+    let mut replier = Replier::open(endpoint).await?;
     while let Some(ForClients { mut replies, mut acks, mut acks_are_in_order }) = batches.recv().await {
         let due = Instant::now() + ACKS_WAIT;
         while replies.is_empty()
@@ -134,43 +131,15 @@ async fn answer(endpoint: Endpoint, mut batches: mpsc::Receiver<ForClients>) -> 
             acks.extend(next.acks);
             replies = next.replies;
         }
-        let send = async {
-            let mut rest = &replies[..];
-            while !rest.is_empty() {
-                if !link.is_open() {
-                    (link, proven) = (open().await?, Proven::default());
-                }
-                // Nothing follows a doubtful answer until the link is known to have outlived it.
-                let doubtful = rest.iter().position(|(caller, _)| !proven.covers(&caller.reply_to));
-                let (now, later) = rest.split_at(doubtful.map_or(rest.len(), |at| at + 1));
-                try_join_all(
-                    now.iter().map(|(caller, body)| link.send("", &caller.reply_to, body, properties(caller))),
-                )
-                .await?;
-                if let Some(at) = doubtful {
-                    match timed(link.channel.basic_qos(0, BasicQosOptions::default())).await {
-                        Ok(()) => proven.add(&now[at].0.reply_to),
-                        Err(_) => link = open().await?,
-                    }
-                }
-                rest = later;
-            }
-            Ok::<_, Error>(())
-        };
-        let mut send = std::pin::pin!(send);
+        let mut send = std::pin::pin!(replier.send(&replies));
         let sent = tokio::time::timeout(ANSWERS_FIRST, &mut send).await;
         acknowledge(&acks, acks_are_in_order).await?;
         if let Err(error) = if let Ok(sent) = sent { sent } else { send.await } {
             tracing::warn!("answers may have been lost: {error}");
         }
     }
-    link.close().await;
+    replier.close().await;
     Ok(())
-}
-
-fn properties(caller: &Caller) -> BasicProperties {
-    let properties = BasicProperties::default().with_content_type(short("application/json"));
-    caller.correlation.iter().fold(properties, |properties, id| with_correlation(properties, id))
 }
 
 async fn acknowledge(acks: &[(u64, Acker)], are_in_order: bool) -> Result<(), Error> {
