@@ -33,10 +33,8 @@ pub fn read(path: &Path) -> Result<Submission> {
         Format::Toml => toml::to_json(&text)?,
         Format::Yaml => yaml::to_json(&text)?,
         Format::Script => {
-            note_directives(path, &saved);
             let mut job = Draft::default();
-            job.set("script", &saved);
-            job.set("name", &job_name(path));
+            add_script(&mut job, path, &saved);
             return Ok(Submission { jobs: vec![job], is_list: false });
         }
     };
@@ -45,8 +43,14 @@ pub fn read(path: &Path) -> Result<Submission> {
     Ok(Submission { jobs: jobs.map_err(|error| fault(&json, error.line(), error))?, is_list })
 }
 
+pub fn add_script(job: &mut Draft, path: &Path, script: &str) {
+    note_directives(path, script);
+    job.set("script", &script);
+    job.set_default("name", &job_name(path));
+}
+
 /// A script from another scheduler would else run, unnoticed, without the cards that it asks for.
-pub fn note_directives(path: &Path, script: &str) {
+fn note_directives(path: &Path, script: &str) {
     let mut words = script.lines().filter_map(|line| line.split_whitespace().next());
     if let Some(word) = words.find(|word| ["#SBATCH", "#PBS", "#BSUB"].contains(word)) {
         note(format_args!("{}: {word} lines are only comments here; ask with flags such as --gpus", label(path)));
@@ -76,7 +80,7 @@ pub fn label(path: &Path) -> String {
     if is_stdin(path) { "stdin".into() } else { path.display().to_string() }
 }
 
-pub fn job_name(script: &Path) -> Option<String> {
+fn job_name(script: &Path) -> Option<String> {
     let name = script.file_name().filter(|_| !is_stdin(script))?;
     Some(text::shorten(&escape(&name.to_string_lossy()), limits::LABEL_BYTES))
 }

@@ -145,10 +145,7 @@ impl Flags {
             words => job.set("command", &command_of(words)),
         }
         if let Some(path) = &self.script {
-            let script = file::text(path).with_context(|| file::label(path))?;
-            file::note_directives(path, &script);
-            job.set("script", &script);
-            job.set_default("name", &file::job_name(path));
+            file::add_script(&mut job, path, &file::text(path).with_context(|| file::label(path))?);
         }
         if let Some(path) = &self.each {
             job.set("each", &each::read(path).with_context(|| file::label(path))?);
