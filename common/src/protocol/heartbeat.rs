@@ -1,0 +1,63 @@
+//! What a worker has and holds.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Card, CardState, CardUse, Terms, Token};
+use crate::json::is_default;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Heartbeat {
+    /// Counts this incarnation's heartbeats, so that a late one can be dropped.
+    pub number: u64,
+    pub offer: Offer,
+    pub phase: Phase,
+    /// The terms that the worker knows, if it has been welcomed.
+    pub terms: Option<Terms>,
+    /// Every allocation that runs or whose final report is unconfirmed, with its report's revision.
+    pub held: Vec<(Token, u64)>,
+    /// In the order of the offer's cards. Empty if they are fake.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub cards: Vec<CardState>,
+    /// For each running task with real cards: its allocation, its place in the run, and its use so far.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub uses: Vec<(Token, u32, CardUse)>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Phase {
+    #[default]
+    Serving,
+    /// It got SIGTERM, and exits when its tasks have ended.
+    Draining,
+    /// Its last heartbeat.
+    Leaving,
+}
+
+/// What a worker has.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Offer {
+    pub address: String,
+    pub version: String,
+    /// In thousandths of a core.
+    pub cpus: u64,
+    pub memory: u64,
+    pub cards: Vec<Card>,
+    pub labels: BTreeMap<String, String>,
+    pub functions: Vec<String>,
+    pub resources: BTreeMap<String, u64>,
+    /// If it runs containers.
+    pub engine: Option<Engine>,
+}
+
+/// A container engine. Workers on one host may share it.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Engine {
+    pub id: String,
+    /// The swarm in which it can make overlay networks.
+    pub swarm: Option<String>,
+}
