@@ -63,12 +63,12 @@ for first in examples:
     for second in examples:
         for program in [[], [("command", "true")]]:
             agree(dict([*program, first, second]))
+simple = {key: value for key, value in definitions.items() if key not in ("JobSpec", "Member", "TaskSpec")}
+# The generator can't join two patterns, so it takes the outer one, and `passes` checks both.
+simple["Name"] = {"type": "string", "pattern": simple["Name"]["pattern"]}
 for name, field in fields.items():
     if name != "gang":
         program = {} if name in ("script", "function") else {"command": "true"}
-        simple = {key: value for key, value in definitions.items() if key not in ("JobSpec", "Member", "TaskSpec")}
-        # The generator can't join two patterns, so it takes the outer one, and `passes` checks both.
-        simple["Name"] = {"type": "string", "pattern": simple["Name"]["pattern"]}
         values = from_schema({**field, "$defs": simple})
         search(values.map(lambda value, name=name, program=program: {**program, name: value}), 60, passes)
 print(counts)
