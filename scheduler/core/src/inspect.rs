@@ -64,10 +64,13 @@ impl Cluster {
             for (at, card) in offer.cards.iter().enumerate() {
                 summary.gpus.total += 1;
                 summary.gpus.fake += u64::from(card.fake);
-                summary.gpus.in_use += u64::from(used.booked(at) > 0);
-                summary.gpus.withdrawn += u64::from(worker.fault(card).is_some());
-                summary.gpus.outside += u64::from(worker.outside(card) > 0);
-                summary.gpus.free += u64::from(used.card(at) == 0 && is_ready);
+                let (is_booked, is_withdrawn, has_outsider) =
+                    (used.booked(at) > 0, worker.fault(card).is_some(), worker.outside(card) > 0);
+                summary.gpus.in_use += u64::from(is_booked);
+                summary.gpus.withdrawn += u64::from(is_withdrawn);
+                summary.gpus.outside += u64::from(has_outsider);
+                // A brief pause is not stored, so it doesn't show.
+                summary.gpus.free += u64::from(is_ready && !is_booked && !is_withdrawn && !has_outsider);
             }
         }
         summary.cpus =

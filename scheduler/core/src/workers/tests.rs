@@ -217,3 +217,18 @@ fn an_array_in_which_most_tasks_fail_keeps_its_pace_and_its_cards() {
         assert!(turns < 100, "{turns} turns for {fields}");
     }
 }
+
+#[test]
+fn a_card_that_only_pauses_counts_as_free_as_it_would_for_the_next_leader() {
+    let mut lab = Lab::new("", &[(2, &[&[], &[]])]);
+    lab.submit(r#""array": "1-1000", "gpus": 1"#);
+    for _ in 0..super::health::SUSPICIOUS {
+        if lab.held.len() == 2 {
+            lab.end(1, || ending(End::Failed(Reason::new("exit_code", ""))));
+            lab.pass(1);
+        }
+    }
+    assert_eq!(lab.held.len(), 1, "the second card has paused");
+    let gpus = lab.cluster.summary().gpus;
+    assert_eq!((gpus.in_use, gpus.free, gpus.withdrawn), (1, 1, 0));
+}
