@@ -36,6 +36,8 @@ pub mod limits;
 pub mod protocol;
 #[doc(hidden)]
 pub mod ranges;
+#[doc(hidden)]
+pub mod reason;
 mod refusal;
 #[doc(hidden)]
 pub mod request;
@@ -55,9 +57,10 @@ pub use client::{Accepted, Client, Error, Events};
 #[cfg(feature = "client")]
 pub use endpoint::Endpoint;
 pub use json::Json;
+pub use reason::Reason;
 pub use refusal::Refusal;
 pub use time::Timestamp;
-pub use view::{Attempt, Counts, Job, Reason, State, Task};
+pub use view::{Attempt, Counts, Job, State, Task};
 
 /// A job's number. Ids are never reused.
 pub type JobId = u64;

@@ -13,6 +13,7 @@ use std::process::Command;
 use anyhow::{Context, bail};
 use fairq_common::Reason;
 use fairq_common::protocol::{Assignment, End};
+use fairq_common::reason::Code;
 use nix::unistd::{
     Gid, Uid, User, getegid, geteuid, getgrouplist, getgroups, setegid, seteuid, setgid, setgroups, setuid,
 };
@@ -59,8 +60,9 @@ impl RunAs {
     }
 
     pub fn account(&self, name: &str, worker: &str) -> Result<Account, End> {
-        let unavailable =
-            |error| End::Faulted(Reason::new("run_as_failed", format!("can't look up {name:?} on {worker}: {error}")));
+        let unavailable = |error| {
+            End::Faulted(Reason::new(Code::RunAsFailed, format!("can't look up {name:?} on {worker}: {error}")))
+        };
         match Account::named(name).map_err(unavailable)? {
             None => Err(refused(format!("{worker} has no account named {name:?}"))),
             Some(account) if *self == Self::Submitter && (account.uid.is_root() || account.gid.as_raw() == 0) => Err(
@@ -114,5 +116,5 @@ impl Account {
 }
 
 fn refused(message: String) -> End {
-    End::Failed(Reason::new("run_as_refused", message))
+    End::Failed(Reason::new(Code::RunAsRefused, message))
 }

@@ -12,6 +12,7 @@ use fairq_common::protocol::{
     Phase, Report, Serial, Steer, Terms, Token, Trouble,
 };
 use fairq_common::ranges::Ranges;
+use fairq_common::reason::Code;
 use fairq_common::time::Millis;
 
 /// Reports beyond this wait for the next message, so that none nears the broker's size limit.
@@ -172,7 +173,7 @@ impl Holdings {
         }
         // Usually a late copy, and the scheduler ignores this report. But a scheduler whose Redis
         // lost the result would otherwise wait for ever.
-        let reason = Reason::new("result_lost", "the worker had already handed over this attempt's result");
+        let reason = Reason::new(Code::ResultLost, "the worker had already handed over this attempt's result");
         self.end_unstarted(token, Some(Trouble::Lost(reason)));
         false
     }
@@ -207,12 +208,12 @@ impl Holdings {
     /// The last guard against overbooking. `totals` are those of the named resources.
     fn check_room(&self, wanted: &Booking, totals: &BTreeMap<String, u64>) -> Result<(), Reason> {
         if self.phase != Phase::Serving {
-            return Err(Reason::new("worker_stopping", "the worker is shutting down"));
+            return Err(Reason::new(Code::WorkerStopping, "the worker is shutting down"));
         }
         let total = |amount: &dyn Fn(&Booking) -> u64| {
             self.running().map(|(_, booking)| amount(booking)).sum::<u64>() + amount(wanted)
         };
-        let lacks = |what: &str| Err(Reason::new("overbooked", format!("the worker has too little free: {what}")));
+        let lacks = |what: &str| Err(Reason::new(Code::Overbooked, format!("the worker has too little free: {what}")));
         if total(&|booking| booking.cpus) > self.offer.cpus {
             return lacks("cores");
         }
@@ -319,6 +320,7 @@ impl Holdings {
             self.heartbeats += 1;
             self.card_uses.retain(|token, _| self.held.get(token).is_some_and(|held| !held.report.is_final()));
             Heartbeat {
+                sickness: None,
                 number: self.heartbeats,
                 offer: self.offer.clone(),
                 phase: self.phase,
@@ -363,7 +365,7 @@ mod tests {
     }
 
     fn state(outside: u64, fault: Option<&str>, celsius: u32) -> Vec<CardState> {
-        let condition = Condition { outside, fault: fault.map(|code| Reason::new(code, "")) };
+        let condition = Condition { outside, fault: fault.map(|code| Reason::new(Code::named(code).unwrap(), "")) };
         vec![CardState { condition, reading: Some(Reading { celsius: Some(celsius), ..Reading::default() }) }]
     }
 

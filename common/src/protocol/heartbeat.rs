@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Card, CardState, CardUse, Terms, Token};
+use super::{Capabilities, Card, CardState, CardUse, Terms, Token};
+use crate::Reason;
 use crate::json::is_default;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -23,6 +24,9 @@ pub struct Heartbeat {
     /// For each running task with real cards: its allocation, its place in the run, and its use so far.
     #[serde(default, skip_serializing_if = "is_default")]
     pub uses: Vec<(Token, u32, CardUse)>,
+    /// Why its host can't start tasks for now, such as a full disk. It gets no work until this clears.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub sickness: Option<Reason>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -51,6 +55,8 @@ pub struct Offer {
     pub resources: BTreeMap<String, u64>,
     /// If it runs containers.
     pub engine: Option<Engine>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub capabilities: Capabilities,
 }
 
 /// A container engine. Workers on one host may share it.

@@ -4,6 +4,7 @@
 //! again. A heartbeat lists what the worker holds, and the scheduler answers with whatever order
 //! closes the difference. Fields are added with defaults, so that versions can be mixed.
 
+mod capability;
 mod cards;
 mod heartbeat;
 mod orders;
@@ -14,6 +15,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
+pub use self::capability::*;
 pub use self::cards::*;
 pub use self::heartbeat::*;
 pub use self::orders::*;

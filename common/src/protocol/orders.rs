@@ -168,6 +168,10 @@ impl Call {
 pub struct Steer {
     pub token: Token,
     pub serial: Serial,
+    /// Grows with each steer that one leader sends, so that two of one millisecond have an order. A
+    /// leader of release 1 sends none.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub number: u64,
     /// Places in the run. If there are any, start no further task, and if the current task is one
     /// of them, stop it: TERM, its grace, KILL. It then ends as [`super::End::Stopped`].
     #[serde(default, skip_serializing_if = "is_default")]

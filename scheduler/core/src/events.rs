@@ -91,7 +91,7 @@ pub(crate) fn digest(record: &JobRecord) -> u64 {
 fn public(reason: &Reason) -> Cow<'_, Reason> {
     let quotes_the_task = ["function_", "spawn_", "cwd_", "tasks_failed", "container_"];
     match quotes_the_task.iter().any(|code| reason.code.starts_with(code)) {
-        true => Cow::Owned(Reason::new(&reason.code, "the job's status has the details")),
+        true => Cow::Owned(reason.reworded("the job's status has the details")),
         false => Cow::Borrowed(reason),
     }
 }

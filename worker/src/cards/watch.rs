@@ -6,6 +6,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use fairq_common::protocol::{CardState, Condition, Owner, Reading, Token};
+use fairq_common::reason::Code;
 use fairq_common::units::GIB;
 use fairq_common::{Reason, units};
 
@@ -132,7 +133,7 @@ impl Watch {
 
     /// The first message stands, since each new one would be stored and announced.
     fn withdraw(&mut self, fault: Fault, message: String, until: Moment) {
-        let code = ["gpu_lost", "gpu_ecc", "gpu_xid", "gpu_unresponsive"][fault as usize];
+        let code = [Code::GpuLost, Code::GpuEcc, Code::GpuXid, Code::GpuUnresponsive][fault as usize];
         let (_, known) = self.faults.entry(fault).or_insert((Reason::new(code, message), until));
         *known = until.max(*known);
     }

@@ -11,6 +11,7 @@ use bollard::query_parameters::{
 };
 use bollard::{API_DEFAULT_VERSION, Docker};
 use fairq_common::protocol::{End, Engine, Token};
+use fairq_common::reason::Code;
 use fairq_common::{Reason, text};
 
 use super::{Order, Settings, TOKEN_LABEL};
@@ -137,13 +138,13 @@ pub fn message(error: &Error) -> String {
 }
 
 /// A refusal fails the task with `code`. An engine that doesn't answer is the worker's fault.
-pub(super) fn refusal(code: &str, action: &str, error: &Error) -> End {
+pub(super) fn refusal(code: Code, action: &str, error: &Error) -> End {
     let message = format!("can't {action}: {}", message(error));
     match error {
         Error::DockerResponseServerError { .. } | Error::DockerStreamError { .. } => {
             End::Failed(Reason::new(code, message))
         }
-        _ => End::Faulted(Reason::new("container_engine", message)),
+        _ => End::Faulted(Reason::new(Code::ContainerEngine, message)),
     }
 }
 

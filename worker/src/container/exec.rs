@@ -9,6 +9,7 @@ use bollard::Docker;
 use bollard::exec::StartExecResults;
 use bollard::models::{ContainerSummaryStateEnum, ExecConfig};
 use fairq_common::protocol::{End, Token};
+use fairq_common::reason::Code;
 
 use super::engine::{self, refusal};
 use super::helper::{Signals, exited, terminated};
@@ -33,7 +34,7 @@ pub async fn run_inside(
             Ok(Some(started)) => break started,
             // It has just ended.
             Err(error) if matches!(engine::status(&error), Some(404 | 409)) => {}
-            Err(error) => return Err(refusal("container_start", "run the command in the job's container", &error)),
+            Err(error) => return Err(refusal(Code::ContainerStart, "run the command in the job's container", &error)),
             Ok(None) if !is_expected => return Ok(None),
             Ok(None) => {}
         }

@@ -17,6 +17,7 @@ use bollard::query_parameters::{
 };
 use fairq_common::Reason;
 use fairq_common::protocol::End;
+use fairq_common::reason::Code;
 use futures_util::{StreamExt, TryStreamExt};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
@@ -63,7 +64,7 @@ pub fn serve() -> anyhow::Result<()> {
                     Helper { docker, order: &order }.run(&path, &mut signals).await.unwrap_or_else(Ending::from)
                 }
                 // Nothing was made.
-                Err(error) => return Ok(refusal("container_engine", "reach the container engine", &error).into()),
+                Err(error) => return Ok(refusal(Code::ContainerEngine, "reach the container engine", &error).into()),
             },
         };
         engine::clear(&order, note).await;
@@ -103,7 +104,7 @@ impl Helper<'_> {
         let image = &self.order.image;
         if !is_reference(image) {
             let message = format!("{image:?} is not the name of an image, such as pytorch/pytorch:latest");
-            return Err(End::Failed(Reason::new("container_image", message)));
+            return Err(End::Failed(Reason::new(Code::ContainerImage, message)));
         }
         if !self.order.settings.pulls
             || !self.docker.inspect_image(image).await.is_err_and(|error| engine::is_missing(&error))
@@ -113,7 +114,7 @@ impl Helper<'_> {
         note(format!("pulling {image}"));
         let options = CreateImageOptionsBuilder::new().from_image(&with_tag(image)).build();
         let pulled = self.docker.create_image(Some(options), None, None).try_for_each(async |_| Ok(())).await;
-        pulled.map_err(|error| refusal("container_image", &format!("pull {image}"), &error))
+        pulled.map_err(|error| refusal(Code::ContainerImage, &format!("pull {image}"), &error))
     }
 
     /// The engine would make a missing directory, so it is looked for in a container without one.
@@ -130,7 +131,7 @@ impl Helper<'_> {
             let message = format!(
                 "can't enter {cwd}: it is neither in the image {image} nor in a directory that the worker mounts"
             );
-            return Err(End::Failed(Reason::new("cwd_missing", message)));
+            return Err(End::Failed(Reason::new(Code::CwdMissing, message)));
         }
         self.remove().await
     }
@@ -141,12 +142,14 @@ impl Helper<'_> {
         loop {
             let network_id = network.acquire(&self.docker, self.order).await?;
             self.create(request::container(self.order, network_id.as_deref(), &hosts)).await?;
-            let output =
-                self.attach().await.map_err(|error| refusal("container_start", "attach to the container", &error))?;
+            let output = self
+                .attach()
+                .await
+                .map_err(|error| refusal(Code::ContainerStart, "attach to the container", &error))?;
             let Err(error) = self.docker.start_container(name, None).await else { return Ok(output) };
             joins += 1;
             if joins == MOST_JOINS || !network.has_caused(&self.docker, &error, network_id.as_deref()).await {
-                return Err(refusal("container_start", "start the container", &error));
+                return Err(refusal(Code::ContainerStart, "start the container", &error));
             }
             self.remove().await?;
         }
@@ -156,7 +159,11 @@ impl Helper<'_> {
         let options = CreateContainerOptionsBuilder::new().name(&self.order.name).build();
         let created = self.docker.create_container(Some(options), body).await.map_err(|error| {
             let is_about_image = engine::is_missing(&error) || engine::message(&error).contains("reference format");
-            refusal(if is_about_image { "container_image" } else { "container_start" }, "make the container", &error)
+            refusal(
+                if is_about_image { Code::ContainerImage } else { Code::ContainerStart },
+                "make the container",
+                &error,
+            )
         })?;
         // Nearly every host warns that it can't limit swap.
         created.warnings.into_iter().filter(|warning| !warning.contains("swap")).for_each(note);
@@ -165,7 +172,7 @@ impl Helper<'_> {
 
     async fn remove(&self) -> Result<(), End> {
         let removed = engine::remove_container(&self.docker, &self.order.name).await;
-        removed.map_err(|error| refusal("container_start", "replace the container", &error))
+        removed.map_err(|error| refusal(Code::ContainerStart, "replace the container", &error))
     }
 
     async fn attach(&self) -> Result<Output, Error> {
@@ -244,7 +251,11 @@ impl Helper<'_> {
 }
 
 pub(super) fn exited(code: i32) -> End {
-    if code == 0 { End::Succeeded } else { End::Failed(Reason::new("exit_code", format!("exited with code {code}"))) }
+    if code == 0 {
+        End::Succeeded
+    } else {
+        End::Failed(Reason::new(Code::ExitCode, format!("exited with code {code}")))
+    }
 }
 
 /// If the keeper sent the TERM, its own cause replaces this.
@@ -253,7 +264,7 @@ pub(super) fn terminated() -> End {
 }
 
 pub fn lost(message: &str) -> End {
-    End::Interrupted(Reason::new("container_lost", message))
+    End::Interrupted(Reason::new(Code::ContainerLost, message))
 }
 
 /// It becomes part of a request's path, so it must not be able to leave that.

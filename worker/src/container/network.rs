@@ -13,6 +13,7 @@ use bollard::models::NetworkCreateRequest;
 use bollard::query_parameters::ListNetworksOptionsBuilder;
 use fairq_common::Reason;
 use fairq_common::protocol::{End, Gang, Peer};
+use fairq_common::reason::Code;
 use serde::{Deserialize, Serialize};
 
 use super::{Order, engine};
@@ -55,7 +56,7 @@ impl Network {
     pub(super) async fn acquire(&self, docker: &Docker, order: &Order) -> Result<Option<String>, End> {
         let Self::Own { name, is_overlay, .. } = self else { return Ok(None) };
         let action = format!("make the network {name}");
-        let refused = |error| engine::refusal("container_network", &action, &error);
+        let refused = |error| engine::refusal(Code::ContainerNetwork, &action, &error);
         let _turn = take_turn(name).await;
         let mut made = None;
         for tries in 1..=MOST_TRIES {
@@ -76,7 +77,7 @@ impl Network {
             tokio::time::sleep(ms(fastrand::u64(..50 * u64::from(tries)))).await;
         }
         Err(End::Faulted(Reason::new(
-            "container_network",
+            Code::ContainerNetwork,
             format!("can't {action}: the engine has several of that name"),
         )))
     }
@@ -106,7 +107,7 @@ impl Network {
                     "can't resolve {address}, the address of {}: {error}; check its worker's --address",
                     names[0]
                 );
-                End::Faulted(Reason::new("container_network", message))
+                End::Faulted(Reason::new(Code::ContainerNetwork, message))
             })?;
             // The host may know the address only from its own /etc/hosts.
             let address = Some(address).filter(|address| address.parse::<IpAddr>().is_err());

@@ -4,6 +4,7 @@ use std::collections::HashSet;
 use std::time::Duration;
 
 use fairq_common::protocol::Token;
+use fairq_common::reason::Code;
 use fairq_common::{Reason, text};
 use tokio::sync::mpsc::UnboundedReceiver;
 
@@ -116,5 +117,6 @@ fn lose(token: Token, holdings: &mut Holdings) -> Option<Action> {
     if holdings.running().any(|(running, _)| running == token) {
         tracing::warn!(%token, "an allocation's keeper died; its processes are gone, and its task is lost");
     }
-    holdings.lose(token, Reason::new("keeper_lost", "the process that kept the task was killed, or its host restarted"))
+    holdings
+        .lose(token, Reason::new(Code::KeeperLost, "the process that kept the task was killed, or its host restarted"))
 }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use fairq_common::protocol::{Booking, Card, Owner, Token};
+use fairq_common::reason::Code;
 use fairq_common::{Reason, units};
 use tokio::sync::Notify;
 
@@ -171,7 +172,7 @@ impl Cards {
         let worst = faulty.max_by_key(|own| own.watch.is_broken());
         let fault = worst.and_then(|Watched { card, watch, .. }| {
             let message = format!("GPU {} of {} was withdrawn: {}", card.label(), self.worker, watch.fault()?);
-            Some(Reason::new("gpu_withdrawn", message))
+            Some(Reason::new(Code::GpuWithdrawn, message))
         });
         Some(Glance {
             at: own.iter().map(|(own, _)| own.watch.sampled_at()).min()?,

@@ -21,6 +21,7 @@ use std::time::Duration;
 
 use anyhow::bail;
 use fairq_common::protocol::{End, Offer, Orders, Phase, Token};
+use fairq_common::reason::Code;
 use fairq_common::{Endpoint, Reason, text, units};
 use rustix::process::{WaitOptions, wait};
 use tokio::signal::unix::{Signal, SignalKind, signal};
@@ -280,7 +281,7 @@ impl Daemon {
     fn terminate(&mut self) {
         if let Course::Drain { .. } = self.course {
             tracing::info!("stopping the running tasks, which will be requeued");
-            let reason = Reason::new("worker_stopped", "the worker was stopped while the task ran");
+            let reason = Reason::new(Code::WorkerStopped, "the worker was stopped while the task ran");
             return self.pool.stop(|_| true, &End::Interrupted(reason));
         }
         match self.holdings.running().count() {

@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use fairq_common::Reason;
 use fairq_common::protocol::{Assignment, Booking, End, Offer, Outcome, Owner, Report, Steer, Token, Trouble};
+use fairq_common::reason::Code;
 use fairq_common::units::CORE;
 
 use super::Events;
@@ -106,7 +107,8 @@ impl Pool {
             if self.make_room(&waiting.start.assignment.booking) {
                 self.start_cold(waiting);
             } else if clock::now() > waiting.start.received_at + LONGEST_WAIT {
-                let reason = Reason::new("overbooked", "a function's process that holds what was booked doesn't die");
+                let reason =
+                    Reason::new(Code::Overbooked, "a function's process that holds what was booked doesn't die");
                 self.unstarted.push(Report { trouble: Some(Trouble::Refused(reason)), ..handed_back(waiting.token()) });
             } else {
                 self.waiting.push(waiting);
@@ -156,7 +158,8 @@ impl Pool {
             Err(error) => {
                 let message = format!("can't start a keeper in {}: {error}", self.keepers.state.keepers().display());
                 tracing::error!("{message}");
-                let outcome = Outcome { end: End::Faulted(Reason::new("spawn_failed", message)), ..Outcome::default() };
+                let outcome =
+                    Outcome { end: End::Faulted(Reason::new(Code::SpawnFailed, message)), ..Outcome::default() };
                 self.unstarted.push(Report { keep: 1, outcomes: vec![outcome], ..handed_back(waiting.token()) });
             }
         }

@@ -5,6 +5,7 @@
 
 use std::collections::BTreeMap;
 
+use fairq_common::reason::Code;
 use fairq_common::{Json, Reason, limits, text, units};
 use serde_json::value::RawValue;
 
@@ -128,12 +129,12 @@ impl Listener {
             let message = serde_json::from_str(error.get()).unwrap_or_else(|_| error.get().to_owned());
             let message = text::shorten(&message, ERROR_BYTES);
             self.answer = Some(match fields.contains_key("panicked") {
-                true => Answer::Broken(Reason::new("function_crashed", format!("the function panicked: {message}"))),
-                false => Answer::Error(Reason::new("function_error", message)),
+                true => Answer::Broken(Reason::new(Code::FunctionCrashed, format!("the function panicked: {message}"))),
+                false => Answer::Error(Reason::new(Code::FunctionError, message)),
             });
         } else if let Some(result) = fields.get("result") {
-            let result =
-                Json::checked(result).map_err(|cause| Reason::new("function_protocol", format!("the result {cause}")));
+            let result = Json::checked(result)
+                .map_err(|cause| Reason::new(Code::FunctionProtocol, format!("the result {cause}")));
             self.answer = Some(
                 result.and_then(|json| check_size(&json).map(|()| json)).map_or_else(Answer::Error, Answer::Result),
             );
@@ -159,7 +160,7 @@ impl Listener {
     fn refuse(&mut self, fault: &str, line: &[u8]) {
         let line = text::excerpt(String::from_utf8_lossy(line).trim_end());
         let message = format!("the function's answer {fault}: {line}");
-        self.answer = Some(Answer::Broken(Reason::new("function_protocol", message)));
+        self.answer = Some(Answer::Broken(Reason::new(Code::FunctionProtocol, message)));
     }
 }
 
@@ -171,7 +172,7 @@ pub fn check_size(result: &Json) -> Result<(), Reason> {
 fn too_large(size: &str) -> Reason {
     let limit = units::size(limits::RESULT_BYTES as u64);
     let message = format!("the result is {size}, and the limit is {limit}; write it to a file and return the path");
-    Reason::new("result_too_large", message)
+    Reason::new(Code::ResultTooLarge, message)
 }
 
 #[cfg(test)]

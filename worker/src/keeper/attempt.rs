@@ -5,6 +5,7 @@ use std::process::ExitStatus;
 use std::time::Duration;
 
 use fairq_common::protocol::{End, Leg, Outcome, Started, Stream};
+use fairq_common::reason::Code;
 use fairq_common::{Reason, units};
 
 use super::answers::Answer;
@@ -150,7 +151,8 @@ impl<'a> Attempt<'a> {
             return None;
         }
         let time_limit = run.time_limit_ms(self.leg).filter(|limit| clock::now() >= self.began_at + ms(*limit));
-        let reason = |limit| Reason::new("time_limit", format!("reached its time limit of {}", units::duration(limit)));
+        let reason =
+            |limit| Reason::new(Code::TimeLimit, format!("reached its time limit of {}", units::duration(limit)));
         self.log_fault().or(time_limit.map(|limit| End::Failed(reason(limit))))
     }
 
@@ -166,7 +168,8 @@ impl<'a> Attempt<'a> {
         let end = match tree.status {
             Some(status) if status.success() => End::Succeeded,
             status => {
-                let code = if status.is_some_and(|status| status.signal().is_some()) { "signal" } else { "exit_code" };
+                let code =
+                    if status.is_some_and(|status| status.signal().is_some()) { Code::Signal } else { Code::ExitCode };
                 End::Failed(tree.meter.killed_by_cgroup().unwrap_or_else(|| Reason::new(code, describe(status))))
             }
         };
@@ -190,7 +193,7 @@ impl<'a> Attempt<'a> {
             Some(Answer::Error(reason) | Answer::Broken(reason)) => self.measured(End::Failed(reason), tree),
             None => {
                 let message = format!("the function's process {} before it answered", describe(tree.status));
-                let reason = tree.meter.killed_by_cgroup().unwrap_or(Reason::new("function_crashed", message));
+                let reason = tree.meter.killed_by_cgroup().unwrap_or(Reason::new(Code::FunctionCrashed, message));
                 Outcome { exit_code: tree.status.and_then(exit_code), ..self.measured(End::Failed(reason), tree) }
             }
         }

@@ -4,6 +4,7 @@
 
 use std::time::Duration;
 
+use fairq_common::reason::Code;
 use fairq_common::{Reason, units};
 
 use crate::clock::Moment;
@@ -53,7 +54,7 @@ impl CardBudget {
         if at >= *self.over_since.get_or_insert(at) + self.tolerated {
             let message =
                 format!("the task stayed above its gpu_memory of {budget}, with a peak of {peak}; ask for more");
-            return Some(Finding::Stop(Reason::new("gpu_out_of_memory", message)));
+            return Some(Finding::Stop(Reason::new(Code::GpuOutOfMemory, message)));
         }
         let tolerated = units::duration(self.tolerated.as_millis() as u64);
         let note = format!(

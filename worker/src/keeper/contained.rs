@@ -10,6 +10,7 @@ use std::process::Command;
 
 use fairq_common::Reason;
 use fairq_common::protocol::{Assignment, Call, End, Outcome};
+use fairq_common::reason::Code;
 use nix::unistd::{getgid, getgroups, getuid};
 
 use super::Keeper;
@@ -79,7 +80,7 @@ impl Launcher {
         image: &str,
     ) -> Result<String, End> {
         let settings = self.setup.containers.clone().ok_or_else(|| {
-            End::Faulted(Reason::new("container_engine", format!("{} has containers turned off", self.setup.worker)))
+            End::Faulted(Reason::new(Code::ContainerEngine, format!("{} has containers turned off", self.setup.worker)))
         })?;
         let scratch = self.make_scratch(&attempt.name)?;
         let cwd = self.directory_in_container(attempt, &settings, &scratch)?;

@@ -11,6 +11,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use fairq_common::protocol::{Assignment, End, Token};
+use fairq_common::reason::Code;
 use fairq_common::{Reason, units};
 use rustix::event::{PollFd, PollFlags, poll};
 use signal_hook::consts::{SIGCHLD, SIGTERM};
@@ -166,7 +167,8 @@ impl Desk {
     fn tend_run(&mut self, can_report: bool) {
         let is_abandoned = self.is_abandoned();
         let Some(run) = &mut self.run else { return };
-        let mut interrupt = |message: String| run.stop_with(End::Interrupted(Reason::new("worker_stopped", message)));
+        let mut interrupt =
+            |message: String| run.stop_with(End::Interrupted(Reason::new(Code::WorkerStopped, message)));
         if self.terminated.load(Ordering::Relaxed) {
             interrupt("the task's keeper got SIGTERM, as when its host shuts down".into());
         } else if is_abandoned {

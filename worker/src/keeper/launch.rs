@@ -12,6 +12,7 @@ use std::time::Duration;
 use std::{env, io};
 
 use fairq_common::protocol::{Assignment, Booking, Call, End, Leg, Stream, Token};
+use fairq_common::reason::Code;
 use fairq_common::spec::{Program, TaskSpec};
 use fairq_common::{Json, Reason, limits, text};
 use rustix::fs::{Access, AtFlags, CWD, accessat};
@@ -204,7 +205,7 @@ impl Launcher {
     ) -> Result<(), End> {
         let fault = format!("can't enter {cwd} on {}: {cause}", self.setup.worker);
         if !attempt.leg.spec.cwd_optional {
-            return Err(End::Failed(Reason::new("cwd_missing", fault)));
+            return Err(End::Failed(Reason::new(Code::CwdMissing, fault)));
         }
         attempt.note(&format!("{fault}; running in the scratch directory {}", scratch.display()));
         Ok(())
@@ -326,7 +327,7 @@ impl Launcher {
             let message = format!("can't start {program} on {}: {error}{hint}", self.setup.worker);
             match error.raw_os_error() {
                 Some(libc::EAGAIN | libc::ENOMEM | libc::EMFILE | libc::ENFILE) => {
-                    End::Faulted(Reason::new("spawn_failed", message))
+                    End::Faulted(Reason::new(Code::SpawnFailed, message))
                 }
                 _ => spawn_failed(message),
             }
@@ -355,13 +356,13 @@ fn input_text(input: &Json) -> String {
 }
 
 fn spawn_failed(message: String) -> End {
-    End::Failed(Reason::new("spawn_failed", message))
+    End::Failed(Reason::new(Code::SpawnFailed, message))
 }
 
 pub(super) fn worker_fault(error: io::Error) -> End {
-    End::Faulted(Reason::new("spawn_failed", format!("can't prepare a process: {error}")))
+    End::Faulted(Reason::new(Code::SpawnFailed, format!("can't prepare a process: {error}")))
 }
 
 fn scratch_failed(path: &Path, error: io::Error) -> End {
-    End::Faulted(Reason::new("scratch_failed", format!("can't create {}: {error}", path.display())))
+    End::Faulted(Reason::new(Code::ScratchFailed, format!("can't create {}: {error}", path.display())))
 }

@@ -5,6 +5,7 @@
 use std::rc::Rc;
 use std::time::Duration;
 
+use fairq_common::reason::Code;
 use fairq_common::{Reason, units};
 
 use crate::cgroup::Cgroup;
@@ -163,7 +164,7 @@ impl CorePeak {
 
 pub fn out_of_memory(what: &str, limit: u64) -> Reason {
     let limit = units::size(limit);
-    Reason::new("out_of_memory", format!("the task {what} more than its memory of {limit}; ask for more"))
+    Reason::new(Code::OutOfMemory, format!("the task {what} more than its memory of {limit}; ask for more"))
 }
 
 #[test]

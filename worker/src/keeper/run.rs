@@ -209,6 +209,7 @@ impl Run {
 mod tests {
     use fairq_common::Reason;
     use fairq_common::protocol::Call;
+    use fairq_common::reason::Code;
 
     use super::*;
 
@@ -237,11 +238,11 @@ mod tests {
     #[test]
     fn faults_repeated_failures_and_heavy_results_hand_back_the_rest() {
         let ending = |end| Outcome { end, ..Outcome::default() };
-        let failed = || ending(End::Failed(Reason::new("exit_code", "")));
+        let failed = || ending(End::Failed(Reason::new(Code::ExitCode, "")));
         assert_eq!(kept(|_| Outcome::default()), 20);
         assert_eq!(kept(|_| failed()), 8);
         assert_eq!(kept(|place| if place % 7 == 0 { Outcome::default() } else { failed() }), 20);
-        assert_eq!(kept(|_| ending(End::Faulted(Reason::new("log_failed", "")))), 1);
+        assert_eq!(kept(|_| ending(End::Faulted(Reason::new(Code::LogFailed, "")))), 1);
         assert_eq!(kept(|_| Outcome { result: Some(Json::of(&"x".repeat(400_000))), ..Outcome::default() }), 3);
     }
 

@@ -3,6 +3,7 @@ use std::io::{self, Write};
 use std::path::PathBuf;
 
 use fairq_common::protocol::Tail;
+use fairq_common::reason::Code;
 use fairq_common::{Reason, limits};
 
 use super::{LATEST, OLDER, PART_HEADER, part};
@@ -30,7 +31,7 @@ impl Writer {
             && let Err(error) = self.store(bytes)
         {
             let message = format!("can't write the log {}: {error}", self.path.display());
-            self.fault = Some(Reason::new("log_failed", message));
+            self.fault = Some(Reason::new(Code::LogFailed, message));
         }
         self.tail.size += bytes.len() as u64;
         self.tail.bytes.extend(&bytes[bytes.len().saturating_sub(limits::TAIL_BYTES)..]);

@@ -2,6 +2,7 @@
 
 use fairq_common::indices::Indices;
 use fairq_common::ranges::Ranges;
+use fairq_common::reason::Code;
 use fairq_common::request::Update;
 use fairq_common::spec::Reply;
 use fairq_common::{JobId, Reason, Refusal, State};
@@ -40,7 +41,7 @@ impl Job {
 
     pub(crate) fn cancel_reason(&self) -> Reason {
         let whole = self.record.reason.clone().filter(|_| self.record.verdict == Some(State::Cancelled));
-        whole.unwrap_or_else(|| Reason::new("cancelled", "cancelled"))
+        whole.unwrap_or_else(|| Reason::new(Code::Cancelled, "cancelled"))
     }
 }
 
@@ -85,7 +86,7 @@ impl Cluster {
         let by = sender.login.as_ref().filter(|_| self.config.require_identity.0).map(|login| format!(" by {login}"));
         self.cancel_job(
             id,
-            Reason::new("cancelled", format!("cancelled{}", by.unwrap_or_else(|| " on request".into()))),
+            Reason::new(Code::Cancelled, format!("cancelled{}", by.unwrap_or_else(|| " on request".into()))),
         );
         Ok(())
     }

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeSet, VecDeque};
 
+use fairq_common::reason::Code;
 use fairq_common::{JobId, Reason, State};
 
 use crate::Cluster;
@@ -39,7 +40,7 @@ impl Dependencies {
 
 pub(crate) fn failure(dependency: JobId, state: State) -> Reason {
     let ended = if state == State::Cancelled { "was cancelled" } else { "failed" };
-    Reason::new("dependency_failed", format!("job {dependency}, which had to succeed first, {ended}"))
+    Reason::new(Code::DependencyFailed, format!("job {dependency}, which had to succeed first, {ended}"))
 }
 
 impl Cluster {

@@ -8,6 +8,7 @@
 use std::collections::BTreeSet;
 
 use fairq_common::protocol::{self, Peer, Token};
+use fairq_common::reason::Code;
 use fairq_common::time::Millis;
 use fairq_common::{JobId, Reason, State};
 use serde::{Deserialize, Serialize};
@@ -163,7 +164,9 @@ impl Cluster {
     /// What a member's end counts as when the gang stopped it.
     pub(crate) fn stopped_member(&self, id: JobId) -> Verdict {
         match self.jobs[&id].record.launch.as_ref().and_then(|launch| launch.setback.as_ref()?.reason()) {
-            Some(cause) => Verdict::Cancelled(Reason::new("gang_stopped", format!("stopped with its gang: {cause}"))),
+            Some(cause) => {
+                Verdict::Cancelled(Reason::new(Code::GangStopped, format!("stopped with its gang: {cause}")))
+            }
             None => Verdict::Succeeded,
         }
     }
@@ -173,9 +176,8 @@ impl Cluster {
         let job = self.job_mut(id);
         let Some(launch) = job.record.launch.as_mut() else { return };
         let peer = &launch.gang.peers[rank as usize];
-        let named = |reason: &Reason| {
-            Reason::new(&reason.code, format!("{} (rank {rank}) on {}: {reason}", peer.name, peer.worker))
-        };
+        let named =
+            |reason: &Reason| reason.reworded(format!("{} (rank {rank}) on {}: {reason}", peer.name, peer.worker));
         match (&launch.setback, verdict) {
             (None, Verdict::Failed(reason)) => launch.setback = Some(Verdict::Failed(named(&reason))),
             (None | Some(Verdict::Failed(_)), Verdict::Preempted(reason)) => {
@@ -225,7 +227,7 @@ impl Cluster {
             } else if task.state == State::Succeeded
                 && self.jobs[&id].spec.member_at(rank).is_some_and(|(member, _)| member.service)
             {
-                let reason = Some(Reason::new("service_ended", "a service, which ends with the other members"));
+                let reason = Some(Reason::new(Code::ServiceEnded, "a service, which ends with the other members"));
                 self.shelve(id, rank, TaskRecord { reason, ..task });
             } else {
                 self.shelve(id, rank, task);

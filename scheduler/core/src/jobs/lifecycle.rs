@@ -1,5 +1,6 @@
 //! Works out a job's state from its tasks, and what follows from a change of it.
 
+use fairq_common::reason::Code;
 use fairq_common::{JobId, Reason, State, text};
 
 use super::Job;
@@ -113,10 +114,10 @@ impl Cluster {
             (State::Failed, reason) if is_single => reason,
             (State::Failed, first) => {
                 let first = first.map(|reason| format!("; {reason}")).unwrap_or_default();
-                Some(Reason::new("tasks_failed", format!("{} of {tasks} failed{first}", counts.failed)))
+                Some(Reason::new(Code::TasksFailed, format!("{} of {tasks} failed{first}", counts.failed)))
             }
             (State::Cancelled, _) => {
-                Some(Reason::new("cancelled", format!("{} of {tasks} were cancelled", counts.cancelled)))
+                Some(Reason::new(Code::Cancelled, format!("{} of {tasks} were cancelled", counts.cancelled)))
             }
             _ => None,
         };

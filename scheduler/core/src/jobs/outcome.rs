@@ -1,7 +1,8 @@
 //! What becomes of a task when an attempt ends.
 
 use fairq_common::protocol::{End, Outcome};
-use fairq_common::{JobId, Reason, State, text};
+use fairq_common::reason::Code;
+use fairq_common::{JobId, Reason, State};
 
 use serde::{Deserialize, Serialize};
 
@@ -157,7 +158,7 @@ impl Cluster {
             }
             Verdict::Lost(reason) => {
                 let message = format!("{reason}; max_lost is {}, so it is not run again", job.max_lost());
-                self.shelve(id, position, TaskRecord { reason: Some(Reason::new(&reason.code, message)), ..task });
+                self.shelve(id, position, TaskRecord { reason: Some(reason.reworded(message)), ..task });
             }
             _ => self.shelve(id, position, task),
         }
@@ -165,8 +166,7 @@ impl Cluster {
 
     /// Once a cancel has been committed, the task ends cancelled however it exits.
     fn verdict(&self, ending: &Ending) -> Verdict {
-        let bounded =
-            |reason: &Reason| Reason::new(&text::excerpt(&reason.code), text::shorten(&reason.message, REASON_BYTES));
+        let bounded = |reason: &Reason| reason.shortened(REASON_BYTES);
         match (&ending.stop, &ending.outcome.end) {
             (Some(Stop::Cancel), _) => Verdict::Cancelled(self.jobs[&ending.task.job].cancel_reason()),
             (_, End::Succeeded) => Verdict::Succeeded,
@@ -174,11 +174,11 @@ impl Cluster {
             (_, End::Interrupted(reason)) => Verdict::Lost(bounded(reason)),
             (Some(Stop::Gang), End::Stopped) => self.stopped_member(ending.task.job),
             (Some(Stop::Host), End::Stopped) => {
-                Verdict::Cancelled(Reason::new("job_ended", "stopped, since its job has ended there"))
+                Verdict::Cancelled(Reason::new(Code::JobEnded, "stopped, since its job has ended there"))
             }
             (Some(Stop::Idle(reason)), End::Stopped) => Verdict::Lost(reason.clone()),
             (Some(Stop::Preempt(reason)), End::Stopped) => Verdict::Preempted(reason.clone()),
-            (None, End::Stopped) => Verdict::Lost(Reason::new("worker_stopped", "the worker stopped it unasked")),
+            (None, End::Stopped) => Verdict::Lost(Reason::new(Code::WorkerStopped, "the worker stopped it unasked")),
         }
     }
 
@@ -218,7 +218,7 @@ impl Cluster {
             } else {
                 String::new()
             };
-            job.record.reason = Some(Reason::new(&reason.code, format!("{place}{reason}")));
+            job.record.reason = Some(reason.reworded(format!("{place}{reason}")));
         }
         if job.tried.remove(&position).is_some() {
             self.changes.tasks.insert((Shelf::Tried, id, position), TaskWrite { replaces: true, record: None });

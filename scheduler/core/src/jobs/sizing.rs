@@ -1,6 +1,7 @@
 //! Hints for a task that asked for far more than it used.
 
 use fairq_common::protocol::Outcome;
+use fairq_common::reason::Code;
 use fairq_common::spec::Demand;
 use fairq_common::units::{self, CORE, GIB};
 use fairq_common::{Reason, text};
@@ -19,27 +20,28 @@ pub(super) fn hints(demand: &Demand, outcome: &Outcome) -> Vec<Reason> {
         if cards.unused_cards > 0 {
             let gpus = text::count(demand.gpus.into(), "GPU");
             hints.push(Reason::new(
-                "gpus",
+                Code::Gpus,
                 format!("it was never seen computing on {} of its {gpus}", cards.unused_cards),
             ));
         }
         // A task that keeps its cards busy gains nothing from sharing them.
         let could_share = demand.gpu_memory.is_some() || cards.used_ms <= cards.measured_ms / 2;
         let peak = cards.peak.filter(|peak| *peak > 0 && could_share);
-        hints.extend(hint("gpu_memory", Some(cards.booked), peak, GIB, units::size));
+        hints.extend(hint(Code::GpuMemory, Some(cards.booked), peak, GIB, units::size));
     }
-    hints.extend(hint("memory", demand.memory, outcome.peak_memory, GIB, units::size));
+    hints.extend(hint(Code::Memory, demand.memory, outcome.peak_memory, GIB, units::size));
     let cores = |cpus| ((units::cores(cpus) * 10.0).round() / 10.0).to_string();
-    hints.extend(hint("cpus", Some(demand.cpus()), outcome.peak_cpus.map(u64::from), CORE, cores));
+    hints.extend(hint(Code::Cpus, Some(demand.cpus()), outcome.peak_cpus.map(u64::from), CORE, cores));
     hints
 }
 
 /// Suggests the peak with a quarter to spare, in whole steps.
-fn hint(field: &str, asked: Option<u64>, peak: Option<u64>, step: u64, show: fn(u64) -> String) -> Option<Reason> {
+fn hint(field: Code, asked: Option<u64>, peak: Option<u64>, step: u64, show: fn(u64) -> String) -> Option<Reason> {
     let (asked, peak) = asked.zip(peak).filter(|(asked, peak)| *peak <= asked / FAR)?;
     let enough = (peak + peak / 4).div_ceil(step).max(1) * step;
-    let message =
-        || format!("it booked {field} {} and peaked at {}; {} would do", show(asked), show(peak), show(enough));
+    let message = || {
+        format!("it booked {} {} and peaked at {}; {} would do", field.name(), show(asked), show(peak), show(enough))
+    };
     (enough < asked / 2).then(|| Reason::new(field, message()))
 }
 

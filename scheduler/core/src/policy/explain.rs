@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 
 use fairq_common::config::Policy;
+use fairq_common::reason::Code;
 use fairq_common::{Reason, State, Timestamp, text, units, view};
 
 use super::backlog::Shape;
@@ -49,7 +50,7 @@ impl Cluster {
         if let Some((name, free)) = self.lacking_resource(&shape.demand.resources) {
             let total = self.resource(name).map_or(0, |resource| resource.total);
             reasons.push(Reason::new(
-                "resource",
+                Code::Resource,
                 format!("it needs {} of {name}, and {free} of {total} are free", shape.demand.resources[name]),
             ));
         }
@@ -68,38 +69,38 @@ impl Cluster {
         let (record, mut reasons) = (&job.record, Vec::new());
         let mut add = |code, message: String| reasons.push(Reason::new(code, message));
         if record.hold {
-            add("held", "it is on hold".into());
+            add(Code::Held, "it is on hold".into());
         }
         if !record.after.is_empty() {
             let ids: Vec<String> = record.after.iter().take(10).map(u64::to_string).collect();
             let rest = record.after.len() - ids.len();
             let more = if rest > 0 { format!(" and {rest} more") } else { String::new() };
             add(
-                "dependency",
+                Code::Dependency,
                 format!("waiting for job{} {}{more} to succeed", if ids.len() > 1 { "s" } else { "" }, ids.join(", ")),
             );
         }
         if let Some(at) = record.not_before.filter(|at| *at > self.now) {
-            add("not_before", format!("it may not start before {}", Timestamp(at)));
+            add(Code::NotBefore, format!("it may not start before {}", Timestamp(at)));
         }
         if let Some(task) =
             job.backing_off.first().map(|position| &job.tried[position]).filter(|_| job.ready_tasks() == 0)
         {
             let cause = task.reason.as_ref().map(|reason| format!(": {reason}")).unwrap_or_default();
             let wait = units::duration(task.not_before.unwrap_or(0).saturating_sub(self.now));
-            add("back_off", format!("it is tried again in {wait}; attempt {} failed{cause}", task.attempts_made()));
+            add(Code::BackOff, format!("it is tried again in {wait}; attempt {} failed{cause}", task.attempts_made()));
         }
         if let Some(most) =
             job.spec.max_parallel.filter(|most| job.allocations.len() as u64 >= *most && job.ready_tasks() > 0)
         {
-            add("max_parallel", format!("it already runs {}, which is its max_parallel", text::count(most, "task")));
+            add(Code::MaxParallel, format!("it already runs {}, which is its max_parallel", text::count(most, "task")));
         }
         if let Some(queue) = self.config.queues.get(&record.queue) {
             if queue.paused.0 {
-                add("queue_paused", format!("queue {} is paused", record.queue));
+                add(Code::QueuePaused, format!("queue {} is paused", record.queue));
             }
             if queue.policy == Policy::External {
-                add("external", format!("queue {} is external, and no program has placed the job", record.queue));
+                add(Code::External, format!("queue {} is external, and no program has placed the job", record.queue));
             }
         }
         reasons
@@ -114,7 +115,10 @@ impl Cluster {
             .map_or(CARD, |part| (part as f64 / largest().unwrap_or(part) as f64 * CARD as f64) as u64);
         let (owner, cap, held) = self.accounts.broken_cap(user, u64::from(demand.gpus) * each)?;
         let held = (held as f64 / CARD as f64 * 100.0).round() / 100.0;
-        Some(Reason::new("max_gpus", format!("{owner} may hold {} at once, and holds {held}", text::count(cap, "GPU"))))
+        Some(Reason::new(
+            Code::MaxGpus,
+            format!("{owner} may hold {} at once, and holds {held}", text::count(cap, "GPU")),
+        ))
     }
 
     pub(super) fn obstacle(&self, shape: &Shape, worker: &Worker, used: &Used) -> Option<Obstacle> {
@@ -186,8 +190,8 @@ impl Cluster {
             let named = items[..items.len().min(CARDS_NAMED)].join(", ");
             (!items.is_empty()).then(|| Reason::new(code, format!("{start} {named}{more}")))
         };
-        let outsiders = reason("outsider", "processes outside fairq hold, or lately held,", outsiders);
-        outsiders.into_iter().chain(reason("gpu_withdrawn", "it can't have the withdrawn", faults)).collect()
+        let outsiders = reason(Code::Outsider, "processes outside fairq hold, or lately held,", outsiders);
+        outsiders.into_iter().chain(reason(Code::GpuWithdrawn, "it can't have the withdrawn", faults)).collect()
     }
 
     /// How many workers are ruled out by what. `None` if there is room.
@@ -197,7 +201,7 @@ impl Cluster {
             return None;
         }
         if self.present_workers().next().is_none() {
-            return Some(Reason::new("no_workers", "no worker is connected"));
+            return Some(Reason::new(Code::NoWorkers, "no worker is connected"));
         }
         let mut parts = Vec::new();
         if !shape.members.is_empty() {
@@ -217,8 +221,8 @@ impl Cluster {
             }
         }
         Some(match self.could_ever_fit(shape) {
-            true => Reason::new("resources", format!("waiting for room: {}", parts.join("; "))),
-            false => Reason::new("no_fit", format!("no present worker could hold it: {}", parts.join("; "))),
+            true => Reason::new(Code::Resources, format!("waiting for room: {}", parts.join("; "))),
+            false => Reason::new(Code::NoFit, format!("no present worker could hold it: {}", parts.join("; "))),
         })
     }
 

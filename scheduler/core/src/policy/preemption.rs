@@ -8,6 +8,7 @@
 use std::collections::BTreeSet;
 
 use fairq_common::protocol::Token;
+use fairq_common::reason::Code;
 use fairq_common::time::Millis;
 use fairq_common::{JobId, Reason};
 
@@ -228,7 +229,7 @@ impl Cluster {
         let stop = match victim.is_idle {
             true => Stop::Idle(self.reclaimed(victim.token, by)),
             false => Stop::Preempt(Reason::new(
-                "preempted",
+                Code::Preempted,
                 format!("preempted by job {by} of {}, in queue {}", record.user, record.queue),
             )),
         };

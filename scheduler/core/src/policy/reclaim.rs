@@ -4,6 +4,7 @@
 //! Such an attempt counts against `max_lost`, so that a task which never computes ends one day.
 
 use fairq_common::protocol::Token;
+use fairq_common::reason::Code;
 use fairq_common::{JobId, Reason, units};
 
 use super::backlog::Shape;
@@ -12,13 +13,13 @@ use crate::Cluster;
 use crate::workers::WorkerId;
 use crate::workers::allocation::Allocation;
 
-const CODE: &str = "gpu_idle";
+const CODE: Code = Code::GpuIdle;
 /// Long enough for other victims' grace, so that the task doesn't take back the room that it gave up.
 const PAUSE_MS: u64 = 60_000;
 
 /// How long a task that was lost for this reason waits before its next attempt.
 pub(crate) fn pause_ms(reason: &Reason) -> Option<u64> {
-    (reason.code == CODE).then_some(PAUSE_MS)
+    reason.is(CODE).then_some(PAUSE_MS)
 }
 
 impl Cluster {

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use fairq_common::reason::Code;
 use fairq_common::spec::{Demand, Submission};
 use fairq_common::{JobId, Reason, Refusal, Timestamp, text, units, view};
 
@@ -33,7 +34,7 @@ impl Cluster {
         let outlook = self.outlook();
         let answer = |candidate: crate::jobs::Candidate| {
             let Some(spec) = candidate.spec else {
-                let reason = Reason::new("duplicate", format!("its key makes it a repeat of job {}", candidate.id));
+                let reason = Reason::new(Code::Duplicate, format!("its key makes it a repeat of job {}", candidate.id));
                 return view::Why { reasons: vec![reason], ..view::Why::default() };
             };
             let is_unmet =
@@ -69,7 +70,7 @@ impl Cluster {
         let starts = |shape: &Shape| self.find_places(shape, &open, &guarded).is_some();
         if starts(&shape) && self.gives_way()(job) {
             let message = "it leaves the last free room to the larger jobs of a user who has had less than their share";
-            why.reasons.push(Reason::new("over_share", message));
+            why.reasons.push(Reason::new(Code::OverShare, message));
             return why;
         } else if starts(&shape) {
             why.reasons.retain(|reason| reason.code != "reserved");
@@ -86,12 +87,12 @@ impl Cluster {
         if is_a_matter_of_room || is_only(&why, &["no_fit"]) {
             why.reasons.extend(
                 smaller(&shape, starts)
-                    .map(|change| Reason::new("smaller_fits", format!("it would start now with {change}"))),
+                    .map(|change| Reason::new(Code::SmallerFits, format!("it would start now with {change}"))),
             );
         }
         if let Some(gap) = gap.filter(|gap| *gap > 2000 && why.reasons.iter().any(|reason| reason.code == "reserved")) {
             let message = format!("it would start now with a time_limit under {}", units::duration(gap - 1000));
-            why.reasons.push(Reason::new("shorter_fits", message));
+            why.reasons.push(Reason::new(Code::ShorterFits, message));
         }
         why
     }
@@ -102,7 +103,7 @@ impl Cluster {
         let holder = &self.job(held.job).filter(|holder| holder.listing.is_some())?.record;
         let message =
             format!("the free room is reserved for job {} of {}, which this one could delay", held.job, holder.user);
-        Some(Reason::new("reserved", message))
+        Some(Reason::new(Code::Reserved, message))
     }
 
     /// Counts the waiting jobs that want the same workers and would be served first as things stand.
@@ -152,7 +153,7 @@ impl Cluster {
             text::count(*ahead, "job"),
             names.join(", ")
         );
-        (*ahead > 0).then(|| Reason::new("ahead", message))
+        (*ahead > 0).then(|| Reason::new(Code::Ahead, message))
     }
 }
 

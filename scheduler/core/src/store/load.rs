@@ -8,6 +8,7 @@ use std::sync::Arc;
 
 use fairq_common::json::to_bytes;
 use fairq_common::protocol::Token;
+use fairq_common::reason::Code;
 use fairq_common::spec::JobSpec;
 use fairq_common::time::Millis;
 use fairq_common::{JobId, Reason, State};
@@ -210,7 +211,7 @@ impl Loader {
                 || !has_worker
                 || !allocation.open_jobs().into_iter().chain(allocation.kept_for).all(is_known)
             {
-                cluster.lose_allocation(token, &Reason::new("damaged", "its stored state was damaged"));
+                cluster.lose_allocation(token, &Reason::new(Code::Damaged, "its stored state was damaged"));
             }
         }
     }
@@ -225,7 +226,10 @@ impl Loader {
         commit.sweeps.push(Shelf::Tried.range(id));
         self.cluster.changes.tasks.retain(|(shelf, job, _), _| (*shelf, *job) != (Shelf::Tried, id));
         job.indexed = None;
-        job.abandon(Reason::new("damaged", "its stored record was damaged, and has been set aside; submit it again"));
+        job.abandon(Reason::new(
+            Code::Damaged,
+            "its stored record was damaged, and has been set aside; submit it again",
+        ));
         self.cluster.touch(id);
     }
 

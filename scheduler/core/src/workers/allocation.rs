@@ -6,6 +6,7 @@ use fairq_common::json::is_default;
 use fairq_common::protocol::{
     Assignment, Booking, Call, CardUse, End, Gang, Leg, Order, Outcome, Serial, Started, Steer, Token,
 };
+use fairq_common::reason::Code;
 use fairq_common::spec::DEFAULT_GRACE_MS;
 use fairq_common::time::Millis;
 use fairq_common::{JobId, Reason};
@@ -310,6 +311,7 @@ impl Cluster {
         let allocation = &self.allocations[&token];
         let retimed = if allocation.retimed { allocation.open_jobs() } else { Vec::new() };
         let steer = Steer {
+            number: 0,
             token,
             serial: allocation.serial,
             stop: allocation.stops.keys().copied().collect(),
@@ -365,7 +367,7 @@ impl Cluster {
         let (mut length, keep) = (allocation.len(), keep.max(allocation.done));
         // These can't go back in line alone.
         if length > keep && (allocation.exec.is_some() || self.awaits_start(allocation)) {
-            let unstarted = End::Interrupted(Reason::new("worker_stopped", "its worker did not start it"));
+            let unstarted = End::Interrupted(Reason::new(Code::WorkerStopped, "its worker did not start it"));
             return self
                 .end_open_tasks(allocation, if allocation.stops.is_empty() { &unstarted } else { &End::Stopped });
         }

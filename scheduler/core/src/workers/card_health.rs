@@ -5,6 +5,7 @@
 //! quick failure lately.
 
 use fairq_common::protocol::{Card, End};
+use fairq_common::reason::Code;
 use fairq_common::time::Millis;
 use fairq_common::{Reason, text};
 
@@ -105,7 +106,7 @@ impl Cluster {
                     "{tasks} in a row failed at once on it ({}), while their like did well on another card",
                     text::excerpt(&last.code)
                 );
-                self.rest_card(id, at, rest_ms(health.rests), Some(Reason::new("gpu_failing", message)));
+                self.rest_card(id, at, rest_ms(health.rests), Some(Reason::new(Code::GpuFailing, message)));
             } else if witness == Witness::Young && health.streak >= SUSPICIOUS && !health.has_paused {
                 self.rest_card(id, at, QUICK_MS, None);
             }

@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 
 use fairq_common::protocol::{Card, CardState, Condition, Owner, Reading};
-use fairq_common::{Reason, text, view};
+use fairq_common::{Reason, view};
 use serde_json::json;
 
 use super::{Worker, WorkerId};
@@ -56,9 +56,7 @@ impl Cluster {
         worker.readings.clear();
         for (card, CardState { condition, mut reading }) in worker.record.offer.cards.iter().zip(states) {
             if condition != Condition::default() {
-                let bounded = |fault: Reason| {
-                    Reason::new(&text::excerpt(&fault.code), text::shorten(&fault.message, FAULT_BYTES))
-                };
+                let bounded = |fault: Reason| fault.shortened(FAULT_BYTES);
                 let (outside, fault) = (condition.outside.min(card.memory), condition.fault.map(bounded));
                 conditions.insert(card.uuid.clone(), Condition { outside, fault });
             }

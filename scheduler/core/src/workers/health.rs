@@ -8,6 +8,7 @@
 //! as far as it goes beyond twice the longest that a success has lately ended.
 
 use fairq_common::protocol::End;
+use fairq_common::reason::Code;
 use fairq_common::time::Millis;
 use fairq_common::{Reason, text};
 
@@ -141,7 +142,7 @@ impl Cluster {
     fn take_out(&mut self, id: WorkerId, message: String) {
         let worker = &mut self.workers[id];
         worker.record.failing =
-            Some(Reason::new("failing", format!("{message}. It is tried again later, or on `fairq resume`")));
+            Some(Reason::new(Code::Failing, format!("{message}. It is tried again later, or on `fairq resume`")));
         let rest = rest_ms(worker.health.rests);
         worker.health.rests += 1;
         self.rest(id, rest);

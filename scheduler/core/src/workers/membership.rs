@@ -1,6 +1,7 @@
 //! Workers joining, leaving, falling silent and coming back.
 
 use fairq_common::protocol::{Heartbeat, Incarnation, Offer, Order, Phase, Terms};
+use fairq_common::reason::Code;
 use fairq_common::time::DAY_MS;
 use fairq_common::{Reason, Refusal, limits, text, units, view};
 
@@ -90,15 +91,15 @@ impl Cluster {
         name: &str,
         offer: &Offer,
     ) -> Result<(), Option<Reason>> {
-        check_offer(name, offer).map_err(|message| Reason::new("invalid_worker", message))?;
+        check_offer(name, offer).map_err(|message| Reason::new(Code::InvalidWorker, message))?;
         if let Some(own) = login.strip_prefix(limits::HOST_ACCOUNT_PREFIX).filter(|own| *own != name) {
             let message = format!("the account {login} can't join as {name}; start it with --name {own}");
-            return Err(Some(Reason::new("invalid_worker", message)));
+            return Err(Some(Reason::new(Code::InvalidWorker, message)));
         }
         let taken = |owner: &WorkerRecord| {
             let address = &owner.offer.address;
             Reason::new(
-                "name_taken",
+                Code::NameTaken,
                 format!("a worker named {name} is already running, at {address}; give this one another --name"),
             )
         };
@@ -128,7 +129,7 @@ impl Cluster {
                         "card {} belongs to worker {}; choose others with --gpu-ids",
                         card.uuid, owner.record.name
                     );
-                    rival.get_or_insert((id, Reason::new("card_taken", message)));
+                    rival.get_or_insert((id, Reason::new(Code::CardTaken, message)));
                 }
                 None => {}
             }
@@ -184,7 +185,7 @@ impl Cluster {
             if let Some(mut allocation) = self.allocations.remove(&token) {
                 let jobs = allocation.open_jobs();
                 if allocation.current.is_some() {
-                    self.lose_tasks(&mut allocation, &Reason::new("worker_lost", "its worker stopped"));
+                    self.lose_tasks(&mut allocation, &Reason::new(Code::WorkerLost, "its worker stopped"));
                 }
                 self.hand_back(&mut allocation, 0);
                 self.put_down_for_good(allocation, jobs);
@@ -192,7 +193,7 @@ impl Cluster {
         }
         // A drain outlasts the maintenance that it was for.
         if self.workers[id].record.drained {
-            self.lose_worker(id, Reason::new("stopped", "it was stopped"));
+            self.lose_worker(id, Reason::new(Code::Stopped, "it was stopped"));
         } else {
             self.remove_worker(id);
         }
@@ -219,7 +220,7 @@ impl Cluster {
                 self.lose_worker(
                     id,
                     Reason::new(
-                        "silent",
+                        Code::Silent,
                         format!("nothing was heard from it for {}", units::duration(terms.timeout_ms)),
                     ),
                 );
@@ -236,7 +237,7 @@ impl Cluster {
 
     fn lose_worker(&mut self, id: WorkerId, cause: Reason) {
         let record = &mut self.workers[id].record;
-        let reason = Reason::new("worker_lost", format!("worker {} was lost: {cause}", record.name));
+        let reason = Reason::new(Code::WorkerLost, format!("worker {} was lost: {cause}", record.name));
         record.lost = Some((self.now, cause));
         self.workers[id].readings.clear();
         self.worker_changed(id);

@@ -14,6 +14,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::ops::{Index, IndexMut};
 
 use fairq_common::protocol::{Booking, Card, Condition, Incarnation, Offer, Phase, Reading, Token};
+use fairq_common::reason::Code;
 use fairq_common::time::Millis;
 use fairq_common::view::{self, WorkerState};
 use fairq_common::{Reason, json, units};
@@ -162,9 +163,9 @@ impl Worker {
         match &record.lost {
             Some((_, reason)) => (WorkerState::Lost, Some(reason.clone())),
             None if record.phase != Phase::Serving => {
-                (WorkerState::Draining, Some(Reason::new("stopping", "it is shutting down")))
+                (WorkerState::Draining, Some(Reason::new(Code::Stopping, "it is shutting down")))
             }
-            None if record.drained => (WorkerState::Draining, Some(Reason::new("drained", "drained on request"))),
+            None if record.drained => (WorkerState::Draining, Some(Reason::new(Code::Drained, "drained on request"))),
             None if record.failing.is_some() => (WorkerState::Draining, record.failing.clone()),
             None => (WorkerState::Ready, None),
         }

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use fairq_common::Reason;
 use fairq_common::protocol::{FromWorker, Order, Outcome, Report, Started, Token, Trouble};
+use fairq_common::reason::Code;
 
 use super::WorkerId;
 use super::allocation::{Allocation, RunTask};
@@ -156,7 +157,7 @@ impl Cluster {
     /// A new incarnation has adopted `held`. The rest of the old one's allocations are lost.
     pub(super) fn lose_unadopted(&mut self, id: WorkerId, held: &[(Token, u64)]) {
         let worker = &self.workers[id];
-        let reason = Reason::new("worker_lost", format!("worker {} restarted without it", worker.record.name));
+        let reason = Reason::new(Code::WorkerLost, format!("worker {} restarted without it", worker.record.name));
         for token in worker.allocations.clone() {
             let hosts_exec = self.hosts_any(token, held);
             match self.allocations.get_mut(&token).filter(|_| held.iter().any(|(adopted, _)| *adopted == token)) {

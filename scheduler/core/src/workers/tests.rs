@@ -5,6 +5,7 @@ use fairq_common::protocol::{
     Assignment, Card, CardState, CardUse, Condition, End, FromWorker, Heartbeat, Incarnation, Offer, Order, Outcome,
     Report, Started, Token,
 };
+use fairq_common::reason::Code;
 use fairq_common::units::{CORE, GIB};
 use fairq_common::{JobId, Reason, State, spec};
 
@@ -199,7 +200,7 @@ fn turns_for(lab: &mut Lab, fields: &str, mut fails: impl FnMut(usize) -> bool) 
         while let Some((worker, _)) = lab.held.first() {
             let worker = *worker;
             lab.end(0, || {
-                ending(if fails(worker) { End::Failed(Reason::new("exit_code", "")) } else { End::Succeeded })
+                ending(if fails(worker) { End::Failed(Reason::new(Code::ExitCode, "")) } else { End::Succeeded })
             });
         }
         lab.pass(1);
@@ -224,7 +225,7 @@ fn a_card_that_only_pauses_counts_as_free_as_it_would_for_the_next_leader() {
     lab.submit(r#""array": "1-1000", "gpus": 1"#);
     for _ in 0..super::health::SUSPICIOUS {
         if lab.held.len() == 2 {
-            lab.end(1, || ending(End::Failed(Reason::new("exit_code", ""))));
+            lab.end(1, || ending(End::Failed(Reason::new(Code::ExitCode, ""))));
             lab.pass(1);
         }
     }

@@ -6,6 +6,7 @@
 use std::collections::BTreeMap;
 
 use fairq_common::protocol::{Assignment, End, Leg, Offer, Outcome, Report, Started, Steer};
+use fairq_common::reason::Code;
 use fairq_common::spec::Program;
 use fairq_common::time::Millis;
 use fairq_common::{JobId, Reason};
@@ -73,7 +74,7 @@ impl Keeper {
         }
         if self.times_out_at() <= env.now {
             env.witness.note("a task met its time limit");
-            self.signal(&End::Failed(Reason::new("time_limit", "it took too long")), env);
+            self.signal(&End::Failed(Reason::new(Code::TimeLimit, "it took too long")), env);
         }
         if let Some(Current { pid, began_at, end, .. }) = self.current.take_if(|current| current.ends_at <= env.now) {
             env.witness.exit(pid, end == End::Succeeded);
@@ -178,8 +179,8 @@ fn fate(leg: &Leg, env: &mut Env) -> (u64, End) {
         _ => env.random.u64(1..8),
     };
     let end = match env.random.u32(..100) < failures.parse().unwrap() {
-        true if env.one_in(10) => End::Faulted(Reason::new("log_failed", "the disk is full")),
-        true => End::Failed(Reason::new("exit_code", "exit code 1")),
+        true if env.one_in(10) => End::Faulted(Reason::new(Code::LogFailed, "the disk is full")),
+        true => End::Failed(Reason::new(Code::ExitCode, "exit code 1")),
         false => End::Succeeded,
     };
     (lasts, end)

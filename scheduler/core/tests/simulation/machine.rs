@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use fairq_common::Reason;
 use fairq_common::protocol::{Card, End, Incarnation, Offer, Order, Orders, Phase, Token, Trouble};
+use fairq_common::reason::Code;
 use fairq_common::time::Millis;
 use fairq_common::units::{CORE, GIB};
 use fairq_worker::holdings::{Action, Holdings};
@@ -79,7 +80,7 @@ impl Machine {
     pub fn step(&mut self, env: &mut Env) {
         if self.orphaned_at <= env.now {
             self.orphaned_at = NEVER;
-            let end = End::Interrupted(Reason::new("worker_lost", "no daemon adopted it"));
+            let end = End::Interrupted(Reason::new(Code::WorkerLost, "no daemon adopted it"));
             self.keepers.values_mut().for_each(|keeper| keeper.stop(&end, env));
         }
         if self.daemon.is_none() && self.starts_at <= env.now {
@@ -213,5 +214,5 @@ impl Machine {
 }
 
 fn keeper_lost() -> Reason {
-    Reason::new("keeper_lost", "its keeper was killed")
+    Reason::new(Code::KeeperLost, "its keeper was killed")
 }
