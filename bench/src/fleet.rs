@@ -1,4 +1,4 @@
-//! Simulated workers. Each has its own queue and a real worker's [`Holdings`], and speaks through the
+//! Simulated workers. Each has its own queue and a real worker's [`Reconciler`], and speaks through the
 //! broker. They share connections, and their tasks run until they are told to end.
 
 use std::collections::VecDeque;
@@ -9,7 +9,7 @@ use anyhow::{Context, Result, anyhow, bail};
 use fairq_common::amqp::{ALL_WORKERS_KEY, Exposure, Link, Names, REPORT_KEY};
 use fairq_common::protocol::{Card, Incarnation, Offer, Outcome, Report, Started, Token};
 use fairq_common::{Endpoint, json};
-use fairq_worker::holdings::{Action, Holdings};
+use fairq_worker::reconciler::{Action, Reconciler};
 use futures_util::StreamExt;
 use futures_util::future::try_join_all;
 use lapin::Consumer;
@@ -38,7 +38,7 @@ pub struct Tally {
 }
 
 struct Worker {
-    holdings: Holdings,
+    reconciler: Reconciler,
     running: VecDeque<(Report, Instant)>,
     heartbeat: Duration,
     tally: watch::Sender<Tally>,
@@ -109,8 +109,8 @@ impl Worker {
         };
         let cards = (0..CARDS as u32).map(card).collect();
         let offer = Offer { address: name.clone(), cpus: 64_000, memory: 512 << 30, cards, ..Offer::default() };
-        let holdings = Holdings::new(name, Incarnation { home: id, count: 1, id }, offer);
-        Self { holdings, running: VecDeque::new(), heartbeat: Duration::from_secs(1), tally }
+        let reconciler = Reconciler::new(name, Incarnation { home: id, count: 1, id }, offer);
+        Self { reconciler, running: VecDeque::new(), heartbeat: Duration::from_secs(1), tally }
     }
 
     async fn serve(
@@ -123,19 +123,19 @@ impl Worker {
         // Real workers don't beat in step.
         let mut beat_at = Instant::now() + Duration::from_millis(fastrand::u64(..3000));
         loop {
-            while let Some(message) = self.holdings.next_message() {
+            while let Some(message) = self.reconciler.next_message() {
                 link.send(&exchange, REPORT_KEY, &json::to_bytes(&message), link.properties()).await?;
             }
             tokio::select! {
                 delivery = orders.next() => {
                     let delivery = delivery.context("the broker ended a consumer")??;
-                    for action in self.holdings.obey(serde_json::from_slice(&delivery.data)?) {
+                    for action in self.reconciler.obey(serde_json::from_slice(&delivery.data)?) {
                         self.act(action)?;
                     }
                 }
                 Some(()) = ends.recv(), if !self.running.is_empty() => self.end_oldest(),
                 () = sleep_until(beat_at.into()) => {
-                    self.holdings.beat();
+                    self.reconciler.beat();
                     beat_at = Instant::now() + self.heartbeat;
                 }
             }
@@ -148,7 +148,7 @@ impl Worker {
                 // Like a real worker with long tasks, it keeps only the first of a run.
                 let current = Some(Started { at: sent_at, ..Started::default() });
                 let report = Report { token: assignment.token, revision: 1, keep: 1, current, ..Report::default() };
-                self.holdings.update(report.clone());
+                self.reconciler.update(report.clone());
                 self.running.push_back((report, Instant::now()));
                 self.tally.send_modify(|tally| tally.started += 1);
             }
@@ -172,6 +172,6 @@ impl Worker {
         });
         report.revision += 1;
         self.tally.send_modify(|tally| tally.ended += 1);
-        self.holdings.update(report);
+        self.reconciler.update(report);
     }
 }

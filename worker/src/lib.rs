@@ -17,13 +17,13 @@ mod clock;
 mod container;
 mod daemon;
 mod functions;
-#[doc(hidden)]
-pub mod holdings;
 mod keeper;
 mod logs;
 mod offer;
 mod options;
 mod procs;
+#[doc(hidden)]
+pub mod reconciler;
 mod share;
 mod state;
 mod wire;

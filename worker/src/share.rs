@@ -24,8 +24,8 @@ use fairq_common::units::CORE;
 use serde::{Deserialize, Serialize};
 
 use crate::clock::{self, Moment, ms};
-use crate::holdings::Holdings;
 use crate::options::{GpuIds, Options};
+use crate::reconciler::Reconciler;
 
 const REVIEW_EVERY: Duration = ms(1000);
 /// A worker lets go of its lock for a moment when it restarts itself.
@@ -105,15 +105,15 @@ impl Share {
 
     /// Brings the offer up to date. True if the cards have fallen to this worker, which must restart
     /// to offer them.
-    pub fn review(&mut self, holdings: &mut Holdings, is_leaving: bool) -> bool {
+    pub fn review(&mut self, reconciler: &mut Reconciler, is_leaving: bool) -> bool {
         if clock::now() < self.due_at {
             return false;
         }
         self.due_at = clock::now() + REVIEW_EVERY;
-        let before = [holdings.offer.cpus, holdings.offer.memory];
+        let before = [reconciler.offer().cpus, reconciler.offer().memory];
         let is_first = self.whole.is_none();
         let whole = *self.whole.get_or_insert(before);
-        let booked = holdings
+        let booked = reconciler
             .running()
             .fold([0, 0], |sum, (_, booking)| [sum[0] + booking.cpus, sum[1] + booking.memory.unwrap_or(0)]);
         let (offer, has_cards) = self.settle(whole, booked, is_leaving).unwrap_or_else(|error| {
@@ -126,8 +126,7 @@ impl Share {
         // The scheduler takes no offer of nothing.
         let offer = offer.map(|amount| amount.max(1));
         if offer != before {
-            [holdings.offer.cpus, holdings.offer.memory] = offer;
-            holdings.beat();
+            reconciler.resize(offer[0], offer[1]);
         }
         has_cards && !std::mem::replace(&mut self.offers_cards, true)
     }

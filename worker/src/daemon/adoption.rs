@@ -1,4 +1,4 @@
-//! Brings what keepers say, and what they have stored, into [`Holdings`].
+//! Brings what keepers say, and what they have stored, into [`Reconciler`].
 
 use std::collections::HashSet;
 use std::time::Duration;
@@ -11,7 +11,7 @@ use tokio::sync::mpsc::UnboundedReceiver;
 use super::Event;
 use super::pool::Pool;
 use crate::clock::ms;
-use crate::holdings::{Action, Holdings};
+use crate::reconciler::{Action, Reconciler};
 use crate::state::{self, StateDir};
 use crate::wire::{FromKeeper, Record};
 
@@ -24,7 +24,7 @@ const UNSTORED_REVISIONS: u64 = 1 << 32;
 pub async fn adopt(
     state: &StateDir,
     pool: &mut Pool,
-    holdings: &mut Holdings,
+    reconciler: &mut Reconciler,
     inbox: &mut UnboundedReceiver<Event>,
 ) -> anyhow::Result<()> {
     state::tokens_in(&state.keepers())?.into_iter().for_each(|keeper| pool.reconnect(keeper));
@@ -38,7 +38,7 @@ pub async fn adopt(
             {
                 adopted.insert(record.report.token);
             }
-            take_news(event, state, pool, holdings);
+            take_news(event, state, pool, reconciler);
         }
     };
     if tokio::time::timeout(GREETING_WAIT, greetings).await.is_err() {
@@ -47,11 +47,11 @@ pub async fn adopt(
     // Read only now: a keeper that said it was idle has stored its last result by then.
     for token in state::tokens_in(&state.runs())?.into_iter().filter(|token| !adopted.contains(token)) {
         match state.record(token) {
-            Some(record) => adopt_stored(record, pool, holdings),
+            Some(record) => adopt_stored(record, pool, reconciler),
             None => state.forget(token),
         }
     }
-    match holdings.running().count() {
+    match reconciler.running().count() {
         0 => {}
         count => tracing::info!("adopted {}", text::count(count as u64, "running task")),
     }
@@ -61,20 +61,20 @@ pub async fn adopt(
 fn adopt_stored(
     Record { keeper, serial, booking, mut report, inside }: Record,
     pool: &mut Pool,
-    holdings: &mut Holdings,
+    reconciler: &mut Reconciler,
 ) {
     let (token, is_running) = (report.token, !report.is_final());
     if is_running && !pool.is_alive(keeper) {
         report.revision += UNSTORED_REVISIONS;
     }
-    holdings.adopt(serial, booking.clone(), report);
+    reconciler.adopt(serial, booking.clone(), report);
     if is_running && !pool.mark_busy(keeper, token, booking, inside) {
-        lose(token, holdings);
+        lose(token, reconciler);
     }
 }
 
 /// Handles an event that is about a keeper, and ignores any other.
-pub fn take_news(event: Event, state: &StateDir, pool: &mut Pool, holdings: &mut Holdings) -> Option<Action> {
+pub fn take_news(event: Event, state: &StateDir, pool: &mut Pool, reconciler: &mut Reconciler) -> Option<Action> {
     match event {
         Event::Heard(keeper, message) => match *message {
             FromKeeper::Hello { record, warm, .. } => {
@@ -82,19 +82,19 @@ pub fn take_news(event: Event, state: &StateDir, pool: &mut Pool, holdings: &mut
                 pool.greet(keeper, record.as_ref(), warm);
                 let Record { serial, booking, report, .. } = record?;
                 if was_known {
-                    return holdings.update(report);
+                    return reconciler.update(report);
                 }
-                holdings.adopt(serial, booking, report);
+                reconciler.adopt(serial, booking, report);
                 None
             }
             FromKeeper::Report { report, warm } => {
                 if report.is_final() {
                     pool.run_ended(keeper, warm);
                 }
-                holdings.update(report)
+                reconciler.update(report)
             }
             FromKeeper::CardUse(token, place, card_use) => {
-                holdings.note_card_use(token, place, card_use);
+                reconciler.note_card_use(token, place, card_use);
                 None
             }
             FromKeeper::SampleNow => None,
@@ -106,17 +106,17 @@ pub fn take_news(event: Event, state: &StateDir, pool: &mut Pool, holdings: &mut
         Event::Gone(keeper) => {
             let token = pool.remove(keeper)?;
             // It may have stored more than it lived to send.
-            let stored = state.record(token).and_then(|record| holdings.update(record.report));
-            stored.or_else(|| lose(token, holdings))
+            let stored = state.record(token).and_then(|record| reconciler.update(record.report));
+            stored.or_else(|| lose(token, reconciler))
         }
         Event::Connected(_) | Event::Sent | Event::Orders(_) | Event::Cards(_) => None,
     }
 }
 
-fn lose(token: Token, holdings: &mut Holdings) -> Option<Action> {
-    if holdings.running().any(|(running, _)| running == token) {
+fn lose(token: Token, reconciler: &mut Reconciler) -> Option<Action> {
+    if reconciler.running().any(|(running, _)| running == token) {
         tracing::warn!(%token, "an allocation's keeper died; its processes are gone, and its task is lost");
     }
-    holdings
+    reconciler
         .lose(token, Reason::new(Code::KeeperLost, "the process that kept the task was killed, or its host restarted"))
 }

@@ -1,6 +1,6 @@
 //! The task that talks to RabbitMQ, and reconnects for as long as it takes.
 //!
-//! It takes one report message at a time. While it is busy, changes gather in [`Holdings`], so
+//! It takes one report message at a time. While it is busy, changes gather in [`Reconciler`], so
 //! batches grow under load and nothing piles up during an outage.
 
 use fairq_common::amqp::{ALL_WORKERS_KEY, Backoff, Exposure, LOG_KEY, Link, Names, REPORT_KEY};
@@ -14,7 +14,7 @@ use tokio::task::JoinHandle;
 
 use super::{Event, Events};
 use crate::clock::{self, ms};
-use crate::holdings::Holdings;
+use crate::reconciler::Reconciler;
 
 pub struct Broker {
     reports: mpsc::Sender<FromWorker>,
@@ -44,9 +44,9 @@ impl Broker {
     }
 
     /// Never waits. [`Event::Sent`] says when to call it again.
-    pub fn send_from(&self, holdings: &mut Holdings) {
+    pub fn send_from(&self, reconciler: &mut Reconciler) {
         if let Ok(room) = self.reports.try_reserve()
-            && let Some(message) = holdings.next_message()
+            && let Some(message) = reconciler.next_message()
         {
             room.send(message);
         }

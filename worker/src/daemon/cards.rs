@@ -16,7 +16,7 @@ use crate::cards::Host;
 use crate::cards::sampler::{Round, Sampler};
 use crate::cards::watch::{Rules, Watch};
 use crate::clock::{self, ms};
-use crate::holdings::Holdings;
+use crate::reconciler::Reconciler;
 use crate::wire::{Glance, Grant, ToKeeper};
 
 /// For a round's answers. The first waits longer, so that no task starts on a card that is taken.
@@ -118,7 +118,7 @@ impl Cards {
         }
     }
 
-    pub fn take(&mut self, round: Round, pool: &mut Pool, holdings: &mut Holdings) {
+    pub fn take(&mut self, round: Round, pool: &mut Pool, reconciler: &mut Reconciler) {
         self.note_bookings(pool);
         let before: Vec<_> = self.watched.iter().map(|card| card.watch.state().condition).collect();
         for (at, sample) in round {
@@ -157,7 +157,7 @@ impl Cards {
             }
             states.push(state);
         }
-        holdings.set_cards(states);
+        reconciler.set_cards(states);
         pool.tell_each(|owner, booking| match owner {
             Owner::Allocation(token) => self.glance(token, booking).map(ToKeeper::Cards),
             Owner::Warm | Owner::Outsider => None,

@@ -1,5 +1,5 @@
 //! The worker's daemon: one loop that joins the scheduler's orders, the keepers' news and signals
-//! to [`Holdings`].
+//! to [`Reconciler`].
 //!
 //! The loop itself never waits for the broker, a keeper or a log. It may be killed at any moment:
 //! all that matters is in the keepers and the state directory.
@@ -35,7 +35,7 @@ pub use self::sweep::sweep;
 use crate::account::RunAs;
 use crate::cards::sampler::Round;
 use crate::clock::{self, Moment, ms};
-use crate::holdings::{Action, Holdings};
+use crate::reconciler::{Action, Reconciler};
 use crate::share::Share;
 use crate::state::StateDir;
 use crate::wire::{FromKeeper, Setup, Start};
@@ -79,7 +79,7 @@ enum Course {
 
 struct Daemon {
     state: StateDir,
-    holdings: Holdings,
+    reconciler: Reconciler,
     pool: Pool,
     cards: Cards,
     broker: Broker,
@@ -148,19 +148,20 @@ async fn start(
 
     let (events, mut inbox) = mpsc::unbounded_channel();
     let mut pool = Pool::new(state.clone(), setup, offer.clone(), events.clone());
-    let mut holdings = Holdings::new(name.clone(), incarnation, offer);
-    adoption::adopt(&state, &mut pool, &mut holdings, &mut inbox).await?;
+    let mut reconciler = Reconciler::new(name.clone(), incarnation, offer);
+    adoption::adopt(&state, &mut pool, &mut reconciler, &mut inbox).await?;
     let live = watch::Sender::new(pool.live());
     if let Some(settings) = containers {
         containers::start_sweeping(settings, live.subscribe()).await;
     }
     janitor::start(&state, &options, live.subscribe())?;
-    let (mut cards, first) = Cards::start(&name, holdings.offer.cards.clone(), host, &options, events.clone()).await?;
-    cards.take(first, &mut pool, &mut holdings);
+    let (mut cards, first) =
+        Cards::start(&name, reconciler.offer().cards.clone(), host, &options, events.clone()).await?;
+    cards.take(first, &mut pool, &mut reconciler);
     let broker = Broker::start(endpoint, &name, incarnation.id, events);
     let daemon = Daemon {
         state,
-        holdings,
+        reconciler,
         pool,
         cards,
         broker,
@@ -202,13 +203,13 @@ impl Daemon {
         match event {
             Event::Connected(is_connected) => {
                 self.is_connected = is_connected;
-                self.holdings.beat();
+                self.reconciler.beat();
             }
             Event::Sent => {}
-            Event::Cards(round) => self.cards.take(round, &mut self.pool, &mut self.holdings),
+            Event::Cards(round) => self.cards.take(round, &mut self.pool, &mut self.reconciler),
             Event::Heard(_, message) if matches!(*message, FromKeeper::SampleNow) => self.cards.prompt(),
-            Event::Orders(all) => actions.extend(all.into_iter().flat_map(|orders| self.holdings.obey(orders))),
-            news => actions.extend(adoption::take_news(news, &self.state, &mut self.pool, &mut self.holdings)),
+            Event::Orders(all) => actions.extend(all.into_iter().flat_map(|orders| self.reconciler.obey(orders))),
+            news => actions.extend(adoption::take_news(news, &self.state, &mut self.pool, &mut self.reconciler)),
         }
         actions.into_iter().try_for_each(|action| self.act(action))
     }
@@ -250,27 +251,27 @@ impl Daemon {
 
     fn step(&mut self) -> anyhow::Result<()> {
         let is_leaving = matches!(self.course, Course::Drain { .. });
-        if self.share.as_mut().is_some_and(|share| share.review(&mut self.holdings, is_leaving)) {
+        if self.share.as_mut().is_some_and(|share| share.review(&mut self.reconciler, is_leaving)) {
             self.prepare_restart();
         }
         let now = clock::now();
         if now >= self.last_beat + self.heartbeat_interval {
             self.last_beat = now;
-            self.holdings.beat();
+            self.reconciler.beat();
             self.pool.dismiss_idle();
         }
         for report in self.pool.dispatch() {
-            self.holdings.update(report).into_iter().try_for_each(|action| self.act(action))?;
+            self.reconciler.update(report).into_iter().try_for_each(|action| self.act(action))?;
         }
         self.cards.note_bookings(&self.pool);
         let live = self.pool.live();
         self.live.send_if_modified(|known| std::mem::replace(known, live) != *known);
         if self.is_connected {
-            self.broker.send_from(&mut self.holdings);
+            self.broker.send_from(&mut self.reconciler);
         }
         match &mut self.course {
             Course::Restart { at } if now >= *at => self.restart(),
-            Course::Drain { give_up_at } if self.holdings.running().next().is_none() => {
+            Course::Drain { give_up_at } if self.reconciler.running().next().is_none() => {
                 give_up_at.get_or_insert(now + CONFIRMATION_WAIT);
             }
             _ => {}
@@ -284,21 +285,21 @@ impl Daemon {
             let reason = Reason::new(Code::WorkerStopped, "the worker was stopped while the task ran");
             return self.pool.stop(|_| true, &End::Interrupted(reason));
         }
-        match self.holdings.running().count() {
+        match self.reconciler.running().count() {
             0 => tracing::info!("stopping"),
             count => {
                 tracing::info!("draining: waiting for {}; signal again to stop now", text::count(count as u64, "task"))
             }
         }
         self.course = Course::Drain { give_up_at: None };
-        self.holdings.set_phase(Phase::Draining);
+        self.reconciler.set_phase(Phase::Draining);
     }
 
     fn prepare_restart(&mut self) {
         match self.course {
             Course::Serve => {
                 self.course = Course::Restart { at: clock::now() + RESTART_NOTICE };
-                self.holdings.set_phase(Phase::Draining);
+                self.reconciler.set_phase(Phase::Draining);
             }
             Course::Restart { .. } => {}
             Course::Drain { .. } => tracing::warn!("ignoring SIGHUP, since the worker is shutting down"),
@@ -310,11 +311,11 @@ impl Daemon {
         let error = self.invocation.execute_again();
         tracing::error!("can't restart, so carrying on as before: {error:#}");
         self.course = Course::Serve;
-        self.holdings.set_phase(Phase::Serving);
+        self.reconciler.set_phase(Phase::Serving);
     }
 
     fn is_done(&self) -> bool {
-        matches!(self.course, Course::Drain { give_up_at: Some(at) } if self.holdings.is_empty() || clock::now() >= at)
+        matches!(self.course, Course::Drain { give_up_at: Some(at) } if self.reconciler.is_empty() || clock::now() >= at)
     }
 
     async fn leave(mut self, mut inbox: mpsc::UnboundedReceiver<Event>) {
@@ -324,19 +325,19 @@ impl Daemon {
             while !self.pool.is_empty()
                 && let Some(event) = inbox.recv().await
             {
-                adoption::take_news(event, &self.state, &mut self.pool, &mut self.holdings);
+                adoption::take_news(event, &self.state, &mut self.pool, &mut self.reconciler);
             }
         };
         if tokio::time::timeout(ms(5000), keepers_gone).await.is_err() {
             tracing::warn!("some keepers have not ended yet");
         }
-        if self.holdings.is_empty() {
-            self.holdings.set_phase(Phase::Leaving);
+        if self.reconciler.is_empty() {
+            self.reconciler.set_phase(Phase::Leaving);
         } else {
             tracing::warn!("no scheduler has confirmed the last results; they are sent at the next start");
         }
         if self.is_connected {
-            self.broker.close(self.holdings.next_message()).await;
+            self.broker.close(self.reconciler.next_message()).await;
         }
     }
 }

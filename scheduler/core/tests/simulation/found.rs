@@ -5,17 +5,17 @@ use fairq_common::{State, spec};
 use fairq_core::jobs::task::TaskRecord;
 use fairq_core::jobs::{Job, Reopening};
 use fairq_core::{Cluster, Sender};
-use fairq_worker::holdings::{Action, Holdings};
+use fairq_worker::reconciler::{Action, Reconciler};
 
 #[test]
 fn a_late_steer_does_not_bring_back_an_old_time_limit() {
     let (token, serial) = (Token(7), Serial { epoch: 1, number: 1 });
-    let mut holdings = Holdings::new("w0".into(), Incarnation::default(), Offer::default());
-    holdings.adopt(serial, Booking::default(), Report { token, keep: 1, ..Report::default() });
+    let mut reconciler = Reconciler::new("w0".into(), Incarnation::default(), Offer::default());
+    reconciler.adopt(serial, Booking::default(), Report { token, keep: 1, ..Report::default() });
     let steer = |limit| Steer { token, serial, time_limits_ms: vec![(1, limit)], ..Steer::default() };
     let orders = |sent_at, limit| Orders { epoch: 1, to: None, sent_at, orders: vec![Order::Steer(steer(limit))] };
-    assert_eq!(holdings.obey(orders(20, None)), [Action::Steer(steer(None))]);
-    assert_eq!(holdings.obey(orders(10, Some(5))), []);
+    assert_eq!(reconciler.obey(orders(20, None)), [Action::Steer(steer(None))]);
+    assert_eq!(reconciler.obey(orders(10, Some(5))), []);
 }
 
 #[test]

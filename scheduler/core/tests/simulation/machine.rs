@@ -1,4 +1,4 @@
-//! A worker's machine: its state directory, its keepers, and a daemon around the real `Holdings`.
+//! A worker's machine: its state directory, its keepers, and a daemon around the real `Reconciler`.
 
 use std::collections::BTreeMap;
 
@@ -7,7 +7,7 @@ use fairq_common::protocol::{Card, End, Incarnation, Offer, Order, Orders, Phase
 use fairq_common::reason::Code;
 use fairq_common::time::Millis;
 use fairq_common::units::{CORE, GIB};
-use fairq_worker::holdings::{Action, Holdings};
+use fairq_worker::reconciler::{Action, Reconciler};
 use fastrand::Rng;
 
 use crate::keeper::Keeper;
@@ -31,7 +31,7 @@ pub struct Machine {
 }
 
 struct Daemon {
-    holdings: Holdings,
+    reconciler: Reconciler,
     heartbeat_ms: u64,
     beat_at: Millis,
     gives_up_at: Millis,
@@ -68,7 +68,7 @@ impl Machine {
     }
 
     pub fn is_idle(&self) -> bool {
-        let is_serving = |daemon: &Daemon| daemon.holdings.is_empty() && daemon.holdings.phase() == Phase::Serving;
+        let is_serving = |daemon: &Daemon| daemon.reconciler.is_empty() && daemon.reconciler.phase() == Phase::Serving;
         self.keepers.is_empty() && self.daemon.as_ref().is_some_and(is_serving)
     }
 
@@ -90,9 +90,9 @@ impl Machine {
         let Some(daemon) = &mut self.daemon else { return };
         if daemon.beat_at <= env.now {
             daemon.beat_at = env.now + daemon.heartbeat_ms;
-            daemon.holdings.beat();
+            daemon.reconciler.beat();
         }
-        let actions = reports.into_iter().filter_map(|report| daemon.holdings.update(report)).collect();
+        let actions = reports.into_iter().filter_map(|report| daemon.reconciler.update(report)).collect();
         self.act(actions, env.now, env);
     }
 
@@ -106,7 +106,7 @@ impl Machine {
                 env.witness.receive(assignment);
             }
         }
-        let actions = daemon.holdings.obey(orders);
+        let actions = daemon.reconciler.obey(orders);
         if epoch < daemon.newest_epoch {
             env.witness.note("an older epoch reached a worker");
             assert!(actions.is_empty(), "{} obeyed a leader that it knows to be deposed", self.name);
@@ -119,21 +119,21 @@ impl Machine {
     fn start_daemon(&mut self, env: &mut Env) {
         (self.incarnation.count, self.incarnation.id) = (self.incarnation.count + 1, Token(env.random.u64(..)));
         env.trace(format_args!("{} starts as {:?}", self.name, self.incarnation));
-        let mut holdings = Holdings::new(self.name.clone(), self.incarnation, self.offer.clone());
+        let mut reconciler = Reconciler::new(self.name.clone(), self.incarnation, self.offer.clone());
         self.keepers.retain(|_, keeper| keeper.is_alive || keeper.stored.revision > 0);
         for (token, keeper) in &self.keepers {
-            holdings.adopt(keeper.assignment.serial, keeper.assignment.own_booking(), keeper.stored.clone());
+            reconciler.adopt(keeper.assignment.serial, keeper.assignment.own_booking(), keeper.stored.clone());
             if !keeper.is_alive {
-                holdings.lose(*token, keeper_lost());
+                reconciler.lose(*token, keeper_lost());
             } else if keeper.stored.current.is_some() {
                 env.witness.note("a running task was adopted");
             }
         }
         self.orphaned_at = NEVER;
-        self.daemon = Some(Daemon { holdings, heartbeat_ms: 1000, beat_at: 0, gives_up_at: NEVER, newest_epoch: 0 });
+        self.daemon = Some(Daemon { reconciler, heartbeat_ms: 1000, beat_at: 0, gives_up_at: NEVER, newest_epoch: 0 });
     }
 
-    /// Does what `Holdings` asked for in orders of `sent_at`, and sends what it has to say.
+    /// Does what `Reconciler` asked for in orders of `sent_at`, and sends what it has to say.
     fn act(&mut self, actions: Vec<Action>, sent_at: Millis, env: &mut Env) {
         for action in actions {
             match action {
@@ -161,28 +161,28 @@ impl Machine {
             }
         }
         let Some(daemon) = &mut self.daemon else { return };
-        let holdings = &mut daemon.holdings;
-        if holdings.phase() == Phase::Draining && holdings.running().next().is_none() {
+        let reconciler = &mut daemon.reconciler;
+        if reconciler.phase() == Phase::Draining && reconciler.running().next().is_none() {
             daemon.gives_up_at = daemon.gives_up_at.min(env.now + CONFIRMATION_MS);
-            if holdings.is_empty() {
-                holdings.set_phase(Phase::Leaving);
+            if reconciler.is_empty() {
+                reconciler.set_phase(Phase::Leaving);
             }
         }
-        while let Some(message) = holdings.next_message() {
+        while let Some(message) = reconciler.next_message() {
             env.trace(format_args!("{} sends {message:?}", self.name));
             if message.reports.iter().any(|report| matches!(report.trouble, Some(Trouble::Refused(_)))) {
                 env.witness.note("a worker refused a run");
             }
             env.send(Message::FromWorker(self.at, Box::new(message)));
         }
-        if holdings.phase() == Phase::Leaving || daemon.gives_up_at <= env.now {
+        if reconciler.phase() == Phase::Leaving || daemon.gives_up_at <= env.now {
             self.kill_daemon(env.now + env.random.u64(..2000), env);
         }
     }
 
     /// SIGTERM.
     pub fn terminate(&mut self, env: &mut Env) {
-        self.daemon.iter_mut().for_each(|daemon| daemon.holdings.set_phase(Phase::Draining));
+        self.daemon.iter_mut().for_each(|daemon| daemon.reconciler.set_phase(Phase::Draining));
         self.act(Vec::new(), env.now, env);
     }
 
@@ -196,7 +196,7 @@ impl Machine {
     pub fn kill_keeper(&mut self, env: &mut Env) {
         let Some((token, keeper)) = self.keepers.iter_mut().find(|(_, keeper)| keeper.is_alive) else { return };
         keeper.kill(env);
-        let actions = self.daemon.as_mut().and_then(|daemon| daemon.holdings.lose(*token, keeper_lost()));
+        let actions = self.daemon.as_mut().and_then(|daemon| daemon.reconciler.lose(*token, keeper_lost()));
         self.act(actions.into_iter().collect(), env.now, env);
     }
 

@@ -1,6 +1,6 @@
 //! A whole cluster on virtual time, with faults drawn from a seed. See `docs/simulation.md`.
 //!
-//! The scheduler's core and the worker's `Holdings` are the real ones. The store, the broker, the
+//! The scheduler's core and the worker's `Reconciler` are the real ones. The store, the broker, the
 //! keepers and the clients are models, and the witness checks the promises against what they do.
 
 mod clients;

@@ -1,5 +1,5 @@
-//! What a worker holds, and what it does about each order. No I/O and no clock, so the simulation
-//! drives the same code as the daemon.
+//! The reconciler owns the list of a worker's allocations, and decides what to do about each order.
+//! It has no I/O and no clock, so the simulation drives the same code as the daemon.
 //!
 //! Orders may be lost, repeated or late. Whatever arrives, an assignment starts at most once, never
 //! beyond the worker's capacity, and a final report stays until the scheduler releases it.
@@ -18,13 +18,15 @@ use fairq_common::time::Millis;
 /// Reports beyond this wait for the next message, so that none nears the broker's size limit.
 const MESSAGE_BYTES: usize = 4 << 20;
 
-pub struct Holdings {
+pub struct Reconciler {
     name: String,
     incarnation: Incarnation,
-    pub offer: Offer,
+    offer: Offer,
     phase: Phase,
+    /// Why the host can't start tasks at present.
+    sickness: Option<Reason>,
     terms: Option<Terms>,
-    /// The newest leader's. Orders from older ones are ignored.
+    /// The epoch of the newest leader. Orders from older ones are ignored.
     epoch: u64,
     /// The numbers of the assignments that have been dealt with, by epoch.
     seen: BTreeMap<u64, Ranges>,
@@ -43,10 +45,24 @@ struct Held {
     report: Report,
     /// The scheduler has let it go, so it is forgotten as soon as it has ended.
     stale: bool,
-    /// When the newest steer was sent. An older one would bring back an old time limit.
-    steered_at: Millis,
-    /// A gang's member that waits for the word to start.
+    /// The newest steer so far. Obeying an older one would bring back an old time limit.
+    newest_steer: SteerRank,
+    /// The assignment of a gang's member, until a steer says to start it.
     waiting: Option<Box<Assignment>>,
+}
+
+/// Orders steers by age. A leader of release 1 numbers none, so the time decides among its steers.
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+struct SteerRank {
+    epoch: u64,
+    number: u64,
+    sent_at: Millis,
+}
+
+impl Held {
+    fn new(booking: Booking, report: Report) -> Self {
+        Self { booking, report, stale: false, newest_steer: SteerRank::default(), waiting: None }
+    }
 }
 
 /// What the daemon must do.
@@ -69,13 +85,14 @@ pub enum Action {
     Exit(Reason),
 }
 
-impl Holdings {
+impl Reconciler {
     pub fn new(name: String, incarnation: Incarnation, offer: Offer) -> Self {
         Self {
             name,
             incarnation,
             offer,
             phase: Phase::Serving,
+            sickness: None,
             terms: None,
             epoch: 0,
             seen: BTreeMap::new(),
@@ -129,14 +146,14 @@ impl Holdings {
             return None;
         }
         let booking = assignment.own_booking();
-        if let Err(reason) = self.check_room(&booking, &assignment.totals) {
+        let is_exec = assignment.inside.is_some();
+        if let Err(reason) = self.check_open(is_exec).and_then(|()| self.check_room(&booking, &assignment.totals)) {
             self.end_unstarted(token, Some(Trouble::Refused(reason)));
             return None;
         }
         let report = Report { token, keep: assignment.tasks().count() as u32, ..Report::default() };
-        let held =
-            self.held.entry(token).or_insert(Held { booking, report, stale: false, steered_at: 0, waiting: None });
-        if assignment.gang.is_none() || assignment.inside.is_some() {
+        let held = self.held.entry(token).or_insert(Held::new(booking, report));
+        if assignment.gang.is_none() || is_exec {
             return Some(Action::Start { assignment, sent_at });
         }
         held.waiting = Some(assignment);
@@ -146,12 +163,13 @@ impl Holdings {
 
     fn steer(&mut self, steer: Steer, sent_at: Millis) -> Option<Action> {
         let token = steer.token;
-        // If it overtook its assignment, that will now never start.
+        // An assignment that its steer has overtaken must never start.
         if self.is_new(token, steer.serial) || (self.is_waiting(token) && !steer.stop.is_empty()) {
             self.end_unstarted(token, None);
         }
-        let held = self.held.get_mut(&token).filter(|held| !held.report.is_final() && sent_at >= held.steered_at)?;
-        held.steered_at = sent_at;
+        let rank = SteerRank { epoch: self.epoch, number: steer.number, sent_at };
+        let held = self.held.get_mut(&token).filter(|held| !held.report.is_final() && rank >= held.newest_steer)?;
+        held.newest_steer = rank;
         let Some(assignment) = &mut held.waiting else { return Some(Action::Steer(steer)) };
         for (leg, (_, limit)) in assignment.legs.iter_mut().zip(steer.time_limits_ms) {
             leg.time_limit_ms = limit;
@@ -163,7 +181,7 @@ impl Holdings {
         self.held.get(&token).is_some_and(|held| held.waiting.is_some())
     }
 
-    /// Whether this is the first word of an assignment.
+    /// Whether this is the first order that names the assignment.
     fn is_new(&mut self, token: Token, serial: Serial) -> bool {
         if self.held.contains_key(&token) {
             return false;
@@ -191,7 +209,7 @@ impl Holdings {
 
     fn hold(&mut self, booking: Booking, report: Report) {
         self.unsent.insert(report.token);
-        self.held.insert(report.token, Held { booking, report, stale: false, steered_at: 0, waiting: None });
+        self.held.insert(report.token, Held::new(booking, report));
     }
 
     fn release(&mut self, token: Token) -> Option<Action> {
@@ -205,11 +223,16 @@ impl Holdings {
         Some(Action::Forget(token))
     }
 
-    /// The last guard against overbooking. `totals` are those of the named resources.
-    fn check_room(&self, wanted: &Booking, totals: &BTreeMap<String, u64>) -> Result<(), Reason> {
+    /// A sick host still tries an exec task, which can run nowhere else and may be the cure.
+    fn check_open(&self, is_exec: bool) -> Result<(), Reason> {
         if self.phase != Phase::Serving {
             return Err(Reason::new(Code::WorkerStopping, "the worker is shutting down"));
         }
+        self.sickness.clone().filter(|_| !is_exec).map_or(Ok(()), Err)
+    }
+
+    /// The last guard against overbooking. `totals` are those of the named resources.
+    fn check_room(&self, wanted: &Booking, totals: &BTreeMap<String, u64>) -> Result<(), Reason> {
         let total = |amount: &dyn Fn(&Booking) -> u64| {
             self.running().map(|(_, booking)| amount(booking)).sum::<u64>() + amount(wanted)
         };
@@ -253,7 +276,7 @@ impl Holdings {
         self.card_uses.insert(token, (place, card_use));
     }
 
-    /// Takes a keeper's news. Nothing changes a final report.
+    /// Takes a keeper's report. Nothing changes a final report.
     pub fn update(&mut self, report: Report) -> Option<Action> {
         let token = report.token;
         let held = self
@@ -292,11 +315,33 @@ impl Holdings {
 
     pub fn set_phase(&mut self, phase: Phase) {
         self.phase = phase;
-        for token in self.held.keys().copied().filter(|token| self.is_waiting(*token)).collect::<Vec<_>>() {
-            if let Err(reason) = self.check_room(&Booking::default(), &BTreeMap::new()) {
-                self.end_unstarted(token, Some(Trouble::Refused(reason)));
-            }
+        self.refuse_waiting_if_closed();
+        self.heartbeat_due = true;
+    }
+
+    /// While the host is sick, assignments are refused. A change is sent at once.
+    pub fn set_sickness(&mut self, sickness: Option<Reason>) {
+        if self.sickness != sickness {
+            self.sickness = sickness;
+            self.refuse_waiting_if_closed();
+            self.heartbeat_due = true;
         }
+    }
+
+    fn refuse_waiting_if_closed(&mut self) {
+        let Err(reason) = self.check_open(false) else { return };
+        for token in self.held.keys().copied().filter(|token| self.is_waiting(*token)).collect::<Vec<_>>() {
+            self.end_unstarted(token, Some(Trouble::Refused(reason.clone())));
+        }
+    }
+
+    pub fn offer(&self) -> &Offer {
+        &self.offer
+    }
+
+    /// Changes the cores and memory on offer, and says so at once.
+    pub fn resize(&mut self, cpus: u64, memory: u64) {
+        (self.offer.cpus, self.offer.memory) = (cpus, memory);
         self.heartbeat_due = true;
     }
 
@@ -320,7 +365,7 @@ impl Holdings {
             self.heartbeats += 1;
             self.card_uses.retain(|token, _| self.held.get(token).is_some_and(|held| !held.report.is_final()));
             Heartbeat {
-                sickness: None,
+                sickness: self.sickness.clone(),
                 number: self.heartbeats,
                 offer: self.offer.clone(),
                 phase: self.phase,
@@ -345,18 +390,18 @@ mod tests {
 
     use super::*;
 
-    fn holdings() -> Holdings {
+    fn reconciler() -> Reconciler {
         let cards = vec![Card { uuid: "a".into(), memory: 10, ..Card::default() }];
-        Holdings::new("w".into(), Incarnation::default(), Offer { cards, ..Offer::default() })
+        Reconciler::new("w".into(), Incarnation::default(), Offer { cards, ..Offer::default() })
     }
 
-    fn starts(holdings: &mut Holdings, booking: Booking, totals: &[(&str, u64)]) -> bool {
-        let number = holdings.held.len() as u64;
+    fn starts(reconciler: &mut Reconciler, booking: Booking, totals: &[(&str, u64)]) -> bool {
+        let number = reconciler.held.len() as u64;
         let leg =
             Leg { job: 1, spec: Default::default(), time_limit_ms: None, grace_ms: 0, calls: vec![Call(0, 1, None)] };
         let totals = totals.iter().map(|(name, total)| (name.to_string(), *total)).collect();
         let (token, serial) = (Token(number), Serial { epoch: 1, number });
-        holdings
+        reconciler
             .assign(
                 Box::new(Assignment { token, serial, booking, totals, legs: vec![leg], ..Assignment::default() }),
                 0,
@@ -371,28 +416,55 @@ mod tests {
 
     #[test]
     fn a_named_resource_is_not_overbooked() {
-        let (mut holdings, seat) =
-            (holdings(), Booking { resources: [("seat".into(), 1)].into(), ..Booking::default() });
-        let started = [2, 2, 2, 3].map(|total| starts(&mut holdings, seat.clone(), &[("seat", total)]));
+        let (mut reconciler, seat) =
+            (reconciler(), Booking { resources: [("seat".into(), 1)].into(), ..Booking::default() });
+        let started = [2, 2, 2, 3].map(|total| starts(&mut reconciler, seat.clone(), &[("seat", total)]));
         assert_eq!(started, [true, true, false, true]);
     }
 
     #[test]
     fn nothing_starts_in_an_outsiders_memory_or_on_a_withdrawn_card() {
-        let (mut holdings, share) =
-            (holdings(), |bytes| Booking { cards: vec![("a".into(), bytes)], ..Booking::default() });
-        holdings.set_cards(state(6, None, 0));
-        assert_eq!([5, 3].map(|bytes| starts(&mut holdings, share(bytes), &[])), [false, true]);
-        holdings.set_cards(state(0, Some("gpu_lost"), 0));
-        assert!(!starts(&mut holdings, share(1), &[]));
+        let (mut reconciler, share) =
+            (reconciler(), |bytes| Booking { cards: vec![("a".into(), bytes)], ..Booking::default() });
+        reconciler.set_cards(state(6, None, 0));
+        assert_eq!([5, 3].map(|bytes| starts(&mut reconciler, share(bytes), &[])), [false, true]);
+        reconciler.set_cards(state(0, Some("gpu_lost"), 0));
+        assert!(!starts(&mut reconciler, share(1), &[]));
+    }
+
+    #[test]
+    fn steers_are_ordered_by_epoch_then_number_then_time() {
+        let mut reconciler = reconciler();
+        assert!(starts(&mut reconciler, Booking::default(), &[]));
+        let mut obeys = |epoch, number, sent_at| {
+            let orders = vec![Order::Steer(Steer { number, ..Steer::default() })];
+            !reconciler.obey(Orders { epoch, to: None, sent_at, orders }).is_empty()
+        };
+        assert_eq!([obeys(1, 0, 20), obeys(1, 0, 10), obeys(1, 0, 20)], [true, false, true], "without numbers");
+        assert_eq!([obeys(2, 8, 5), obeys(2, 7, 5), obeys(2, 7, 6), obeys(2, 9, 4)], [true, false, false, true]);
+        assert!(obeys(3, 1, 1), "a new leader counts from the start, by a clock of its own");
+    }
+
+    #[test]
+    fn a_sick_host_says_so_at_once_and_refuses_work_until_it_recovers() {
+        let (mut reconciler, sickness) = (reconciler(), Reason::new(Code::Sick, "its disk is full"));
+        reconciler.next_message();
+        reconciler.set_sickness(Some(sickness.clone()));
+        assert!(!starts(&mut reconciler, Booking::default(), &[]));
+        let message = reconciler.next_message().unwrap();
+        assert_eq!(message.reports[0].trouble, Some(Trouble::Refused(sickness.clone())));
+        assert_eq!(message.heartbeat.unwrap().sickness, Some(sickness));
+        reconciler.set_sickness(None);
+        assert_eq!(reconciler.next_message().unwrap().heartbeat.unwrap().sickness, None);
+        assert!(starts(&mut reconciler, Booking::default(), &[]));
     }
 
     #[test]
     fn a_new_reading_alone_sends_no_message() {
-        let mut holdings = holdings();
+        let mut reconciler = reconciler();
         let sends = [state(0, None, 40), state(0, None, 41), state(1, None, 41)].map(|cards| {
-            holdings.set_cards(cards);
-            holdings.next_message().is_some()
+            reconciler.set_cards(cards);
+            reconciler.next_message().is_some()
         });
         assert_eq!(sends, [true, false, true]);
     }
