@@ -1,6 +1,7 @@
 //! JSON values that pass through fairq unchanged: inputs and results.
 
 use std::fmt;
+use std::sync::Arc;
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -11,7 +12,7 @@ use crate::limits;
 /// Any JSON value, kept as text so that large numbers and the order of keys survive.
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(transparent)]
-pub struct Json(Box<RawValue>);
+pub struct Json(Arc<RawValue>);
 
 impl Json {
     /// The value as JSON text, on one line.
@@ -29,16 +30,20 @@ impl Json {
     pub fn checked(raw: &RawValue) -> Result<Self, String> {
         let mut text = String::with_capacity(raw.get().len());
         compact(raw, &mut text)?;
-        Ok(if text.len() == raw.get().len() { Self(raw.to_owned()) } else { Self::from_valid(text) })
+        Ok(if text.len() == raw.get().len() { Self(raw.to_owned().into()) } else { Self::from_valid(text) })
     }
 
     #[doc(hidden)]
     pub fn of(value: &impl Serialize) -> Self {
-        Self(serde_json::value::to_raw_value(value).expect("fairq's types have string keys"))
+        Self(serde_json::value::to_raw_value(value).expect("fairq's types have string keys").into())
     }
 
     fn from_valid(text: String) -> Self {
-        RawValue::from_string(text).map_or_else(|_| Self(RawValue::NULL.to_owned()), Self)
+        Self(RawValue::from_string(text).unwrap_or_else(|_| RawValue::NULL.to_owned()).into())
+    }
+
+    pub(crate) fn raw(&self) -> &RawValue {
+        &self.0
     }
 }
 

@@ -42,6 +42,8 @@ mod refusal;
 #[doc(hidden)]
 pub mod request;
 #[doc(hidden)]
+pub mod shared;
+#[doc(hidden)]
 pub mod spec;
 #[doc(hidden)]
 pub mod text;

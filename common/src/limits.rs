@@ -30,6 +30,8 @@ pub const DURATION_MS: u64 = 10 * 366 * 86_400_000;
 pub const RETRIES: u64 = 100;
 pub const DEPENDENCIES: usize = 10_000;
 pub const GANG_TASKS: u64 = 1024;
+/// The named resources of a gang's members, added up. Each member books its own.
+pub const GANG_RESOURCES: usize = 100_000;
 pub const PAGE_ITEMS: u64 = 10_000;
 /// Leaves room in a message for the one item that may cross it.
 pub const PAGE_BYTES: usize = 2 * MIB;

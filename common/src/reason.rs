@@ -139,6 +139,7 @@ codes! {
     Sick = "sick", Public;
     Silent = "silent", Public;
     Stopping = "stopping", Public;
+    Unreadable = "unreadable", Public;
     WorkerStopping = "worker_stopping", Public;
     // The field that a task asked too much of.
     Cpus = "cpus", Public;

@@ -45,6 +45,7 @@ mod runs;
 mod scheduling;
 mod services;
 mod share;
+mod sharing;
 mod spool;
 mod storage;
 mod tasks;

@@ -38,7 +38,7 @@ pub fn detect(
     functions.sort();
     let (cards, host) = cards(options, name, home)?;
     let offer = Offer {
-        capabilities: Default::default(),
+        capabilities: [fairq_common::protocol::Capability::SharedParts].into(),
         version: env!("CARGO_PKG_VERSION").into(),
         cpus: options.cpus.unwrap_or_else(cpus),
         memory: options.memory.unwrap_or_else(memory),

@@ -131,6 +131,11 @@ impl Reconciler {
                 Order::Ask(token) => self.unsent.extend(self.held.contains_key(&token).then_some(token)),
                 Order::Release(token) => actions.extend(self.release(token)),
                 Order::ReadLog(request) => actions.push(Action::ReadLog(request)),
+                Order::Unreadable { assignment: Some((token, serial)) } if self.is_new(token, serial) => {
+                    let reason = Reason::new(Code::Unreadable, "the worker's release can't read this assignment");
+                    self.end_unstarted(token, Some(Trouble::Refused(reason)));
+                }
+                Order::Unreadable { .. } => tracing::warn!("ignoring an order that this release can't read"),
             }
         }
         actions
@@ -438,7 +443,7 @@ mod tests {
         assert!(starts(&mut reconciler, Booking::default(), &[]));
         let mut obeys = |epoch, number, sent_at| {
             let orders = vec![Order::Steer(Steer { number, ..Steer::default() })];
-            !reconciler.obey(Orders { epoch, to: None, sent_at, orders }).is_empty()
+            !reconciler.obey(Orders::new(epoch, None, sent_at, orders)).is_empty()
         };
         assert_eq!([obeys(1, 0, 20), obeys(1, 0, 10), obeys(1, 0, 20)], [true, false, true], "without numbers");
         assert_eq!([obeys(2, 8, 5), obeys(2, 7, 5), obeys(2, 7, 6), obeys(2, 9, 4)], [true, false, false, true]);

@@ -9,6 +9,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use fairq_common::protocol::{Assignment, Booking, CardUse, End, Leg, Report, Serial, Steer, Token};
+use fairq_common::shared::SharedMap;
 use fairq_common::spec::TaskSpec;
 use fairq_common::time::Millis;
 use fairq_common::{Reason, json};
@@ -134,7 +135,7 @@ pub struct Record {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Shape {
     user: String,
-    vars: BTreeMap<String, String>,
+    vars: SharedMap<String>,
     spec: Arc<TaskSpec>,
     pub booking: Booking,
 }

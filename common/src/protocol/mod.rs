@@ -6,6 +6,7 @@
 
 mod capability;
 mod cards;
+mod encoding;
 mod heartbeat;
 mod orders;
 mod output;

@@ -3,14 +3,16 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-use super::{Engine, LogRequest, Serial, Token};
+use super::{Capabilities, Capability, Engine, LogRequest, Serial, Token};
 use crate::json::is_default;
+use crate::shared::{SharedMap, parts};
 use crate::spec::TaskSpec;
 use crate::time::Millis;
 use crate::{JobId, Json, Reason};
 
+/// Any number of orders for one worker, or for all. [`Orders::encode`] makes messages of them.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Orders {
     pub epoch: u64,
@@ -18,6 +20,22 @@ pub struct Orders {
     pub to: Option<Token>,
     pub sent_at: Millis,
     pub orders: Vec<Order>,
+    /// The worker offers [`Capability::SharedParts`].
+    #[serde(skip)]
+    pub(super) reads_parts: bool,
+}
+
+impl Orders {
+    /// Orders that a worker of any release can read.
+    pub fn new(epoch: u64, to: Option<Token>, sent_at: Millis, orders: Vec<Order>) -> Self {
+        Self { epoch, to, sent_at, orders, reads_parts: false }
+    }
+
+    /// Lets the messages use what their worker offers.
+    #[must_use]
+    pub fn for_worker(self, capabilities: &Capabilities) -> Self {
+        Self { reads_parts: capabilities.contains(&Capability::SharedParts), ..self }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -36,6 +54,12 @@ pub enum Order {
     /// The scheduler no longer holds this allocation. Stop it if it runs, and forget it.
     Release(Token),
     ReadLog(LogRequest),
+    /// Never sent. It stands for an order that this release can't read, and if that is an assignment
+    /// it has what the worker needs to refuse it.
+    #[serde(skip)]
+    Unreadable {
+        assignment: Option<(Token, Serial)>,
+    },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -63,7 +87,7 @@ pub struct Assignment {
     pub booking: Booking,
     /// The cluster's variables. A job's `env` overrides them.
     #[serde(default, skip_serializing_if = "is_default")]
-    pub vars: BTreeMap<String, String>,
+    pub vars: SharedMap<String>,
     /// The run is these, end to end.
     pub legs: Vec<Leg>,
     /// A gang's member is only held, and acknowledged by a report, until a [`Steer`] says `start`.
@@ -79,16 +103,6 @@ pub struct Assignment {
 }
 
 impl Assignment {
-    /// Roughly its size in a message, in bytes.
-    pub fn weight(&self) -> usize {
-        let vars: usize = self.vars.iter().map(|(name, value)| name.len() + value.len()).sum();
-        let calls: usize = self.tasks().map(|(_, call)| call.weight()).sum();
-        300 + self.gang.as_ref().map_or(0, |gang| 150 * gang.peers.len())
-            + vars
-            + calls
-            + self.legs.iter().map(|leg| leg.spec.weight()).sum::<usize>()
-    }
-
     /// What it takes of its worker. An exec task takes nothing more than its host has.
     pub fn own_booking(&self) -> Booking {
         if self.inside.is_some() { Booking::default() } else { self.booking.clone() }
@@ -109,7 +123,16 @@ pub struct Gang {
     /// Booked for rank 0 to listen on.
     pub port: u16,
     /// In rank order.
-    pub peers: Vec<Peer>,
+    #[serde(serialize_with = "write_peers", deserialize_with = "read_peers")]
+    pub peers: Arc<[Peer]>,
+}
+
+fn write_peers<S: Serializer>(peers: &Arc<[Peer]>, serializer: S) -> Result<S::Ok, S::Error> {
+    parts::serialize(&**peers, 60 * peers.len(), serializer)
+}
+
+fn read_peers<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Arc<[Peer]>, D::Error> {
+    parts::deserialize::<Vec<Peer>, _, D>(deserializer)
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -154,12 +177,27 @@ pub struct Leg {
 }
 
 /// A task's index, the number of this attempt, and its input.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Call(pub u64, pub u32, pub Option<Json>);
 
-impl Call {
-    pub fn weight(&self) -> usize {
-        20 + self.2.as_ref().map_or(0, |input| input.text().len())
+/// An input may itself be a number, so the number of its part has a fourth place.
+impl Serialize for Call {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let Self(index, attempt, input) = self;
+        match input.as_ref().and_then(|input| parts::number_of(input.raw(), input.text().len())) {
+            Some(part) => (index, attempt, (), part).serialize(serializer),
+            None => (index, attempt, input).serialize(serializer),
+        }
+    }
+}
+
+impl<'de> Deserialize<'de> for Call {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        #[derive(Deserialize)]
+        struct Written(u64, u32, Option<Json>, #[serde(default)] Option<usize>);
+
+        let Written(index, attempt, input, part) = Written::deserialize(deserializer)?;
+        Ok(Self(index, attempt, part.map(parts::value_of::<Json, D::Error>).transpose()?.or(input)))
     }
 }
 

@@ -1,9 +1,10 @@
-//! What a job asks for, after its message has been checked. This is also the stored form.
+//! What a job asks for, after its message has been checked. What its tasks have in common is
+//! [shared](crate::shared), so a `TaskSpec` is cheap to clone.
 
 mod parse;
+mod stored;
 
 use std::borrow::Cow;
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
@@ -12,6 +13,8 @@ pub(crate) use self::parse::command;
 pub use self::parse::{FIELDS, parse};
 use crate::indices::Indices;
 use crate::json::{Json, Values, is_default};
+use crate::protocol::Capabilities;
+use crate::shared::{Shared, SharedMap};
 use crate::time::Millis;
 use crate::units::CORE;
 use crate::{JobId, text};
@@ -41,7 +44,7 @@ pub enum Reply {
 
 /// A field that is `None` was not given, so a queue's default may fill it.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
+#[serde(default, remote = "Self")]
 pub struct JobSpec {
     pub task: Arc<TaskSpec>,
     #[serde(skip_serializing_if = "is_default")]
@@ -80,44 +83,54 @@ pub struct JobSpec {
 pub struct TaskSpec {
     pub program: Program,
     #[serde(skip_serializing_if = "is_default")]
-    pub image: Option<String>,
+    pub image: Option<Shared<String>>,
     #[serde(skip_serializing_if = "is_default")]
     pub demand: Demand,
     #[serde(skip_serializing_if = "is_default")]
-    pub env: BTreeMap<String, String>,
+    pub env: SharedMap<String>,
     #[serde(skip_serializing_if = "is_default")]
-    pub cwd: Option<String>,
+    pub cwd: Option<Shared<String>>,
     /// A missing `cwd` means scratch and a line on stderr, not a failure.
     #[serde(skip_serializing_if = "is_default")]
     pub cwd_optional: bool,
+    /// What the fields that the job gave need of a worker.
+    #[serde(skip_serializing_if = "is_default")]
+    pub needs: Capabilities,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Program {
     /// For `sh -c`.
-    Shell(String),
-    Argv(Vec<String>),
+    Shell(Shared<String>),
+    Argv(Shared<Vec<String>>),
     /// Run by its `#!` line, or by `sh` without one.
-    Script(String),
+    Script(Shared<String>),
     Function(String),
 }
 
 impl TaskSpec {
-    /// Roughly its size in a message, in bytes.
+    /// What a worker must offer to run it.
+    pub fn needs(&self) -> Capabilities {
+        self.needs.clone()
+    }
+
+    /// Roughly its size in a message that shares nothing, in bytes.
     pub fn weight(&self) -> usize {
         let program = match &self.program {
-            Program::Shell(text) | Program::Script(text) | Program::Function(text) => text.len(),
-            Program::Argv(argv) => argv.iter().map(|word| word.len() + 3).sum(),
+            Program::Shell(text) | Program::Script(text) => text.weight(),
+            Program::Argv(argv) => argv.weight(),
+            Program::Function(name) => name.len(),
         };
-        let env: usize = self.env.iter().map(|(name, value)| name.len() + value.len() + 6).sum();
-        100 + program + env + self.cwd.as_ref().map_or(0, String::len)
+        let Demand { resources, hosts, labels, .. } = &self.demand;
+        let demand = resources.weight() + hosts.weight() + labels.weight();
+        100 + program + demand + self.env.weight() + self.cwd.as_ref().map_or(0, Shared::weight)
     }
 }
 
 impl Default for Program {
     fn default() -> Self {
-        Self::Argv(Vec::new())
+        Self::Argv(Shared::default())
     }
 }
 
@@ -137,11 +150,11 @@ pub struct Demand {
     #[serde(skip_serializing_if = "is_default")]
     pub gpu_model: Option<String>,
     #[serde(skip_serializing_if = "is_default")]
-    pub resources: BTreeMap<String, u64>,
+    pub resources: SharedMap<u64>,
     #[serde(skip_serializing_if = "is_default")]
-    pub hosts: Vec<String>,
+    pub hosts: Shared<Vec<String>>,
     #[serde(skip_serializing_if = "is_default")]
-    pub labels: BTreeMap<String, String>,
+    pub labels: SharedMap<String>,
 }
 
 impl Demand {
@@ -226,11 +239,15 @@ impl JobSpec {
         matches!(self.tasks, Tasks::Nodes(_) | Tasks::Gang(_))
     }
 
+    /// Those of a `gang`. Any other job has none.
+    pub fn members(&self) -> &[Member] {
+        if let Tasks::Gang(members) = &self.tasks { members } else { &[] }
+    }
+
     /// The member of a `gang` that has this rank, and which of its replicas that is.
     pub fn member_at(&self, position: u64) -> Option<(&Member, u64)> {
-        let Tasks::Gang(members) = &self.tasks else { return None };
         let mut replica = position;
-        for member in members {
+        for member in self.members() {
             match replica.checked_sub(u64::from(member.replicas)) {
                 Some(rest) => replica = rest,
                 None => return Some((member, replica)),
@@ -287,9 +304,21 @@ impl JobSpec {
         text::excerpt(&label)
     }
 
-    /// Tells a repeat under one `key` from a different job.
-    pub fn fingerprint(&self) -> String {
-        text::fingerprint(&crate::json::to_bytes(self))
+    /// Gives every task the cores, memory and variables that it doesn't have, as from its queue.
+    pub fn fill_tasks(&mut self, cpus: Option<u64>, memory: Option<u64>, variables: &SharedMap<String>) {
+        let given = self.task.env.clone();
+        let filled = if variables.is_empty() {
+            given.clone()
+        } else {
+            variables.iter().chain(&given).map(|(name, value)| (name.clone(), value.clone())).collect()
+        };
+        let members = if let Tasks::Gang(members) = &mut self.tasks { &mut members[..] } else { &mut [] };
+        for task in members.iter_mut().map(|member| &mut member.task).chain([&mut self.task]) {
+            let task = Arc::make_mut(task);
+            task.demand.cpus = task.demand.cpus.or(cpus);
+            task.demand.memory = task.demand.memory.or(memory);
+            task.env = task.env.moved(&given, &filled);
+        }
     }
 }
 

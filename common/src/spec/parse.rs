@@ -1,5 +1,6 @@
 //! From a message's body to checked jobs.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use serde_json::value::RawValue;
@@ -112,18 +113,18 @@ fn task(fields: &Fields, base: &TaskSpec) -> Result<TaskSpec, Refusal> {
         Some("script") => fields.get("script", script)?,
         _ => fields.name("function")?.map(Program::Function),
     };
-    let mut env = base.env.clone();
-    env.extend(fields.map("env", fields::scalar)?);
+    let env = fields.map("env", fields::scalar)?;
     for (name, value) in &env {
         text::check_variable(name, value).map_err(|cause| fields.refuse("env", &cause))?;
     }
     Ok(TaskSpec {
         program: program.unwrap_or_else(|| base.program.clone()),
-        image: fields.line("image", limits::LABEL_BYTES)?.or_else(|| base.image.clone()),
+        image: fields.line("image", limits::LABEL_BYTES)?.map(Into::into).or_else(|| base.image.clone()),
         demand: demand(fields, &base.demand)?,
-        env,
-        cwd: fields.get("cwd", directory)?.or_else(|| base.cwd.clone()),
+        env: base.env.with(env.into_iter().map(|(name, value)| (name, Some(value)))),
+        cwd: fields.get("cwd", directory)?.map(Into::into).or_else(|| base.cwd.clone()),
         cwd_optional: fields.flag("cwd_optional")?.unwrap_or(base.cwd_optional && fields.raw("cwd").is_none()),
+        needs: base.needs(),
     })
 }
 
@@ -151,14 +152,10 @@ fn demand(fields: &Fields, base: &Demand) -> Result<Demand, Refusal> {
         Some(gpus) => gpus as u32,
         None => base.gpus.max(u32::from(names_cards)),
     };
-    let mut resources = base.resources.clone();
-    resources.extend(fields.map("resources", |raw| fields::count(raw, 0..=limits::COUNT))?);
-    resources.retain(|_, amount| *amount > 0);
-    let mut labels = base.labels.clone();
-    labels.extend(fields.map("labels", fields::scalar)?);
-    for (field, name) in
-        resources.keys().map(|name| ("resources", name)).chain(labels.keys().map(|name| ("labels", name)))
-    {
+    let resources = fields.map("resources", |raw| fields::count(raw, 0..=limits::COUNT))?;
+    let labels = fields.map("labels", fields::scalar)?;
+    let booked = resources.iter().filter(|(_, amount)| **amount > 0);
+    for (field, name) in booked.map(|(name, _)| ("resources", name)).chain(labels.keys().map(|name| ("labels", name))) {
         text::check_name(name).map_err(|cause| fields.refuse(field, &format!("has a name that {cause}")))?;
     }
     let hosts = fields.list("hosts", fields::name)?;
@@ -168,9 +165,9 @@ fn demand(fields: &Fields, base: &Demand) -> Result<Demand, Refusal> {
         gpus,
         gpu_memory: gpu_memory.or(base.gpu_memory).filter(|_| gpus > 0),
         gpu_model: gpu_model.or_else(|| base.gpu_model.clone()).filter(|_| gpus > 0),
-        resources,
-        hosts: if hosts.is_empty() { base.hosts.clone() } else { hosts },
-        labels,
+        resources: base.resources.with(resources.into_iter().map(|(name, n)| (name, (n > 0).then_some(n)))),
+        hosts: if hosts.is_empty() { base.hosts.clone() } else { hosts.into() },
+        labels: base.labels.with(labels.into_iter().map(|(name, value)| (name, Some(value)))),
     })
 }
 
@@ -197,12 +194,12 @@ fn each(raw: &RawValue) -> Result<Tasks, String> {
 
 fn gang(fields: &Fields, base: &TaskSpec) -> Result<Tasks, Refusal> {
     let mut members: Vec<Member> = Vec::new();
-    let mut size = 0;
+    let (mut names, mut size, mut resources) = (HashSet::new(), 0, 0);
     for (at, raw) in fields.get("gang", fields::items)?.unwrap_or_default().into_iter().enumerate() {
         let own = Fields::new(raw, CODE, format!("gang[{at}]."))?;
         own.only(&[TASK_FIELDS, MEMBER_FIELDS])?;
         let name = own.required("name", own.parsed("name", member_name)?)?;
-        if members.iter().any(|member| member.name == name) {
+        if !names.insert(name.clone()) {
             return Err(own.refuse("name", &format!("is {name:?}, like an earlier member's")));
         }
         let task = task(&own, base)?;
@@ -211,6 +208,11 @@ fn gang(fields: &Fields, base: &TaskSpec) -> Result<Tasks, Refusal> {
         size += replicas;
         if size > limits::GANG_TASKS {
             return Err(fields.refuse("gang", &format!("has more than {} tasks", limits::GANG_TASKS)));
+        }
+        resources += task.demand.resources.iter().count();
+        if resources > limits::GANG_RESOURCES {
+            let cause = format!("has members that name more than {} resources in all", limits::GANG_RESOURCES);
+            return Err(fields.refuse("gang", &cause));
         }
         members.push(Member {
             name,
@@ -249,12 +251,12 @@ pub(crate) fn command(raw: &RawValue) -> Result<Program, String> {
         return if argv.first().is_none_or(String::is_empty) {
             Err("names no program".into())
         } else {
-            Ok(Program::Argv(argv))
+            Ok(Program::Argv(argv.into()))
         };
     }
     match fields::string(raw) {
         Ok(text) if text.trim().is_empty() => Err("is empty".into()),
-        Ok(text) => argument(text).map(Program::Shell),
+        Ok(text) => argument(text).map(|line| Program::Shell(line.into())),
         Err(cause) => Err(format!("{cause} or a list of arguments")),
     }
 }
@@ -268,7 +270,7 @@ fn script(raw: &RawValue) -> Result<Program, String> {
     // Only a script saved with Windows line ends is changed: another may hold `\r` on purpose.
     let from_windows = script.split('\n').next().is_some_and(|line| line.ends_with('\r'));
     let script = if from_windows { text::unix_lines(script) } else { script.to_owned() };
-    Ok(Program::Script(if script.trim_start().starts_with("#!") { script.trim_start().to_owned() } else { script }))
+    Ok(Program::Script(if script.trim_start().starts_with("#!") { script.trim_start().into() } else { script.into() }))
 }
 
 fn directory(raw: &RawValue) -> Result<String, String> {

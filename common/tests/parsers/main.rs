@@ -4,6 +4,7 @@ mod cluster_toml;
 mod indices;
 mod messages;
 mod schema;
+mod sharing;
 mod units;
 
 use proptest::test_runner::{Config, RngSeed};

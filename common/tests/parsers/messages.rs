@@ -45,7 +45,7 @@ proptest! {
             "time_limit": number(minutes as i64 * 60), "array": format!("0-{last}"),
         });
         let spec = one_job(&to_bytes(&job(Value::from)));
-        prop_assert_eq!(&spec.task.program, &Program::Shell(command.clone()));
+        prop_assert_eq!(&spec.task.program, &Program::Shell(command.as_str().into()));
         prop_assert_eq!((spec.task.demand.cpus, spec.task.demand.memory), (Some(cores * 1000), Some(gib << 30)));
         prop_assert_eq!((spec.priority, spec.time_limit_ms, spec.task_count()), (Some(priority.into()), Some(minutes * 60_000), last + 1));
         for body in as_saved(&format!("{:#}\n", job(|number| number.to_string().into()))) {

@@ -71,9 +71,6 @@ pub(crate) struct TaskWrite {
     pub record: Option<TaskRecord>,
 }
 
-/// An order beyond this goes in a message of its own.
-const ORDERS_BYTES: usize = 4 << 20;
-
 impl Cluster {
     pub fn finish_turn(&mut self) -> Turn {
         self.settle();
@@ -153,22 +150,18 @@ impl Cluster {
     }
 
     fn envelopes(&self, orders: BTreeMap<Option<Token>, Vec<Order>>) -> Vec<Orders> {
-        let mut envelopes: Vec<Orders> = Vec::new();
-        for (to, orders) in orders {
-            let mut bytes = usize::MAX;
-            for order in orders {
-                let weight = if let Order::Assign(assignment) = &order { assignment.weight() } else { 100 };
-                bytes = bytes.saturating_add(weight);
-                match envelopes.last_mut() {
-                    Some(envelope) if bytes <= ORDERS_BYTES => envelope.orders.push(order),
-                    _ => {
-                        envelopes.push(Orders { epoch: self.epoch, to, sent_at: self.now, orders: vec![order] });
-                        bytes = weight;
-                    }
-                }
+        let envelope = |(to, orders): (_, Vec<Order>)| {
+            let worker = orders.iter().find_map(|order| match order {
+                Order::Assign(assignment) => self.workers.find(&self.allocations.get(&assignment.token)?.worker),
+                _ => None,
+            });
+            let envelope = Orders::new(self.epoch, to, self.now, orders);
+            match worker {
+                Some(worker) => envelope.for_worker(&worker.record.offer.capabilities),
+                None => envelope,
             }
-        }
-        envelopes
+        };
+        orders.into_iter().map(envelope).collect()
     }
 
     pub(crate) fn order(&mut self, incarnation: Token, order: Order) {

@@ -28,12 +28,16 @@ pub fn arrival(job: &Job, config: &Config) -> Arrival {
         gpus: job.gpus,
         gpu_memory: job.gpu_memory,
         gpu_model: job.gpu_model.clone(),
-        resources: job.resources.clone(),
-        hosts: job.hosts.clone(),
-        labels: job.labels.clone(),
+        resources: job.resources.clone().into(),
+        hosts: job.hosts.clone().into(),
+        labels: job.labels.clone().into(),
     };
     let spec = JobSpec {
-        task: Arc::new(TaskSpec { program: Program::Argv(vec![job.name.clone()]), demand, ..TaskSpec::default() }),
+        task: Arc::new(TaskSpec {
+            program: Program::Argv(vec![job.name.clone()].into()),
+            demand,
+            ..TaskSpec::default()
+        }),
         tasks: match job.nodes {
             Some(nodes) => Tasks::Nodes(nodes),
             None if count > 1 => Tasks::Array(Indices::up_to(count)),

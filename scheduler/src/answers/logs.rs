@@ -134,7 +134,7 @@ impl Source<'_> {
             offset: self.query.offset,
             wait_ms: wait.as_millis() as u64,
         };
-        let orders = Orders { epoch: handle.epoch, to: Some(to), sent_at, orders: vec![Order::ReadLog(request)] };
+        let orders = Orders::new(handle.epoch, Some(to), sent_at, vec![Order::ReadLog(request)]);
         handle.outbox.send(Batch { orders: vec![orders], ..Batch::default() }).await;
         match timeout(wait + WORKER_PATIENCE, answer).await {
             Ok(Ok(LogChunk { error: Some(error), .. })) => {

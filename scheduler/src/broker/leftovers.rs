@@ -55,7 +55,7 @@ mod tests {
 
     #[test]
     fn releases_ride_with_a_workers_next_order_or_go_when_they_are_due() {
-        let to = |worker, orders| Orders { epoch: 1, to: Some(Token(worker)), sent_at: 0, orders };
+        let to = |worker, orders| Orders::new(1, Some(Token(worker)), 0, orders);
         let (release, now) = (|token| Order::Release(Token(token)), Instant::now());
         let mut leftovers = Leftovers::default();
         assert_eq!(leftovers.sift(vec![to(1, vec![release(7)]), to(2, vec![release(8)])], b"a\n", now), []);

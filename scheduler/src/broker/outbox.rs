@@ -7,7 +7,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use fairq_common::amqp::{ALL_WORKERS_KEY, Link, Names, timed};
-use fairq_common::json::to_bytes;
 use fairq_common::protocol::Orders;
 use fairq_common::{Endpoint, Error, limits};
 use fairq_core::Caller;
@@ -95,14 +94,42 @@ async fn publish(
             Some((orders, events)) => (leftovers.sift(orders, &events, Instant::now()), Vec::new()),
             None => leftovers.take(),
         };
-        let key = |orders: &Orders| orders.to.map_or(ALL_WORKERS_KEY.into(), |incarnation| incarnation.to_string());
-        let mut messages: Vec<_> = orders.iter().map(|orders| (&names.orders, key(orders), to_bytes(orders))).collect();
-        messages.extend(event_messages(&events).map(|body| (&names.events, String::new(), body)));
-        try_join_all(messages.iter().map(|(exchange, key, body)| link.send(exchange, key, body, link.properties())))
-            .await?;
+        let mut unsent = Unsent::default();
+        for orders in &orders {
+            let key = orders.to.map_or(ALL_WORKERS_KEY.into(), |incarnation| incarnation.to_string());
+            for body in orders.encode() {
+                unsent.add(&link, &names.orders, key.clone(), body).await?;
+            }
+        }
+        for body in event_messages(&events) {
+            unsent.add(&link, &names.events, String::new(), body).await?;
+        }
+        unsent.send(&link).await?;
         if is_over {
             return Ok(());
         }
+    }
+}
+
+/// Messages that go to the connection together. Only a few MiB of them exist at once, even when a
+/// gang's script goes to each of a thousand workers.
+#[derive(Default)]
+struct Unsent<'a> {
+    messages: Vec<(&'a str, String, Vec<u8>)>,
+    bytes: usize,
+}
+
+impl<'a> Unsent<'a> {
+    async fn add(&mut self, link: &Link, exchange: &'a str, key: String, body: Vec<u8>) -> Result<(), Error> {
+        self.bytes += body.len();
+        self.messages.push((exchange, key, body));
+        if self.bytes > limits::MESSAGE_BYTES { self.send(link).await } else { Ok(()) }
+    }
+
+    async fn send(&mut self, link: &Link) -> Result<(), Error> {
+        let Self { messages, .. } = std::mem::take(self);
+        let sends = messages.iter().map(|(exchange, key, body)| link.send(exchange, key, body, link.properties()));
+        try_join_all(sends).await.map(drop)
     }
 }
 

@@ -129,7 +129,7 @@ impl Task {
             return None;
         }
         let unreadable = |error: &_| tracing::warn!("ignoring orders that this version can't read: {error}");
-        serde_json::from_slice(&delivery.data).inspect_err(unreadable).ok()
+        Orders::decode(&delivery.data).inspect_err(unreadable).ok()
     }
 
     /// Returns `Ok` when the daemon has no more to say.

@@ -136,7 +136,7 @@ impl Launcher {
         let cause = match settings.on_host(cwd.as_ref()).map(|on_host| self.can_enter(&on_host)) {
             Some(Err(error)) => error.to_string(),
             None if attempt.leg.spec.cwd_optional => "the worker doesn't mount it in containers".into(),
-            _ => return Ok(cwd.into()),
+            _ => return Ok(cwd.as_str().into()),
         };
         self.do_without_directory(attempt, cwd, &cause, scratch).map(|()| scratch.into())
     }

@@ -136,7 +136,7 @@ impl Launcher {
     pub(super) fn argv(&mut self, program: &Program) -> Result<Vec<String>, End> {
         Ok(match program {
             Program::Shell(line) => [SHELL, "-c", line].map(Into::into).into(),
-            Program::Argv(argv) => argv.clone(),
+            Program::Argv(argv) => argv.to_vec(),
             Program::Script(script) => {
                 let path = self.write_file(self.state.script_file(self.id), script.as_bytes())?;
                 interpreter(script).into_iter().map(Into::into).chain([path]).collect()
@@ -184,7 +184,7 @@ impl Launcher {
 
     fn directory(&mut self, attempt: &mut Attempt, scratch: &str) -> Result<PathBuf, End> {
         if let Some(cwd) = &attempt.leg.spec.cwd {
-            let Err(error) = self.can_enter(cwd.as_ref()) else { return Ok(cwd.into()) };
+            let Err(error) = self.can_enter(cwd.as_ref()) else { return Ok(cwd.as_str().into()) };
             self.do_without_directory(attempt, cwd, &error.to_string(), &self.state.scratch().join(scratch))?;
         }
         self.make_scratch(scratch)

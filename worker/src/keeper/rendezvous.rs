@@ -26,7 +26,7 @@ impl<'a> Rendezvous<'a> {
     /// In Open MPI's format, which allows one line for each host.
     pub fn host_file(&self) -> String {
         let mut hosts: Vec<(&str, u32)> = Vec::new();
-        for (address, peer) in self.addresses.iter().zip(&self.gang.peers) {
+        for (address, peer) in self.addresses.iter().zip(self.gang.peers.iter()) {
             match hosts.iter_mut().find(|(known, _)| known == address) {
                 Some((_, slots)) => *slots += peer.slots,
                 None => hosts.push((address, peer.slots)),

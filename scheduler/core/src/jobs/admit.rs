@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use fairq_common::config::{JobDefaults, Queue};
 use fairq_common::json::to_bytes;
-use fairq_common::spec::{DEFAULT_QUEUE, Dependency, JobSpec, Reply, Submission, TaskSpec, Tasks};
+use fairq_common::spec::{DEFAULT_QUEUE, Dependency, JobSpec, Reply, Submission};
 use fairq_common::{JobId, Refusal, State, Timestamp, text, units, view};
 
 use super::receipts::Delivery;
@@ -177,7 +177,9 @@ impl Cluster {
         if let Some(key) = &spec.key {
             let (field, own) = (key_field(&user, key), spec.fingerprint());
             match keys.get(&field).or_else(|| self.changes.keys.get(&field)) {
-                Some(first) if first.fingerprint == own => return Ok(Candidate::repeat(first.job, reply)),
+                Some(first) if spec.has_fingerprint(&first.fingerprint) => {
+                    return Ok(Candidate::repeat(first.job, reply));
+                }
                 Some(first) => {
                     let owner = if first.job > self.meta.last_job {
                         "an earlier job of this list".into()
@@ -320,18 +322,8 @@ fn apply_defaults(spec: &mut JobSpec, defaults: &JobDefaults) {
     if *defaults == JobDefaults::default() {
         return;
     }
-    let fill = |task: &mut Arc<TaskSpec>| {
-        let task = Arc::make_mut(task);
-        task.demand.cpus = task.demand.cpus.or(defaults.cpus.map(|cpus| cpus.0));
-        task.demand.memory = task.demand.memory.or(defaults.memory.map(|size| size.0));
-        for (name, value) in &defaults.env {
-            task.env.entry(name.clone()).or_insert_with(|| value.0.clone());
-        }
-    };
-    match &mut spec.tasks {
-        Tasks::Gang(members) => members.iter_mut().for_each(|member| fill(&mut member.task)),
-        _ => fill(&mut spec.task),
-    }
+    let variables = defaults.env.iter().map(|(name, value)| (name.clone(), value.0.clone())).collect();
+    spec.fill_tasks(defaults.cpus.map(|cpus| cpus.0), defaults.memory.map(|size| size.0), &variables);
     spec.priority = spec.priority.or(defaults.priority.map(|priority| priority.0));
     spec.time_limit_ms = spec.time_limit_ms.or(defaults.time_limit.map(|limit| limit.0));
     spec.grace_ms = spec.grace_ms.or(defaults.grace.map(|grace| grace.0));

@@ -216,7 +216,7 @@ impl Peek {
         let (tasks, _) = self.page();
         let (mut job, demand) = (self.job, self.spec.task_at(0).demand.clone());
         (job.gpu_model, job.resources, job.hosts, job.labels) =
-            (demand.gpu_model, demand.resources, demand.hosts, demand.labels);
+            (demand.gpu_model, demand.resources.to_map(), demand.hosts.to_vec(), demand.labels.to_map());
         (job.max_parallel, job.nodes) =
             (self.spec.max_parallel, self.spec.is_gang().then(|| self.spec.task_count() as u32));
         job.ready_at = self.ready_at.map(Timestamp);

@@ -38,13 +38,14 @@ impl Shape {
             }
             _ => return Self::of_task(queue, &spec.task),
         };
-        let mut demand = Demand::default();
+        let (mut demand, mut resources) = (Demand::default(), BTreeMap::new());
         for (member, replicas) in &members {
             demand.gpus += if member.demand.gpu_memory.is_some() { 0 } else { member.demand.gpus * replicas };
             for (name, amount) in &member.demand.resources {
-                *demand.resources.entry(name.clone()).or_default() += amount * u64::from(*replicas);
+                *resources.entry(name.clone()).or_default() += amount * u64::from(*replicas);
             }
         }
+        demand.resources = resources.into();
         Self {
             queue: queue.into(),
             demand,

@@ -51,7 +51,10 @@ impl Cluster {
             let total = self.resource(name).map_or(0, |resource| resource.total);
             reasons.push(Reason::new(
                 Code::Resource,
-                format!("it needs {} of {name}, and {free} of {total} are free", shape.demand.resources[name]),
+                format!(
+                    "it needs {} of {name}, and {free} of {total} are free",
+                    shape.demand.resources.get(name).unwrap_or(&0)
+                ),
             ));
         }
         let survey = |shape: &Shape| match self.survey(shape) {

@@ -111,8 +111,11 @@ impl Cluster {
     }
 
     /// A cluster-wide resource of which too little is free: its name, and how much is.
-    pub(super) fn lacking_resource<'a>(&self, wanted: &'a BTreeMap<String, u64>) -> Option<(&'a str, u64)> {
-        wanted.iter().find_map(|(name, amount)| {
+    pub(super) fn lacking_resource<'a>(
+        &self,
+        wanted: impl IntoIterator<Item = (&'a String, &'a u64)>,
+    ) -> Option<(&'a str, u64)> {
+        wanted.into_iter().find_map(|(name, amount)| {
             let free = self.resource(name).map(|resource| resource.total.saturating_sub(resource.allocated))?;
             (free < *amount).then_some((name.as_str(), free))
         })

@@ -18,7 +18,7 @@ pub use self::load::{Loader, StoredAccount};
 pub use self::retention::Kept;
 
 /// The version of everything that is stored.
-pub const FORMAT: u32 = 1;
+pub const FORMAT: u32 = 2;
 
 /// Fields of [`Table::State`].
 pub mod names {

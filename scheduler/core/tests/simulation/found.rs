@@ -13,7 +13,7 @@ fn a_late_steer_does_not_bring_back_an_old_time_limit() {
     let mut reconciler = Reconciler::new("w0".into(), Incarnation::default(), Offer::default());
     reconciler.adopt(serial, Booking::default(), Report { token, keep: 1, ..Report::default() });
     let steer = |limit| Steer { token, serial, time_limits_ms: vec![(1, limit)], ..Steer::default() };
-    let orders = |sent_at, limit| Orders { epoch: 1, to: None, sent_at, orders: vec![Order::Steer(steer(limit))] };
+    let orders = |sent_at, limit| Orders::new(1, None, sent_at, vec![Order::Steer(steer(limit))]);
     assert_eq!(reconciler.obey(orders(20, None)), [Action::Steer(steer(None))]);
     assert_eq!(reconciler.obey(orders(10, Some(5))), []);
 }

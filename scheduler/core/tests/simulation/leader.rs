@@ -223,7 +223,7 @@ impl Leader {
                 Request::Update(job, update) => _ = self.cluster.update(job, &update, &sender),
                 Request::Exec(..) if is_redelivered => {}
                 Request::Exec(job, hosts, command) => {
-                    _ = self.cluster.exec(job, &hosts, &Program::Shell(command), &sender)
+                    _ = self.cluster.exec(job, &hosts, &Program::Shell(command.into()), &sender)
                 }
                 Request::Drain(worker, on) => _ = self.cluster.drain(&worker, on, &sender),
             }

@@ -6,6 +6,7 @@
 -- ARGV: the caller's name, the beat that it found stale or '', and the newest format that it reads.
 -- Outcomes: leading with the epoch and the time in ms, held with the beat and the holder, or
 -- newer_format with the stored format. A repeated call takes a further epoch.
+-- A new leader raises the stored format to its own, so that no older scheduler leads after it.
 
 local name, stale, format = ARGV[1], ARGV[2], tonumber(ARGV[3])
 
@@ -25,5 +26,5 @@ local time = redis.call('TIME')
 local now = time[1] * 1000 + math.floor(time[2] / 1000)
 local epoch = string.format('%d', math.max((tonumber(lease[2]) or 0) + 1, now))
 redis.call('HSET', key('leader'), 'holder', name, 'epoch', epoch, 'beat', 0)
-redis.call('HSETNX', key('store'), 'format', format)
+redis.call('HSET', key('store'), 'format', format)
 return { 'leading', epoch, string.format('%d', now) }
