@@ -2,8 +2,9 @@
 
 use anyhow::Result;
 use fairq_common::JobId;
+use fairq_common::logs::Stream;
 
-use crate::follow::{Attempts, Reader, Stream};
+use crate::follow::{self, print_to};
 use crate::output::note;
 use crate::session::Session;
 
@@ -14,12 +15,13 @@ const LINE_BYTES: usize = 64 << 10;
 pub async fn follow(session: &Session<'_>, job: JobId, task: u64, prefix: &str) -> Result<()> {
     let copy = async |stream: Stream| {
         let mut lines = Lines { prefix, rest: Vec::new() };
-        let mut reader = Reader { is_quiet: task > 0, ..Reader::new(job, Some(task), stream) };
-        let followed = reader.follow(session, Attempts::All, |chunk| {
-            chunk.gap.iter().for_each(|gap| note(format_args!("{prefix}{gap}")));
+        let followed = follow::copy(session, job, Some(task), stream, |chunk| {
+            if let Some(gap) = &chunk.gap {
+                note(format_args!("{prefix}{gap}"));
+            }
             match prefix {
-                "" => stream.print(&chunk.bytes),
-                _ => stream.print(&lines.take(&chunk.bytes, chunk.is_last())),
+                "" => print_to(stream, &chunk.bytes),
+                _ => print_to(stream, &lines.take(&chunk.bytes, chunk.log.eof)),
             }
         });
         followed.await

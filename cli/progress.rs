@@ -3,7 +3,8 @@
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use fairq_common::{Job, JobId, Json, State};
+use fairq_common::api::{Raw, answer};
+use fairq_common::{Job, JobId, State};
 use indicatif::{ProgressBar, ProgressState, ProgressStyle};
 
 use crate::output::{ended, job_line, note, seconds, task_count};
@@ -25,7 +26,7 @@ impl Progress {
     }
 
     /// Shows progress until the job is final, and gives the answer to `wait`.
-    pub async fn wait(&self, session: &Session<'_>, id: JobId) -> Result<Json> {
+    pub async fn wait(&self, session: &Session<'_>, id: JobId) -> Result<Raw<answer::Status>> {
         let result = tokio::select! {
             answer = session.wait(id) => answer.map_err(Into::into),
             error = self.watch(session, id) => Err(error),

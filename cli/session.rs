@@ -1,30 +1,23 @@
-//! A command's talk with the scheduler.
+//! A command's connection to the cluster.
 
-use std::cell::Cell;
 use std::convert::Infallible;
 use std::str::FromStr;
-use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use fairq_common::amqp::Backoff;
-use fairq_common::{Client, Error, Job, JobId, Json};
-use serde::Deserialize;
+use fairq_common::api::{Operation, Raw, answer, op};
+use fairq_common::request::JobRef;
+use fairq_common::{Client, Error, Job, JobId, Outage};
 use serde::de::DeserializeOwned;
-use serde_json::{Value, json};
 use tokio::sync::OnceCell;
 
 use crate::Globals;
 use crate::job::login_name;
 use crate::output::{note, print_line};
 
-/// A shorter outage isn't worth a message.
-const NOTABLE_OUTAGE: Duration = Duration::from_secs(2);
-
-/// It connects when it is first used, so that a bad job file is refused without a broker.
+/// A session connects when it is first used, so that a bad job file is refused without a broker.
 pub struct Session<'a> {
     globals: &'a Globals,
     client: OnceCell<Client>,
-    outage_noted: Cell<bool>,
 }
 
 /// A job as people name it: by its id, or by one's own key.
@@ -42,14 +35,9 @@ impl FromStr for JobName {
     }
 }
 
-#[derive(Deserialize)]
-pub struct JobAnswer {
-    pub job: Job,
-}
-
 impl<'a> Session<'a> {
     pub fn new(globals: &'a Globals) -> Self {
-        Self { globals, client: OnceCell::new(), outage_noted: Cell::new(false) }
+        Self { globals, client: OnceCell::new() }
     }
 
     pub fn wants_json(&self) -> bool {
@@ -57,70 +45,75 @@ impl<'a> Session<'a> {
     }
 
     pub async fn client(&self) -> Result<&Client, Error> {
-        self.client.get_or_try_init(async || Client::connect(&self.globals.endpoint()?).await).await
+        let connect = async || Ok(Client::connect(&self.globals.endpoint()?).await?.reporting_outages(note_outage));
+        self.client.get_or_try_init(connect).await
     }
 
-    pub async fn ask<T: DeserializeOwned>(&self, request: &Value) -> Result<T, Error> {
-        self.client().await?.request(request).await
+    pub async fn call<O: Operation>(&self, request: &O) -> Result<O::Answer, Error> {
+        self.client().await?.call(request).await
+    }
+
+    /// Like [`Session::call`], but it outlasts an outage. The request must be safe to repeat.
+    pub async fn call_patiently<O: Operation>(&self, request: &O) -> Result<O::Answer, Error> {
+        let client = self.client().await?;
+        client.outlast(|| client.call(request)).await
+    }
+
+    /// Sends a request, and prints its answer as [`Session::show`] does.
+    pub async fn call_and_show<O: Operation>(
+        &self,
+        request: &O,
+        for_people: impl FnOnce(O::Answer) -> Result<()>,
+    ) -> Result<()> {
+        self.show(&self.client().await?.call_raw(request).await?, for_people)
     }
 
     /// Prints an answer as it came with `--json`, and else through `for_people`.
-    pub fn show<T: DeserializeOwned>(&self, answer: &Json, for_people: impl FnOnce(T) -> Result<()>) -> Result<()> {
-        if self.wants_json() { print_line(answer.text()) } else { for_people(answer.parse()?) }
+    pub fn show<T: DeserializeOwned>(&self, answer: &Raw<T>, for_people: impl FnOnce(T) -> Result<()>) -> Result<()> {
+        self.print(answer.text(), || for_people(answer.read()?))
+    }
+
+    /// Prints `json` with `--json`, and else calls `for_people`.
+    pub fn print(&self, json: &str, for_people: impl FnOnce() -> Result<()>) -> Result<()> {
+        if self.wants_json() { print_line(json) } else { for_people() }
     }
 
     /// The `user` to send: none where the cluster goes by the broker's login.
     pub async fn user(&self) -> Result<Option<String>, Error> {
-        let ping: Value = self.ask(&json!({"op": "ping"})).await?;
-        Ok(if ping["require_identity"] == true { None } else { login_name() })
+        Ok(if self.call(&op::Ping {}).await?.require_identity { None } else { login_name() })
     }
 
     pub async fn id_of(&self, job: &JobName) -> Result<JobId, Error> {
         match job {
             JobName::Id(id) => Ok(*id),
             JobName::Key(key) => {
-                let request = json!({"op": "status", "key": key, "user": self.user().await?});
-                self.ask(&request).await.map(|JobAnswer { job }| job.id)
+                let job = JobRef::Key { key: key.clone(), user: self.user().await? };
+                Ok(self.call(&op::Status { job }).await?.job.id)
             }
         }
     }
 
     /// The job's state now, after any outage.
     pub async fn status(&self, id: JobId) -> Result<Job, Error> {
-        self.persist(async |client| client.status(id).await).await
+        Ok(self.call_patiently(&op::Status { job: id.into() }).await?.job)
     }
 
     /// The answer to `wait`, after any outage.
-    pub async fn wait(&self, id: JobId) -> Result<Json, Error> {
-        self.persist(async |client| client.wait_for(id).await).await
-    }
-
-    /// Repeats a call that is safe to repeat for as long as the broker or the scheduler is away.
-    pub async fn persist<T>(&self, call: impl AsyncFn(&Client) -> Result<T, Error>) -> Result<T, Error> {
-        let client = self.client().await?;
-        let (mut backoff, mut failing_since) = (Backoff::default(), None);
-        loop {
-            match call(client).await {
-                Err(error) if error.is_temporary() => {
-                    let outage = failing_since.get_or_insert_with(Instant::now).elapsed();
-                    if outage > NOTABLE_OUTAGE && !self.outage_noted.replace(true) {
-                        note(format_args!("{error}; still trying"));
-                    }
-                    backoff.wait().await;
-                }
-                result => {
-                    if failing_since.is_some() && self.outage_noted.replace(false) {
-                        note("the cluster answers again");
-                    }
-                    return result;
-                }
-            }
-        }
+    pub async fn wait(&self, id: JobId) -> Result<Raw<answer::Status>, Error> {
+        let (client, request) = (self.client().await?, op::Wait { job: id.into() });
+        client.outlast(|| client.call_raw(&request)).await
     }
 
     pub async fn close(self) {
         if let Some(client) = self.client.into_inner() {
             client.close().await;
         }
+    }
+}
+
+fn note_outage(outage: Outage<'_>) {
+    match outage {
+        Outage::Began(error) => note(format_args!("{error}; still trying")),
+        Outage::Ended => note("the cluster answers again"),
     }
 }

@@ -3,9 +3,9 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use fairq_common::api::{Raw, answer, op};
 use fairq_common::config::Config;
-use fairq_common::{Error, Json, Refusal, text};
-use serde::Deserialize;
+use fairq_common::{Error, Refusal, text};
 use serde_json::json;
 
 use crate::output::{escape, note, print_bytes, print_json, print_line};
@@ -32,7 +32,7 @@ pub async fn run(action: Action, session: &Session<'_>) -> Result<()> {
 async fn apply(file: &Path, session: &Session<'_>) -> Result<()> {
     let (text, _) = read(file)?;
     let answer = send(file, &text, false, session).await?;
-    session.show(&answer, |_: Json| print_line(format_args!("applied {}", shown(file))))
+    session.show(&answer, |_| print_line(format_args!("applied {}", shown(file))))
 }
 
 /// A cluster that can be asked also says whether it would take the file now.
@@ -52,12 +52,7 @@ async fn check(file: &Path, session: &Session<'_>) -> Result<()> {
 }
 
 async fn show(session: &Session<'_>) -> Result<()> {
-    #[derive(Deserialize)]
-    struct Answer {
-        config: Config,
-    }
-    let answer = session.ask(&json!({"op": "config"})).await?;
-    session.show(&answer, |Answer { config }| print_bytes(config.to_toml().as_bytes()))
+    session.call_and_show(&op::Config {}, |answer| print_bytes(answer.config.to_toml().as_bytes())).await
 }
 
 fn read(file: &Path) -> Result<(String, Config)> {
@@ -69,8 +64,8 @@ fn read(file: &Path) -> Result<(String, Config)> {
     Ok((text::decode(&bytes).map_err(anyhow::Error::msg)?.into_owned(), config))
 }
 
-async fn send(file: &Path, text: &str, dry_run: bool, session: &Session<'_>) -> Result<Json, Error> {
-    match session.ask(&json!({"op": "apply_config", "text": text, "dry_run": dry_run})).await {
+async fn send(file: &Path, text: &str, dry_run: bool, session: &Session<'_>) -> Result<Raw<answer::Done>, Error> {
+    match session.client().await?.call_raw(&op::ApplyConfig { text: text.into(), dry_run: Some(dry_run) }).await {
         Err(Error::Refused(refusal)) if refusal.field.is_some() => Err(in_file(file, refusal).into()),
         other => other,
     }

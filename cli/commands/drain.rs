@@ -2,15 +2,12 @@
 
 use std::time::Duration;
 
-use anyhow::{Result, bail};
-use fairq_common::view::{Worker, WorkerState};
-use fairq_common::{Error, Json};
-use serde::Deserialize;
-use serde_json::json;
+use anyhow::{Context, Result, bail};
+use fairq_common::api::{answer, op};
+use fairq_common::view::WorkerState;
 
 use super::workers::state;
 use crate::output::{escape, print_line};
-use crate::paging::List;
 use crate::session::Session;
 
 const POLL: Duration = Duration::from_millis(500);
@@ -32,7 +29,9 @@ pub struct Args {
 }
 
 pub async fn drain(Args { workers, wait }: Args, session: &Session<'_>) -> Result<()> {
-    tell("drain", &workers, session).await?;
+    for name in &workers.names {
+        session.call_and_show(&op::Drain { worker: Some(name.clone()), queue: None }, print_state).await?;
+    }
     while wait && !are_empty(&workers, session).await? {
         tokio::time::sleep(POLL).await;
     }
@@ -40,28 +39,20 @@ pub async fn drain(Args { workers, wait }: Args, session: &Session<'_>) -> Resul
 }
 
 pub async fn resume(workers: Workers, session: &Session<'_>) -> Result<()> {
-    tell("resume", &workers, session).await
-}
-
-async fn tell(op: &str, workers: &Workers, session: &Session<'_>) -> Result<()> {
-    #[derive(Deserialize)]
-    struct Answer {
-        worker: Worker,
-    }
-    for name in &workers.names {
-        let answer: Json = session.ask(&json!({"op": op, "worker": name})).await?;
-        session.show(&answer, |Answer { worker }| {
-            print_line(format_args!("worker {} is {}", escape(&worker.name), state(&worker)))
-        })?;
+    for name in workers.names {
+        session.call_and_show(&op::Resume { worker: Some(name), queue: None }, print_state).await?;
     }
     Ok(())
 }
 
+fn print_state(answer: answer::OneWorker) -> Result<()> {
+    let worker = answer.worker.context("the answer names no worker")?;
+    print_line(format_args!("worker {} is {}", escape(&worker.name), state(&worker)))
+}
+
 async fn are_empty(workers: &Workers, session: &Session<'_>) -> Result<bool> {
-    let mut all: Vec<Worker> = match List::fetch(session, json!({"op": "workers"}), None).await {
-        Err(error) if error.downcast_ref().is_some_and(Error::is_temporary) => return Ok(false),
-        list => list?.items()?,
-    };
+    let client = session.client().await?;
+    let mut all = client.outlast(|| client.all(op::Workers::default())).await?;
     all.retain(|worker| workers.names.contains(&worker.name));
     if let Some(worker) = all.iter().find(|worker| worker.state == WorkerState::Ready) {
         bail!("worker {} was resumed before it had drained", worker.name);

@@ -1,34 +1,20 @@
 //! Reads the event log by `seq`. The live exchange would drop events during an outage, and needs a
 //! permission that clients don't have.
 
+use std::fmt::Display;
 use std::time::Duration;
 
 use anyhow::Result;
-use fairq_common::{Error, Json, Timestamp, limits};
-use serde::Deserialize;
-use serde_json::{Value, json};
+use fairq_common::api::event::Event;
+use fairq_common::api::{Raw, answer, op};
+use fairq_common::{Error, limits};
 
 use crate::output::{escape, local_time, print_bytes};
-use crate::paging::List;
+use crate::paging::show_list;
 use crate::session::Session;
 
 const RECENT: u64 = 50;
 const POLL: Duration = Duration::from_millis(200);
-/// The fields that a line shows. `--json` has them all.
-const SHOWN: [&str; 12] = [
-    "job",
-    "task",
-    "attempt",
-    "worker",
-    "index",
-    "resource",
-    "user",
-    "queue",
-    "state",
-    "exit_code",
-    "allocated",
-    "total",
-];
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -40,27 +26,21 @@ pub struct Args {
     after: Option<u64>,
 }
 
-#[derive(Deserialize)]
-struct Page {
-    events: Vec<Value>,
-    seq: u64,
-    next: Option<String>,
-}
-
 pub async fn run(Args { follow, after }: Args, session: &Session<'_>) -> Result<()> {
     let mut after = match after {
         Some(after) => after,
         None => recent(session).await?,
     };
-    let request = |after: u64| json!({"op": "events", "after": after, "limit": limits::PAGE_ITEMS});
+    let request = |after| op::Events { after: Some(after), cursor: None, limit: Some(limits::PAGE_ITEMS) };
     if session.wants_json() && !follow {
-        return List::fetch(session, request(after), None).await?.show(session, print);
+        return show_list(session, request(after), None, print).await;
     }
-    let mut answer: Json = session.ask(&request(after)).await?;
+    let client = session.client().await?;
+    let mut page = client.call_raw(&request(after)).await?;
     loop {
-        let Page { events, seq, next } = answer.parse()?;
+        let answer::Events { events, seq, next } = page.read()?;
         if !events.is_empty() {
-            session.show(&answer, |_: Json| print(events))?;
+            session.print(page.text(), || print(events.iter().map(Raw::read).collect::<Result<_, _>>()?))?;
         }
         after = seq;
         match next {
@@ -68,37 +48,47 @@ pub async fn run(Args { follow, after }: Args, session: &Session<'_>) -> Result<
             None if follow => tokio::time::sleep(POLL).await,
             None => return Ok(()),
         }
-        answer = session.persist(async |client| client.request(&request(after)).await).await?;
+        let request = request(after);
+        page = client.outlast(|| client.call_raw(&request)).await?;
     }
 }
 
 /// Where the latest events start, as far as the log still holds them.
 async fn recent(session: &Session<'_>) -> Result<u64> {
-    #[derive(Deserialize)]
-    struct Snapshot {
-        seq: u64,
-    }
-    let Snapshot { seq } = session.ask(&json!({"op": "snapshot", "limit": 1})).await?;
+    let seq = session.call(&op::Snapshot { cursor: None, limit: Some(1) }).await?.seq;
     let mut back = RECENT.min(seq);
     loop {
-        match session.ask::<Page>(&json!({"op": "events", "after": seq - back, "limit": 1})).await {
+        match session.call(&op::Events { after: Some(seq - back), cursor: None, limit: Some(1) }).await {
             Err(Error::Refused(refusal)) if refusal.code == "gone" && back > 0 => back /= 2,
             page => return Ok(page.map(|_| seq - back)?),
         }
     }
 }
 
-fn print(events: Vec<Value>) -> Result<()> {
-    print_bytes(events.iter().map(|event| escape(&line(event)) + "\n").collect::<String>().as_bytes())
+fn print(events: Vec<Event>) -> Result<()> {
+    print_bytes(events.into_iter().map(|event| escape(&line(event)) + "\n").collect::<String>().as_bytes())
 }
 
-fn line(event: &Value) -> String {
-    let text = |value: &Value| value.as_str().map_or_else(|| value.to_string(), String::from);
-    let time = Timestamp::deserialize(&event["time"]).map(local_time).unwrap_or_default();
-    let mut words = vec![text(&event["seq"]), time, text(&event["type"])];
-    words.extend(
-        SHOWN.iter().filter(|name| !event[name].is_null()).map(|name| format!("{name}={}", text(&event[name]))),
-    );
-    words.extend(event["reason"]["message"].as_str().map(|message| format!("({message})")));
-    words.join(" ")
+/// The main fields of an event. `--json` has them all.
+fn line(event: Event) -> String {
+    fn field(name: &str, value: Option<impl Display>) -> Option<String> {
+        value.map(|value| format!("{name}={value}"))
+    }
+    let words = [
+        Some(format!("{} {} {}", event.seq, local_time(event.time), event.kind)),
+        field("job", event.job),
+        field("task", event.task),
+        field("attempt", event.attempt),
+        field("worker", event.worker),
+        field("index", event.index),
+        field("resource", event.resource),
+        field("user", event.user),
+        field("queue", event.queue),
+        field("state", event.state),
+        field("exit_code", event.exit_code),
+        field("allocated", event.allocated),
+        field("total", event.total),
+        event.reason.map(|reason| format!("({reason})")),
+    ];
+    words.into_iter().flatten().collect::<Vec<_>>().join(" ")
 }

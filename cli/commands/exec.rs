@@ -3,10 +3,12 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
+use fairq_common::api::answer::Exec;
+use fairq_common::api::argument::{Argument, Command, TaskIndices};
+use fairq_common::api::op;
 use fairq_common::{JobId, State, Task, limits};
 use futures_util::future::try_join_all;
-use serde::Deserialize;
-use serde_json::{Value, json};
+use serde_json::json;
 use tokio::signal::unix::{SignalKind, signal};
 
 use super::run::{INTERRUPTED, first_failure};
@@ -15,7 +17,6 @@ use crate::output::{escape, note, print_json, task_count};
 use crate::prefixed;
 use crate::session::{JobName, Session};
 
-const PAGE_TASKS: usize = 100;
 const POLL_PERIOD: Duration = Duration::from_millis(250);
 
 #[derive(clap::Args)]
@@ -35,17 +36,6 @@ pub struct Args {
     command: Vec<String>,
 }
 
-#[derive(Deserialize)]
-struct Answer {
-    tasks: Vec<Started>,
-}
-
-#[derive(Deserialize)]
-struct Started {
-    host: String,
-    task: u64,
-}
-
 pub async fn run(args: Args, session: &Session<'_>) -> Result<ExitCode> {
     let job = match args.job {
         Some(job) => session.id_of(&job).await?,
@@ -63,10 +53,10 @@ pub async fn run(args: Args, session: &Session<'_>) -> Result<ExitCode> {
     // From here tasks may exist, so a signal must wait for their indices. mpirun sends TERM.
     let (mut interrupts, mut terms) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
     let mut signalled = async || tokio::select! { _ = interrupts.recv() => {}, _ = terms.recv() => {} };
-    let request = json!({"op": "exec", "job": job, "hosts": hosts, "command": command});
+    let request = op::Exec { job: job.into(), hosts, command: Command::parse("command", &command)? };
     // Events can be lost in an outage, so the outcomes are asked for instead.
-    let (Answer { tasks: started }, _) = session.client().await?.request_with_events(&request).await?;
-    let mut end = std::pin::pin!(attend(session, job, &started, args.rsh.is_empty()));
+    let started = session.call(&request).await?.tasks;
+    let mut end = std::pin::pin!(show_until_ended(session, job, &started, args.rsh.is_empty()));
     let left = tokio::select! {
         code = &mut end => match code {
             Ok(code) => return Ok(code.into()),
@@ -75,9 +65,9 @@ pub async fn run(args: Args, session: &Session<'_>) -> Result<ExitCode> {
         () = signalled() => None,
     };
     let indices: Vec<String> = started.iter().map(|started| started.task.to_string()).collect();
-    let request = json!({"op": "cancel", "job": job, "tasks": indices.join(",")});
+    let request = op::Cancel { job: job.into(), tasks: Some(TaskIndices::parse("tasks", &indices.join(","))?) };
     let stop = async {
-        session.persist(async |client| client.request::<Value>(&request).await).await?;
+        session.call_patiently(&request).await?;
         match left {
             Some(error) => Err(error),
             None => end.await.map(drop),
@@ -91,23 +81,21 @@ pub async fn run(args: Args, session: &Session<'_>) -> Result<ExitCode> {
 }
 
 async fn workers_of(session: &Session<'_>, job: JobId) -> Result<Vec<String>> {
-    let status = session.client().await?.status(job).await?;
+    let client = session.client().await?;
+    let status = client.status(job).await?;
     if status.state != State::Running {
         bail!("job {job} is not running; its state is {}", status.state);
     }
-    let mut workers = BTreeSet::new();
-    // More than that is an array, which the scheduler will refuse.
-    let own = task_count(&status).unwrap_or(1).min(limits::GANG_TASKS);
-    for from in (0..own).step_by(PAGE_TASKS) {
-        let tasks = page(session, job, from, PAGE_TASKS as u64).await?;
-        workers.extend(tasks.into_iter().filter(|task| !task.exec).filter_map(|task| task.worker));
-    }
+    // A job with more tasks is an array, which the scheduler will refuse.
+    let own = task_count(&status).unwrap_or(1).clamp(1, limits::GANG_TASKS);
+    let tasks = client.outlast(|| client.list(op::Tasks::of(job), Some(own))).await?.read()?;
+    let workers: BTreeSet<_> = tasks.into_iter().filter(|task| !task.exec).filter_map(|task| task.worker).collect();
     Ok(workers.into_iter().collect())
 }
 
 /// Shows the tasks until all have ended, and gives the exit code.
-async fn attend(session: &Session<'_>, job: JobId, started: &[Started], has_prefix: bool) -> Result<u8> {
-    let show = async |Started { host, task }: &Started| {
+async fn show_until_ended(session: &Session<'_>, job: JobId, started: &[Exec], has_prefix: bool) -> Result<u8> {
+    let show = async |Exec { host, task }: &Exec| {
         let prefix = if has_prefix { format!("[{}] ", escape(host)) } else { String::new() };
         if !session.wants_json() {
             prefixed::follow(session, job, *task, &prefix).await?;
@@ -124,20 +112,12 @@ async fn attend(session: &Session<'_>, job: JobId, started: &[Started], has_pref
 }
 
 async fn end_of(session: &Session<'_>, job: JobId, index: u64) -> Result<Task> {
+    let request = op::Tasks { cursor: Some(index.to_string()), limit: Some(1), ..op::Tasks::of(job) };
     loop {
-        match page(session, job, index, 1).await?.pop() {
+        match session.call_patiently(&request).await?.tasks.pop() {
             Some(task) if task.index == index && !task.state.is_final() => tokio::time::sleep(POLL_PERIOD).await,
             Some(task) if task.index == index => return Ok(task),
             _ => bail!("job {job} has no record of task {index}"),
         }
     }
-}
-
-async fn page(session: &Session<'_>, job: JobId, from: u64, limit: u64) -> Result<Vec<Task>> {
-    #[derive(Deserialize)]
-    struct Page {
-        tasks: Vec<Task>,
-    }
-    let request = json!({"op": "tasks", "job": job, "cursor": from.to_string(), "limit": limit});
-    Ok(session.persist(async |client| client.request::<Page>(&request).await).await?.tasks)
 }

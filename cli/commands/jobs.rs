@@ -1,12 +1,13 @@
 use anyhow::Result;
 use clap::builder::PossibleValuesParser;
+use fairq_common::api::argument::{Argument, StateName};
+use fairq_common::api::op;
 use fairq_common::view::Rejected;
 use fairq_common::{Job, State, text};
-use serde_json::json;
 
 use super::status::needs;
 use crate::output::{elapsed, ended, local_time, task_count};
-use crate::paging::{Limit, List};
+use crate::paging::{Limit, show_list};
 use crate::session::Session;
 use crate::table::{Table, brief, optional};
 
@@ -41,10 +42,10 @@ pub async fn run(args: Args, session: &Session<'_>) -> Result<()> {
     let Args { user, state, queue, search, rejected, limit } = args;
     let limit = limit.or(DEFAULT_LIMIT);
     if rejected {
-        return List::fetch(session, json!({"op": "rejected"}), limit).await?.show(session, print_rejected);
+        return show_list(session, op::Rejected::default(), limit, print_rejected).await;
     }
-    let request = json!({"op": "jobs", "user": user, "state": state, "queue": queue, "search": search});
-    List::fetch(session, request, limit).await?.show(session, print_jobs)
+    let state = <Option<StateName>>::parse("state", &state)?;
+    show_list(session, op::Jobs { user, state, queue, search, ..op::Jobs::default() }, limit, print_jobs).await
 }
 
 fn print_jobs(jobs: Vec<Job>) -> Result<()> {

@@ -1,9 +1,8 @@
-use std::time::Duration;
-
 use anyhow::Result;
 use fairq_common::State;
+use fairq_common::logs::{Attempts, Reader, Stream};
 
-use crate::follow::{Attempts, Chunk, Reader, Stream};
+use crate::follow::{note_next_attempt, print_chunk};
 use crate::output::{job_line, note, print_line};
 use crate::session::{JobName, Session};
 
@@ -22,36 +21,50 @@ pub struct Args {
     attempt: Option<u32>,
     /// Print only this one, on stdout [default: stdout on stdout, and stderr on stderr]
     #[arg(long)]
-    stream: Option<Stream>,
+    stream: Option<StreamName>,
     /// Start at this byte
     #[arg(long, value_name = "BYTES", default_value_t = 0)]
     offset: u64,
 }
 
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum StreamName {
+    Stdout,
+    Stderr,
+}
+
 pub async fn run(args: Args, session: &Session<'_>) -> Result<()> {
     let job = session.id_of(&args.job).await?;
     let client = session.client().await?;
-    let reader = |stream| Reader { attempt: args.attempt, offset: args.offset, ..Reader::new(job, args.task, stream) };
+    let only = args.stream.map(|name| match name {
+        StreamName::Stdout => Stream::Stdout,
+        StreamName::Stderr => Stream::Stderr,
+    });
+    let open = |stream| {
+        let mut reader = Reader::new(client, job, args.task, stream);
+        (reader.attempt, reader.offset) = (args.attempt, args.offset);
+        reader
+    };
     if session.wants_json() && !args.follow {
-        let chunk = reader(args.stream.unwrap_or(Stream::Stdout)).read(client, Duration::ZERO).await?;
-        return print_line(chunk.answer.text());
+        let first = open(only.unwrap_or_default()).next_written().await?;
+        return first.map_or(Ok(()), |chunk| print_line(chunk.answer.text()));
     }
     // Following outlasts an outage, but a cluster that is away from the start is an error.
     let status = client.status(job).await?;
     if status.started_at.is_none() && status.state != State::Succeeded {
         note(format_args!("no output{}; {}", if status.state.is_final() { "" } else { " yet" }, job_line(&status)));
     }
+    let attempts = if args.attempt.is_some() { Attempts::One } else { Attempts::Onwards };
     let copy = async |from: Stream, to: Stream| {
-        let print =
-            |chunk: &Chunk| if session.wants_json() { print_line(chunk.answer.text()) } else { chunk.print(to) };
-        match args.follow {
-            true => {
-                reader(from).follow(session, args.attempt.map_or(Attempts::FromLatest, Attempts::Only), print).await
-            }
-            false => reader(from).read_all(client, print).await,
+        let mut reader = open(from);
+        while let Some(chunk) = if args.follow { reader.follow(attempts).await? } else { reader.next_written().await? }
+        {
+            session.print(chunk.answer.text(), || print_chunk(to, &chunk))?;
+            note_next_attempt(job, from, &chunk);
         }
+        anyhow::Ok(())
     };
-    match args.stream.or(session.wants_json().then_some(Stream::Stdout)) {
+    match only.or(session.wants_json().then_some(Stream::Stdout)) {
         Some(stream) => copy(stream, Stream::Stdout).await,
         None if args.follow => {
             tokio::try_join!(copy(Stream::Stdout, Stream::Stdout), copy(Stream::Stderr, Stream::Stderr)).map(drop)

@@ -1,7 +1,5 @@
 use anyhow::Result;
-use fairq_common::Json;
-use serde::Deserialize;
-use serde_json::json;
+use fairq_common::api::{answer, op};
 
 use crate::output::{escape, print_line};
 use crate::session::Session;
@@ -21,37 +19,23 @@ enum Action {
     Resume { queue: String },
 }
 
-#[derive(Deserialize)]
-struct Answer {
-    queues: Vec<Queue>,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct Queue {
-    name: String,
-    policy: String,
-    rank: i32,
-    paused: bool,
-    hosts: Vec<String>,
-    users: Vec<String>,
-    max_time: Option<String>,
-    pending_jobs: u64,
-    running_jobs: u64,
-}
-
 pub async fn run(Args { action }: Args, session: &Session<'_>) -> Result<()> {
-    let (op, queue, state) = match action {
-        None => return session.show(&session.ask(&json!({"op": "queues"})).await?, print),
-        Some(Action::Pause { queue }) => ("drain", queue, "paused"),
-        Some(Action::Resume { queue }) => ("resume", queue, "active"),
-    };
-    let answer = session.ask(&json!({"op": op, "queue": queue})).await?;
-    session.show(&answer, |_: Json| print_line(format_args!("queue {} is {state}", escape(&queue))))
+    let say = |queue: &str, state| print_line(format_args!("queue {} is {state}", escape(queue)));
+    match action {
+        None => session.call_and_show(&op::Queues {}, print).await,
+        Some(Action::Pause { queue }) => {
+            let request = op::Drain { worker: None, queue: Some(queue.clone()) };
+            session.call_and_show(&request, |_| say(&queue, "paused")).await
+        }
+        Some(Action::Resume { queue }) => {
+            let request = op::Resume { worker: None, queue: Some(queue.clone()) };
+            session.call_and_show(&request, |_| say(&queue, "active")).await
+        }
+    }
 }
 
-/// In the order in which they are served.
-fn print(Answer { mut queues }: Answer) -> Result<()> {
+/// Prints the queues in the order in which they are served.
+fn print(answer::Queues { mut queues }: answer::Queues) -> Result<()> {
     queues.sort_by_key(|queue| std::cmp::Reverse(queue.rank));
     let mut table =
         Table::new(&["QUEUE", "STATE", "POLICY", "RANK", "RUNNING", "PENDING", "MAX TIME", "HOSTS", "USERS"]);

@@ -1,10 +1,10 @@
 use anyhow::Result;
-use fairq_common::view::{Resource, Summary, Worker};
-use serde::{Deserialize, Serialize};
+use fairq_common::api::op;
+use fairq_common::view::Resource;
+use serde::Serialize;
 use serde_json::json;
 
 use crate::output::{escape, print_json, print_line};
-use crate::paging::List;
 use crate::session::Session;
 use crate::table::{Table, optional};
 
@@ -35,20 +35,17 @@ struct Row {
 }
 
 pub async fn run(Args { action }: Args, session: &Session<'_>) -> Result<()> {
-    #[derive(Deserialize)]
-    struct Answer {
-        resource: Resource,
-    }
     let Some(Action::Set { name, total, worker }) = action else { return list(session).await };
-    let answer = session.ask(&json!({"op": "set_resource", "name": name, "total": total, "worker": worker})).await?;
-    session.show(&answer, |Answer { resource: Resource { total, allocated } }| {
-        print_line(format_args!("{}: {allocated} of {total} in use", escape(&name)))
-    })
+    let request = op::SetResource { name, total, worker };
+    let print = |Resource { total, allocated }| {
+        print_line(format_args!("{}: {allocated} of {total} in use", escape(&request.name)))
+    };
+    session.call_and_show(&request, |answer| print(answer.resource)).await
 }
 
 async fn list(session: &Session<'_>) -> Result<()> {
-    let Summary { resources, .. } = session.ask(&json!({"op": "summary"})).await?;
-    let workers: Vec<Worker> = List::fetch(session, json!({"op": "workers"}), None).await?.items()?;
+    let resources = session.call(&op::Summary {}).await?.resources;
+    let workers = session.client().await?.all(op::Workers::default()).await?;
     let places = workers.into_iter().map(|worker| (Some(worker.name), worker.resources));
     let mut rows = Vec::new();
     for (worker, resources) in std::iter::once((None, resources)).chain(places) {

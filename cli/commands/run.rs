@@ -2,19 +2,19 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::Result;
-use fairq_common::{Job, JobId, Json, State, Task, limits};
+use fairq_common::api::op;
+use fairq_common::logs::{Attempts, Reader, Stream};
+use fairq_common::{Job, JobId, State, Task, limits};
 use futures_util::future::try_join_all;
-use serde::Deserialize;
-use serde_json::json;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::Notify;
 
-use crate::follow::{Attempts, Reader, Stream};
+use crate::follow::{self, print_chunk, print_to};
 use crate::job::{Flags, Submission};
 use crate::output::{ClosedPipe, job_line, note, print_line};
 use crate::prefixed;
 use crate::progress::Progress;
-use crate::session::{JobAnswer, Session};
+use crate::session::Session;
 
 pub const INTERRUPTED: u8 = 130;
 const TASKS_PERIOD: Duration = Duration::from_millis(250);
@@ -45,16 +45,16 @@ pub async fn run(args: Args, session: &Session<'_>) -> Result<ExitCode> {
         interrupted.notify_one();
         interrupts.recv().await;
     };
-    let submit_and_attend = async {
+    let submit_and_show = async {
         let id = submission.send(session, user).await?.ids[0];
-        attend(session, id, is_many, nodes, &interrupted).await.inspect_err(|error| {
+        show_until_ended(session, id, is_many, nodes, &interrupted).await.inspect_err(|error| {
             if error.is::<ClosedPipe>() {
                 note(format_args!("stdout was closed; job {id} goes on"));
             }
         })
     };
     tokio::select! {
-        code = submit_and_attend => code.map(ExitCode::from),
+        code = submit_and_show => code.map(ExitCode::from),
         () = two_interrupts => {
             note("left before the job had stopped; check on it with `fairq jobs`");
             Ok(INTERRUPTED.into())
@@ -62,7 +62,7 @@ pub async fn run(args: Args, session: &Session<'_>) -> Result<ExitCode> {
     }
 }
 
-async fn attend(
+async fn show_until_ended(
     session: &Session<'_>,
     id: JobId,
     is_many: bool,
@@ -89,12 +89,12 @@ async fn attend(
         end = &mut end => (end?, false),
         () = interrupted.notified() => {
             progress.suspend(|| note(format_args!("cancelling job {id}; Ctrl-C again leaves without waiting")));
-            let cancel = async { Ok(session.persist(async |client| client.cancel(id).await).await?) };
+            let cancel = async { Ok(session.call_patiently(&op::Cancel { job: id.into(), tasks: None }).await?) };
             (tokio::try_join!(end, cancel)?.0, true)
         }
     };
-    let JobAnswer { job } = answer.parse()?;
-    session.show(&answer, |_: Json| job.tasks.iter().filter(|_| !is_many).try_for_each(print_result))?;
+    let job = answer.read()?.job;
+    session.print(answer.text(), || job.tasks.iter().filter(|_| !is_many).try_for_each(print_result))?;
     if job.state != State::Succeeded {
         note(job_line(&job));
     }
@@ -118,20 +118,15 @@ pub fn first_failure<'a>(tasks: impl IntoIterator<Item = &'a Task>) -> Option<u8
 }
 
 async fn follow(session: &Session<'_>, id: JobId, stream: Stream) -> Result<()> {
-    Reader::new(id, None, stream).follow(session, Attempts::All, |chunk| chunk.print(stream)).await
+    follow::copy(session, id, None, stream, |chunk| print_chunk(stream, chunk)).await
 }
 
 /// Prints each task once it and all before it have ended.
 async fn print_tasks(session: &Session<'_>, id: JobId, progress: &Progress) -> Result<()> {
-    #[derive(Deserialize)]
-    struct Page {
-        tasks: Vec<Task>,
-        next: Option<String>,
-    }
-    let (mut cursor, mut printed, mut is_final) = (None, None, false);
+    let mut request = op::Tasks { limit: Some(200), ..op::Tasks::of(id) };
+    let (mut printed, mut is_final) = (None, false);
     loop {
-        let request = json!({"op": "tasks", "job": id, "cursor": cursor, "limit": 200});
-        let page: Page = session.persist(async |client| client.request(&request).await).await?;
+        let page = session.call_patiently(&request).await?;
         let ended = page.tasks.iter().take_while(|task| task.state.is_final()).count();
         for task in &page.tasks[..ended] {
             if Some(task.index) > printed {
@@ -140,7 +135,7 @@ async fn print_tasks(session: &Session<'_>, id: JobId, progress: &Progress) -> R
             }
         }
         if ended == page.tasks.len() && page.next.is_some() {
-            cursor = page.next;
+            request.cursor = page.next;
         } else if is_final {
             return Ok(());
         } else {
@@ -156,10 +151,12 @@ async fn print_task(session: &Session<'_>, id: JobId, task: &Task, progress: &Pr
     for (stream, tail) in [(Stream::Stdout, &task.stdout_tail), (Stream::Stderr, &task.stderr_tail)] {
         match tail {
             None => {}
-            Some(tail) if is_whole(tail) => progress.suspend(|| stream.print(tail.as_bytes()))?,
+            Some(tail) if is_whole(tail) => progress.suspend(|| print_to(stream, tail.as_bytes()))?,
             Some(_) => {
-                let mut reader = Reader::new(id, Some(task.index), stream);
-                reader.follow(session, Attempts::FromLatest, |chunk| progress.suspend(|| chunk.print(stream))).await?;
+                let mut reader = Reader::new(session.client().await?, id, Some(task.index), stream);
+                while let Some(chunk) = reader.follow(Attempts::Onwards).await? {
+                    progress.suspend(|| print_chunk(stream, &chunk))?;
+                }
             }
         }
     }

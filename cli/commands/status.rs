@@ -1,10 +1,10 @@
 use anyhow::Result;
+use fairq_common::api::op;
 use fairq_common::{Job, State, Task, text, units};
-use serde_json::json;
 
 use super::tasks;
 use crate::output::{elapsed, local_time, note, number, print_line, seconds, tally, task_count};
-use crate::session::{JobAnswer, JobName, Session};
+use crate::session::{JobName, Session};
 use crate::table::{Table, brief, optional, print_facts};
 
 const TASKS_SHOWN: usize = 20;
@@ -16,8 +16,8 @@ pub struct Args {
 }
 
 pub async fn run(args: Args, session: &Session<'_>) -> Result<()> {
-    let answer = session.ask(&json!({"op": "status", "job": session.id_of(&args.job).await?})).await?;
-    session.show(&answer, |JobAnswer { job }| print(&job))
+    let job = session.id_of(&args.job).await?.into();
+    session.call_and_show(&op::Status { job }, |status| print(&status.job)).await
 }
 
 fn print(job: &Job) -> Result<()> {

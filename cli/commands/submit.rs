@@ -1,9 +1,7 @@
 use std::path::PathBuf;
 
 use anyhow::{Result, bail};
-use fairq_common::Json;
-use fairq_common::view::Why;
-use serde::Deserialize;
+use fairq_common::api::answer;
 
 use super::why;
 use crate::job::{Flags, Submission};
@@ -37,16 +35,12 @@ pub async fn run(args: Args, session: &Session<'_>) -> Result<()> {
         return dry_run(submission, session).await;
     }
     let accepted = submission.send(session, session.user().await?).await?;
-    session.show(&accepted.answer, |_: Json| accepted.ids.iter().try_for_each(print_line))
+    session.print(accepted.answer.text(), || accepted.ids.iter().try_for_each(print_line))
 }
 
 async fn dry_run(submission: Submission, session: &Session<'_>) -> Result<()> {
-    #[derive(Deserialize)]
-    struct Answer {
-        jobs: Vec<Why>,
-    }
     let answer = submission.dry_run(session, session.user().await?).await?;
-    session.show(&answer, |Answer { jobs }| {
+    session.show(&answer, |answer::DryRun { jobs }| {
         for (number, job) in (1..).zip(&jobs) {
             let name = if jobs.len() > 1 { format!("job {number} of the list") } else { "the job".into() };
             why::print(

@@ -1,10 +1,11 @@
 use anyhow::Result;
+use fairq_common::api::argument::{Argument, StateName};
+use fairq_common::api::op;
 use fairq_common::{Json, Task, text, units};
-use serde_json::json;
 
 use super::jobs::states;
 use crate::output::{elapsed, number, seconds};
-use crate::paging::{Limit, List};
+use crate::paging::{Limit, show_list};
 use crate::session::{JobName, Session};
 use crate::table::{Table, brief, optional};
 
@@ -22,9 +23,9 @@ pub struct Args {
 }
 
 pub async fn run(args: Args, session: &Session<'_>) -> Result<()> {
-    let request = json!({"op": "tasks", "job": session.id_of(&args.job).await?, "state": args.state});
-    let list = List::fetch(session, request, args.limit.or(DEFAULT_LIMIT)).await?;
-    list.show(session, |tasks: Vec<Task>| print(&tasks))
+    let state = <Option<StateName>>::parse("state", &args.state)?;
+    let request = op::Tasks { state, ..op::Tasks::of(session.id_of(&args.job).await?) };
+    show_list(session, request, args.limit.or(DEFAULT_LIMIT), |tasks| print(&tasks)).await
 }
 
 pub fn print(tasks: &[Task]) -> Result<()> {

@@ -1,8 +1,9 @@
 use anyhow::Result;
-use serde_json::json;
+use fairq_common::api::argument::{Argument, Priority, TimeLimit};
+use fairq_common::api::{answer, op};
 
 use crate::output::{escape, print_line, seconds};
-use crate::session::{JobAnswer, JobName, Session};
+use crate::session::{JobName, Session};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -34,14 +35,19 @@ struct Changes {
 
 pub async fn run(args: Args, session: &Session<'_>) -> Result<()> {
     let Changes { priority, queue, time_limit, hold, release } = args.changes;
-    let request = json!({
-        "op": "update", "job": session.id_of(&args.job).await?,
-        "priority": priority, "queue": queue, "time_limit": time_limit, "hold": (hold || release).then_some(hold),
-    });
-    session.show(&session.ask(&request).await?, |JobAnswer { job }| {
-        let limit = job.time_limit.map_or("none".into(), seconds);
-        let held = if job.hold { ", held" } else { "" };
-        let queue = escape(&job.queue);
-        print_line(format_args!("job {}: queue {queue}, priority {}, time limit {limit}{held}", job.id, job.priority))
-    })
+    let request = op::Update {
+        job: session.id_of(&args.job).await?.into(),
+        priority: <Option<Priority>>::parse("priority", &priority)?,
+        queue,
+        time_limit: <Option<TimeLimit>>::parse("time_limit", &time_limit)?,
+        hold: (hold || release).then_some(hold),
+    };
+    session.call_and_show(&request, print).await
+}
+
+fn print(answer::Status { job }: answer::Status) -> Result<()> {
+    let limit = job.time_limit.map_or("none".into(), seconds);
+    let held = if job.hold { ", held" } else { "" };
+    let queue = escape(&job.queue);
+    print_line(format_args!("job {}: queue {queue}, priority {}, time limit {limit}{held}", job.id, job.priority))
 }

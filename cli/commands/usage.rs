@@ -1,6 +1,7 @@
 use anyhow::{Result, ensure};
-use serde::Deserialize;
-use serde_json::json;
+use fairq_common::api::answer::{Hours, Usage};
+use fairq_common::api::argument::{Argument, Day};
+use fairq_common::api::op;
 
 use crate::output::{number, print_line};
 use crate::session::Session;
@@ -22,35 +23,19 @@ pub struct Args {
     csv: bool,
 }
 
-#[derive(Deserialize)]
-struct Answer {
-    usage: Vec<Row>,
-}
-
-#[derive(Deserialize)]
-struct Row {
-    name: String,
-    gpu_hours: f64,
-    #[serde(default)]
-    gpu_hours_measured: f64,
-    #[serde(default)]
-    gpu_hours_used: f64,
-    core_hours: f64,
-    jobs: u64,
-}
-
 pub async fn run(Args { from, to, by, csv }: Args, session: &Session<'_>) -> Result<()> {
     ensure!(!(csv && session.wants_json()), "give --csv or --json, not both");
-    let answer = session.ask(&json!({"op": "usage", "from": from, "to": to, "by": by})).await?;
-    session.show(&answer, |Answer { usage }| if csv { print_csv(&by, &usage) } else { print_table(&by, usage) })
+    let (from, to) = (<Option<Day>>::parse("from", &from)?, <Option<Day>>::parse("to", &to)?);
+    let print = |Usage { usage }| if csv { print_csv(&by, &usage) } else { print_table(&by, usage) };
+    session.call_and_show(&op::Usage { from, to, by: Some(by == "group") }, print).await
 }
 
-fn print_table(by: &str, rows: Vec<Row>) -> Result<()> {
+fn print_table(by: &str, rows: Vec<Hours>) -> Result<()> {
     let mut table = Table::new(match by {
         "group" => &["GROUP", "GPU HOURS", "MEASURED", "USED", "CORE HOURS", "JOBS"],
         _ => &["USER", "GPU HOURS", "MEASURED", "USED", "CORE HOURS", "JOBS"],
     });
-    for Row { name, gpu_hours, gpu_hours_measured: measured, gpu_hours_used: used, core_hours, jobs } in rows {
+    for Hours { name, gpu_hours, gpu_hours_measured: measured, gpu_hours_used: used, core_hours, jobs } in rows {
         let shown =
             (measured > 0.0).then(|| (number(measured), format!("{} ({:.0}%)", number(used), used / measured * 100.0)));
         let (measured, used) = shown.unwrap_or_default();
@@ -59,10 +44,10 @@ fn print_table(by: &str, rows: Vec<Row>) -> Result<()> {
     table.print()
 }
 
-fn print_csv(by: &str, rows: &[Row]) -> Result<()> {
+fn print_csv(by: &str, rows: &[Hours]) -> Result<()> {
     print_line(format_args!("{by},gpu_hours,core_hours,jobs,gpu_hours_measured,gpu_hours_used"))?;
     rows.iter().try_for_each(
-        |Row { name, gpu_hours, gpu_hours_measured: measured, gpu_hours_used: used, core_hours, jobs }| {
+        |Hours { name, gpu_hours, gpu_hours_measured: measured, gpu_hours_used: used, core_hours, jobs }| {
             print_line(format_args!(
                 "{},{gpu_hours:.6},{core_hours:.6},{jobs},{measured:.6},{used:.6}",
                 text_cell(name)

@@ -5,7 +5,7 @@ use fairq_common::State;
 
 use crate::output::{job_line, print_line};
 use crate::progress::Progress;
-use crate::session::{JobAnswer, JobName, Session};
+use crate::session::{JobName, Session};
 
 #[derive(clap::Args)]
 #[command(after_help = "Ctrl-C only detaches.")]
@@ -24,8 +24,9 @@ pub async fn run(args: Args, session: &Session<'_>) -> Result<ExitCode> {
     let mut code = ExitCode::SUCCESS;
     for id in ids {
         let answer = Progress::new().wait(session, id).await?;
-        session.show(&answer, |JobAnswer { job }| print_line(job_line(&job)))?;
-        if answer.parse::<JobAnswer>()?.job.state != State::Succeeded {
+        let job = answer.read()?.job;
+        session.print(answer.text(), || print_line(job_line(&job)))?;
+        if job.state != State::Succeeded {
             code = ExitCode::FAILURE;
         }
     }

@@ -1,7 +1,7 @@
 use anyhow::Result;
+use fairq_common::State;
+use fairq_common::api::op;
 use fairq_common::view::Why;
-use fairq_common::{Json, State};
-use serde_json::json;
 
 use crate::output::{escape, local_time, print_line};
 use crate::session::{JobName, Session};
@@ -14,15 +14,15 @@ pub struct Args {
 
 pub async fn run(args: Args, session: &Session<'_>) -> Result<()> {
     let id = session.id_of(&args.job).await?;
-    let answer: Json = session.ask(&json!({"op": "why", "job": id})).await?;
-    session.show(&answer, |why: Why| match why.state {
+    let print_why = |why: Why| match why.state {
         State::Pending if why.reasons.is_empty() => print_line(format_args!("job {id} is about to start")),
         State::Starting | State::Running if !why.reasons.is_empty() => {
             print(&format!("job {id} is {}, and its other tasks wait", why.state), &why)
         }
         state if state.is_final() => print(&format!("job {id} has ended: {state}"), &why),
         state => print(&format!("job {id} is {state}"), &why),
-    })
+    };
+    session.call_and_show(&op::Why { job: id.into() }, print_why).await
 }
 
 pub fn print(heading: &str, why: &Why) -> Result<()> {

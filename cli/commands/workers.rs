@@ -1,12 +1,12 @@
 use std::collections::BTreeMap;
 
 use anyhow::Result;
+use fairq_common::api::op;
 use fairq_common::units::size;
 use fairq_common::view::{Card, CardProcess, CardReading, Resource, Worker, WorkerState};
-use serde_json::json;
 
 use crate::output::number;
-use crate::paging::List;
+use crate::paging::show_list;
 use crate::session::Session;
 use crate::table::{Table, brief, optional};
 
@@ -20,7 +20,7 @@ pub struct Args {
 
 pub async fn run(args: Args, session: &Session<'_>) -> Result<()> {
     let print = if args.gpus { print_cards } else { print_workers };
-    List::fetch(session, json!({"op": "workers"}), None).await?.show(session, print)
+    show_list(session, op::Workers::default(), None, print).await
 }
 
 fn print_workers(workers: Vec<Worker>) -> Result<()> {

@@ -13,11 +13,10 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
+use fairq_common::api::{answer, op};
 use fairq_common::config::Config;
 use fairq_common::view::{Worker, WorkerState};
 use fairq_common::{Client, Endpoint, endpoint};
-use serde::Deserialize;
-use serde_json::json;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::time::sleep;
 use tracing::{info, warn};
@@ -96,23 +95,22 @@ async fn serve(parts: &mut Parts, dir: &Path) -> Result<()> {
 }
 
 async fn workers_are_ready(endpoint: &Endpoint, names: &[String]) -> bool {
-    #[derive(Deserialize)]
-    struct Answer {
-        workers: Vec<Worker>,
-    }
     let Ok(client) = Client::connect(endpoint).await else { return false };
-    let answer = client.request_within(&json!({"op": "workers", "limit": 1000}), Duration::from_secs(1)).await;
+    let request = op::Workers { cursor: None, limit: Some(1000) };
+    let answer = client.request_within(&request, Duration::from_secs(1)).await;
     client.close().await;
     // One that was drained in an earlier run stays so, and must not hold up the start.
     let is_there = |worker: &Worker, name: &String| worker.name == *name && worker.state != WorkerState::Lost;
-    answer.is_ok_and(|Answer { workers }| names.iter().all(|name| workers.iter().any(|worker| is_there(worker, name))))
+    answer.is_ok_and(|answer::Workers { workers, .. }| {
+        names.iter().all(|name| workers.iter().any(|worker| is_there(worker, name)))
+    })
 }
 
 async fn dashboard_of(endpoint: &Endpoint) -> Result<Option<String>> {
     let client = Client::connect(endpoint).await?;
-    let ping: serde_json::Value = client.request(&json!({"op": "ping"})).await?;
+    let ping = client.call(&op::Ping {}).await?;
     client.close().await;
-    Ok(ping["http"].as_str().map(String::from))
+    Ok(ping.http)
 }
 
 fn lock(dir: &Path) -> Result<File> {

@@ -3,10 +3,10 @@
 use std::time::Instant;
 
 use fairq_common::amqp::{LOG_KEY, Names};
+use fairq_common::api::answer::Ping;
+use fairq_common::api::op;
 use fairq_common::view::{Worker, WorkerState};
 use fairq_common::{Client, Endpoint, Error, Timestamp, text, units};
-use serde::Deserialize;
-use serde_json::json;
 
 use super::{Check, Topic, broker};
 use crate::commands::permissions::Role;
@@ -19,14 +19,6 @@ const TOLERATED_SKEW_MS: u64 = 2000;
 const WORKERS_NAMED: usize = 10;
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 
-#[derive(Deserialize)]
-struct Ping {
-    leader: String,
-    version: String,
-    require_identity: bool,
-    time: Option<Timestamp>,
-}
-
 pub async fn check(endpoint: &Endpoint, role: Role) -> Vec<Check> {
     if role == Role::Worker {
         return vec![is_heard(endpoint).await, CLOCK.skipped("a worker can't ask the time, and doesn't depend on it")];
@@ -34,7 +26,7 @@ pub async fn check(endpoint: &Endpoint, role: Role) -> Vec<Check> {
     let ask = async {
         let client = Client::connect(endpoint).await?;
         let sent_at = Instant::now();
-        let ping: Ping = client.request(&json!({"op": "ping"})).await?;
+        let ping = client.call(&op::Ping {}).await?;
         Ok::<_, Error>((clock(ping.time, sent_at), ping, client))
     };
     let (clock, Ping { leader, version, require_identity, .. }, client) = match ask.await {
@@ -84,20 +76,7 @@ fn clock(theirs: Option<Timestamp>, sent_at: Instant) -> Check {
 }
 
 async fn workers(client: &Client) -> Result<Vec<Check>, Error> {
-    #[derive(Deserialize)]
-    struct Page {
-        workers: Vec<Worker>,
-        next: Option<String>,
-    }
-    let (mut all, mut cursor) = (Vec::new(), None);
-    loop {
-        let Page { workers, next } = client.request(&json!({"op": "workers", "cursor": cursor})).await?;
-        all.extend(workers);
-        cursor = next;
-        if cursor.is_none() {
-            break;
-        }
-    }
+    let all = client.all(op::Workers::default()).await?;
     let (ready, others): (Vec<_>, Vec<_>) = all.iter().partition(|worker| worker.state == WorkerState::Ready);
     let mut checks = vec![match ready.len() {
         0 => WORKERS.warning("none is ready, so no job can start", "add one with `fairq accounts add-host NAME`"),

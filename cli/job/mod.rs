@@ -16,6 +16,7 @@ use std::fmt;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, anyhow, bail};
+use fairq_common::api::{Raw, answer, op};
 use fairq_common::{Accepted, Json, json, spec};
 use serde::de::{self, MapAccess};
 use serde::{Deserialize, Deserializer, Serialize};
@@ -75,10 +76,10 @@ impl Submission {
     }
 
     /// The scheduler's account of what would become of the jobs.
-    pub async fn dry_run(mut self, session: &Session<'_>, user: Option<String>) -> Result<Json> {
+    pub async fn dry_run(mut self, session: &Session<'_>, user: Option<String>) -> Result<Raw<answer::DryRun>> {
         self.address(user);
-        let request = BTreeMap::from([("op", Json::of(&"dry_run")), ("jobs", Json::of(&self))]);
-        Ok(session.client().await?.request(&request).await?)
+        let request = op::DryRun { jobs: serde_json::value::to_raw_value(&self)? };
+        Ok(session.client().await?.call_raw(&request).await?)
     }
 
     fn address(&mut self, user: Option<String>) {

@@ -3,17 +3,17 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, bail};
+use fairq_common::api::op;
 use fairq_common::config::Config;
 use fairq_common::view::Worker;
 use fairq_common::{Job, Json, State, Task, text};
 use fairq_replay::{Stage, Waits, history};
 use futures_util::{StreamExt, TryStreamExt, stream};
-use serde::{Deserialize, Serialize};
-use serde_json::json;
+use serde::Serialize;
 
 use crate::output::{note, seconds};
-use crate::paging::{Limit, List};
-use crate::session::{JobAnswer, Session};
+use crate::paging::Limit;
+use crate::session::Session;
 use crate::table::Table;
 
 /// The run times of an array's first tasks stand for the rest, in turn.
@@ -58,15 +58,11 @@ fn cards(text: &str) -> Result<(String, u32), String> {
 }
 
 pub async fn run(args: Args, config: Option<Config>, session: &Session<'_>) -> Result<()> {
-    #[derive(Deserialize)]
-    struct Current {
-        config: Config,
-    }
     let config = match config {
         Some(config) => config,
-        None => session.ask::<Current>(&json!({"op": "config"})).await?.config,
+        None => session.call(&op::Config {}).await?.config,
     };
-    let workers = changed_workers(&args, List::fetch(session, json!({"op": "workers"}), None).await?.items()?)?;
+    let workers = changed_workers(&args, session.client().await?.all(op::Workers::default()).await?)?;
     let jobs = finished_jobs(session, args.limit.or(10_000)).await?;
     let arrivals: Vec<_> = jobs.iter().map(|job| history::arrival(job, &config)).collect();
     let first = arrivals
@@ -106,7 +102,7 @@ pub async fn run(args: Args, config: Option<Config>, session: &Session<'_>) -> R
             text::count(figures.never_ran as u64, "job")
         ));
     }
-    session.show(&Json::of(&figures), |_: Json| print(&figures))
+    session.print(Json::of(&figures).text(), || print(&figures))
 }
 
 fn changed_workers(args: &Args, mut workers: Vec<Worker>) -> Result<Vec<Worker>> {
@@ -129,13 +125,13 @@ fn changed_workers(args: &Args, mut workers: Vec<Worker>) -> Result<Vec<Worker>>
 }
 
 async fn finished_jobs(session: &Session<'_>, limit: Option<u64>) -> Result<Vec<Job>> {
-    let mut listed: Vec<Job> = List::fetch(session, json!({"op": "jobs"}), limit).await?.items()?;
+    let client = session.client().await?;
+    let mut listed = client.list(op::Jobs::default(), limit).await?.read()?;
     listed.retain(|job| job.state.is_final() && job.started_at.is_some());
     let with_tasks = async |listed: Job| {
-        let JobAnswer { mut job } = session.ask(&json!({"op": "status", "job": listed.id})).await?;
+        let mut job = client.status(listed.id).await?;
         if job.counts.succeeded + job.counts.failed > job.tasks.len() as u64 {
-            job.tasks =
-                List::fetch(session, json!({"op": "tasks", "job": job.id}), Some(TIMED_TASKS)).await?.items()?;
+            job.tasks = client.list(op::Tasks::of(job.id), Some(TIMED_TASKS)).await?.read()?;
         }
         job.tasks.retain(|task: &Task| task.started_at.is_some() && task.state != State::Pending && !task.exec);
         anyhow::Ok(job)

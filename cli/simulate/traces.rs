@@ -78,7 +78,7 @@ pub fn swf(args: &Swf, config: Config, session: &Session) -> Result<()> {
         std::fs::write(path, csv).with_context(|| path.display().to_string())?;
     }
     let waits = Waits::of(ran.iter().map(|(job, start, end)| (job.submit_ms, *start, *end)));
-    session.show(&Json::of(&Figures { waits, dropped: trace.dropped, never_ran }), |_: Json| {
+    session.print(Json::of(&Figures { waits, dropped: trace.dropped, never_ran }).text(), || {
         print_facts(&[
             ("jobs", format!("{} on {} cores, {} dropped", waits.jobs, trace.processors, trace.dropped)),
             ("mean wait", format!("{:.0} s", waits.mean_wait)),
@@ -91,7 +91,7 @@ pub fn swf(args: &Swf, config: Config, session: &Session) -> Result<()> {
 pub fn openb(args: &Openb, config: Config, session: &Session) -> Result<()> {
     let (nodes, pods) = (read(&args.nodes, openb::Nodes::parse)?, read(&args.pods, openb::Pods::parse)?);
     let packing = openb::replay(&nodes, &pods, args.seed, config).map_err(anyhow::Error::msg)?;
-    session.show(&Json::of(&packing), |_: Json| {
+    session.print(Json::of(&packing).text(), || {
         print_facts(&[
             ("cluster", format!("{} nodes, {} cards", packing.nodes, packing.cards)),
             ("pods", format!("{} offered, {} placed", packing.pods, packing.placed)),

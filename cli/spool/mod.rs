@@ -16,8 +16,9 @@ use std::time::{Duration, Instant};
 use std::{fs, io};
 
 use anyhow::{Context, Result};
+use fairq_common::api::{Operation, answer, op};
+use fairq_common::request::JobRef;
 use fairq_common::{Error, Job, State, units};
-use serde_json::json;
 use tokio::signal::unix::{SignalKind, signal};
 use tracing::{info, warn};
 
@@ -25,7 +26,7 @@ use self::scan::Stamp;
 use self::template::Template;
 use self::tickets::{Ticket, Tickets};
 use crate::job::Flags;
-use crate::session::{JobAnswer, Session};
+use crate::session::Session;
 
 const PERIOD: Duration = Duration::from_secs(1);
 /// Of one user in one round, so that a flood of files doesn't hold up the others.
@@ -216,14 +217,14 @@ impl Spool<'_> {
             return Ok(());
         }
         self.tickets.check_present()?;
-        if let Some(job) = self.ask("cancel", ticket).await? {
+        if let Some(job) = self.ask(ticket, |job| op::Cancel { job, tasks: None }).await? {
             info!(job_id = job.id, "cancelled, since {:?} was deleted", ticket.path);
         }
         self.tickets.remove(ticket)
     }
 
     async fn advance(&mut self, ticket: &Ticket) -> Result<State> {
-        let Some(job) = self.ask("status", ticket).await? else {
+        let Some(job) = self.ask(ticket, |job| op::Status { job }).await? else {
             let has_results = !is_absent(&self.root.join(scan::results_of(&ticket.path)));
             match ticket.id {
                 None if !has_results => self.submit(ticket.clone()).await?,
@@ -247,10 +248,14 @@ impl Spool<'_> {
     }
 
     /// By key, since in a cluster that was set up anew the id would be someone else's job.
-    async fn ask(&self, op: &str, ticket: &Ticket) -> Result<Option<Job>, Error> {
-        match self.session.ask(&json!({"op": op, "key": ticket.key, "user": scan::user_of(&ticket.path)})).await {
+    async fn ask<O>(&self, ticket: &Ticket, request: impl FnOnce(JobRef) -> O) -> Result<Option<Job>, Error>
+    where
+        O: Operation<Answer = answer::Status>,
+    {
+        let job = JobRef::Key { key: ticket.key.clone(), user: Some(scan::user_of(&ticket.path).into()) };
+        match self.session.call(&request(job)).await {
             Err(Error::Refused(refusal)) if refusal.code == "not_found" => Ok(None),
-            answer => answer.map(|JobAnswer { job }| Some(job)),
+            answer => answer.map(|status| Some(status.job)),
         }
     }
 }

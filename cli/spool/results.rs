@@ -8,13 +8,13 @@ use std::os::fd::OwnedFd;
 use std::path::Path;
 
 use anyhow::{Context, Result};
+use fairq_common::logs::{Reader, Stream};
 use fairq_common::{Client, Job, JobId, State};
 use rustix::fs::{AtFlags, Mode, OFlags, fchmod, fstat, fsync, mkdirat, open, openat, renameat, unlinkat};
 use rustix::io::Errno;
 
 use super::scan::results_of;
 use crate::commands::run::exit_code;
-use crate::follow::{Reader, Stream};
 use crate::output::job_line;
 use crate::table::optional;
 
@@ -26,12 +26,11 @@ pub async fn write(client: &Client, root: &Path, path: &str, job: &Job) -> Resul
     let mut notes = Vec::new();
     for (stream, name) in [(Stream::Stdout, "stdout.txt"), (Stream::Stderr, "stderr.txt")] {
         let mut file = folder.draft()?;
-        let mut reader = Reader::new(job.id, None, stream);
-        let copy = reader.read_all(client, |chunk| {
-            notes.extend(chunk.gap.clone());
-            Ok(file.write_all(&chunk.bytes)?)
-        });
-        copy.await?;
+        let mut reader = Reader::new(client, job.id, None, stream);
+        while let Some(chunk) = reader.next_written().await? {
+            notes.extend(chunk.gap);
+            file.write_all(&chunk.bytes)?;
+        }
         if stream == Stream::Stdout {
             task.result.iter().try_for_each(|result| writeln!(file, "{}", result.text()))?;
         } else {

@@ -18,6 +18,8 @@
 #[cfg(feature = "client")]
 #[doc(hidden)]
 pub mod amqp;
+#[doc(hidden)]
+pub mod api;
 #[cfg(feature = "client")]
 mod client;
 #[doc(hidden)]
@@ -56,6 +58,9 @@ pub mod view;
 
 #[cfg(feature = "client")]
 pub use client::{Accepted, Client, Error, Events};
+#[cfg(feature = "client")]
+#[doc(hidden)]
+pub use client::{List, Outage, logs};
 #[cfg(feature = "client")]
 pub use endpoint::Endpoint;
 pub use json::Json;

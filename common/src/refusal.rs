@@ -1,9 +1,11 @@
 use std::fmt;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 /// Why the scheduler turned a message down: the `error` of an answer.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[schemars(rename = "Error")]
 #[non_exhaustive]
 pub struct Refusal {
     /// For programs to branch on. Only `busy` and `unavailable` are worth a resend.

@@ -3,13 +3,14 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::json::is_default;
 use crate::{JobId, Json, Reason, Timestamp};
 
 /// The state of a job or a task. No state will be added.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum State {
     #[default]
@@ -45,7 +46,7 @@ impl fmt::Display for State {
 }
 
 /// A job's tasks by state. `running` includes those that are starting.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Counts {
     /// In an endless job, only the tasks that wait for another attempt.
     pub pending: u64,
@@ -56,7 +57,7 @@ pub struct Counts {
 }
 
 /// A job, as `status` gives it.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 #[non_exhaustive]
 pub struct Job {
@@ -84,7 +85,7 @@ pub struct Job {
     /// In bytes, of each card.
     #[serde(skip_serializing_if = "is_default")]
     pub gpu_memory: Option<u64>,
-    /// This and the next five are the rest of its request. Lists of jobs leave them out.
+    /// Lists of jobs leave out `gpu_model`, `resources`, `hosts`, `labels`, `max_parallel` and `nodes`.
     #[serde(skip_serializing_if = "is_default")]
     pub gpu_model: Option<String>,
     #[serde(skip_serializing_if = "is_default")]
@@ -112,7 +113,7 @@ pub struct Job {
 }
 
 /// A task, with the facts of its latest attempt.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 #[non_exhaustive]
 pub struct Task {
@@ -173,7 +174,7 @@ pub struct Task {
 }
 
 /// One try of a task.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 #[non_exhaustive]
 pub struct Attempt {
@@ -186,7 +187,7 @@ pub struct Attempt {
     pub finished_at: Option<Timestamp>,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum WorkerState {
     #[default]
@@ -201,7 +202,7 @@ impl fmt::Display for WorkerState {
     }
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Worker {
     pub name: String,
@@ -223,7 +224,7 @@ pub struct Worker {
     pub allocations: u64,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Card {
     pub uuid: String,
@@ -248,7 +249,7 @@ pub struct Card {
 }
 
 /// A card's latest sample. What its driver can't tell is `None`.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct CardReading {
     pub memory_used: Option<u64>,
@@ -262,7 +263,7 @@ pub struct CardReading {
     pub processes: Option<Vec<CardProcess>>,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct CardProcess {
     pub pid: u32,
@@ -275,7 +276,7 @@ pub struct CardProcess {
 }
 
 /// All that one job holds on one worker.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Booking {
     pub worker: String,
@@ -288,13 +289,13 @@ pub struct Booking {
     pub gpus: BTreeMap<String, u64>,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Resource {
     pub total: u64,
     pub allocated: u64,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct User {
     pub name: String,
@@ -311,7 +312,7 @@ pub struct User {
     pub running_jobs: u64,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Summary {
     pub name: Option<String>,
@@ -327,7 +328,7 @@ pub struct Summary {
 }
 
 /// Of workers that are not lost. A card is free only while a task could have all of it.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct CardCounts {
     pub total: u64,
@@ -342,14 +343,14 @@ pub struct CardCounts {
     pub busy: Option<f64>,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct CoreCounts {
     pub total: f64,
     pub free: f64,
     pub in_use: f64,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct WorkerCounts {
     pub ready: u64,
     pub draining: u64,
@@ -357,8 +358,9 @@ pub struct WorkerCounts {
 }
 
 /// The answer to `why`, and to a dry run for each job.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
+#[schemars(rename = "Outlook")]
 pub struct Why {
     pub state: State,
     /// The main one first. None if no task waits, or if one can start now.
@@ -370,7 +372,8 @@ pub struct Why {
 }
 
 /// A submission that was refused.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[schemars(rename = "Rejection")]
 pub struct Rejected {
     pub time: Timestamp,
     /// The AMQP `user_id`.
@@ -383,7 +386,7 @@ pub struct Rejected {
 }
 
 /// The answer to `logs`.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Log {
     pub text: String,

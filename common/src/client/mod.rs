@@ -1,27 +1,32 @@
 //! The Rust client.
 
+mod calls;
+mod lists;
+pub mod logs;
+mod outage;
 mod relay;
 mod session;
 
 use std::sync::Arc;
 use std::time::Duration;
 
+use serde::Serialize;
 use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
-use serde_json::json;
 use tokio::sync::Mutex;
 use tokio::time::timeout;
 
+pub use self::lists::List;
+pub use self::outage::Outage;
+use self::outage::Reporter;
 use self::session::{Call, Session};
-use crate::amqp::{Backoff, REQUEST_KEY, SUBMIT_KEY};
+use crate::amqp::SUBMIT_KEY;
+use crate::api::{self, answer, op};
 use crate::{Endpoint, Job, JobId, Json, Refusal};
 
 /// Long enough for a standby to take over.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(6);
 /// For an answer that a scheduler known to be there may be slow to give.
 const SLOW_TIMEOUT: Duration = Duration::from_secs(60);
-/// An answer can be lost, so a long wait asks again.
-const ASK_AGAIN: Duration = Duration::from_secs(10);
 
 /// A connection to a cluster. It is cheap to clone, and reconnects when it is next used.
 #[derive(Clone)]
@@ -29,6 +34,7 @@ pub struct Client {
     endpoint: Endpoint,
     is_anonymous: bool,
     session: Arc<Mutex<Arc<Session>>>,
+    outages: Option<Arc<Reporter>>,
 }
 
 #[derive(Clone, Debug, thiserror::Error)]
@@ -92,7 +98,7 @@ impl Client {
 
     async fn open(endpoint: &Endpoint, is_anonymous: bool) -> Result<Self, Error> {
         let session = Arc::new(Session::open(endpoint, is_anonymous).await?);
-        Ok(Self { endpoint: endpoint.clone(), is_anonymous, session: Arc::new(Mutex::new(session)) })
+        Ok(Self { endpoint: endpoint.clone(), is_anonymous, session: Arc::new(Mutex::new(session)), outages: None })
     }
 
     /// Submits a job or a list of jobs, whose `reply` is `accepted` or left out.
@@ -105,19 +111,8 @@ impl Client {
 
     /// Like [`Client::submit`], for jobs with `"reply": "events"`.
     pub async fn submit_with_events(&self, jobs: &impl Serialize) -> Result<(Accepted, Events), Error> {
-        #[derive(Deserialize)]
-        struct Answer {
-            id: Option<JobId>,
-            #[serde(default)]
-            ids: Vec<JobId>,
-            #[serde(default)]
-            duplicate: bool,
-            #[serde(default)]
-            warnings: Vec<String>,
-            job: Option<Job>,
-        }
         let (answer, events) = self.send_once(SUBMIT_KEY, &encode(jobs)?, SLOW_TIMEOUT).await?;
-        let Answer { id, mut ids, duplicate, warnings, job } = read(&answer)?;
+        let answer::Accepted { id, mut ids, duplicate, warnings, job, .. } = read(&answer)?;
         ids.extend(id.or(job.map(|job| job.id)));
         Ok((Accepted { ids, duplicate, warnings, answer: read(&answer)? }, events))
     }
@@ -128,40 +123,17 @@ impl Client {
     }
 
     pub async fn status(&self, job: JobId) -> Result<Job, Error> {
-        self.request(&json!({"op": "status", "job": job})).await.map(|JobAnswer { job }| job)
+        Ok(self.call(&op::Status { job: job.into() }).await?.job)
     }
 
     /// Asks for the job to stop. Its running tasks end after their grace at the latest.
     pub async fn cancel(&self, job: JobId) -> Result<Job, Error> {
-        self.request(&json!({"op": "cancel", "job": job})).await.map(|JobAnswer { job }| job)
+        Ok(self.call(&op::Cancel { job: job.into(), tasks: None }).await?.job)
     }
 
     /// Waits until the job is final. Once it has begun, it outlasts any outage.
     pub async fn wait(&self, job: JobId) -> Result<Job, Error> {
-        self.wait_for(job).await.map(|JobAnswer { job }| job)
-    }
-
-    /// [`Client::wait`], with the whole answer.
-    #[doc(hidden)]
-    pub async fn wait_for<T: DeserializeOwned>(&self, job: JobId) -> Result<T, Error> {
-        let body = encode(&json!({"op": "wait", "job": job}))?;
-        self.find_scheduler().await?;
-        let mut backoff = Backoff::default();
-        loop {
-            let attempt = async {
-                let mut call = self.session().await?.call();
-                loop {
-                    call.send(REQUEST_KEY, &body, Some(ASK_AGAIN)).await?;
-                    if let Ok(answer) = timeout(ASK_AGAIN, call.answer()).await {
-                        return read(&answer?);
-                    }
-                }
-            };
-            match attempt.await {
-                Err(error) if error.is_temporary() => backoff.wait().await,
-                result => return result,
-            }
-        }
+        Ok(self.call(&op::Wait { job: job.into() }).await?.job)
     }
 
     /// [`Client::request`], for an operation that may take up to `patience`.
@@ -172,16 +144,6 @@ impl Client {
         patience: Duration,
     ) -> Result<T, Error> {
         read(&self.relay_request(&encode(request)?, patience).await?)
-    }
-
-    /// Sends a request that is answered more than once, such as `exec`.
-    #[doc(hidden)]
-    pub async fn request_with_events<T: DeserializeOwned>(
-        &self,
-        request: &impl Serialize,
-    ) -> Result<(T, Events), Error> {
-        let (answer, events) = self.send_once(REQUEST_KEY, &encode(request)?, SLOW_TIMEOUT).await?;
-        Ok((read(&answer)?, events))
     }
 
     #[doc(hidden)]
@@ -210,7 +172,7 @@ impl Client {
 
     async fn find_scheduler(&self) -> Result<(), Error> {
         if !self.session().await?.has_heard_lately() {
-            self.request::<serde::de::IgnoredAny>(&json!({"op": "ping"})).await?;
+            self.request::<serde::de::IgnoredAny>(&op::Ping {}).await?;
         }
         Ok(())
     }
@@ -229,11 +191,6 @@ impl Client {
     }
 }
 
-#[derive(Deserialize)]
-struct JobAnswer {
-    job: Job,
-}
-
 fn encode(message: &impl Serialize) -> Result<Vec<u8>, Error> {
     let body =
         serde_json::to_vec(message).map_err(|error| Error::Settings(format!("the message is not JSON: {error}")))?;
@@ -242,13 +199,15 @@ fn encode(message: &impl Serialize) -> Result<Vec<u8>, Error> {
 }
 
 fn read<T: DeserializeOwned>(answer: &[u8]) -> Result<T, Error> {
-    #[derive(Deserialize)]
-    struct Envelope {
-        error: Option<Refusal>,
-    }
-    let unreadable = |error| Error::Settings(format!("the answer is not what this client expects: {error}"));
-    match serde_json::from_slice(answer).map_err(unreadable)? {
-        Envelope { error: Some(refusal) } => Err(refusal.into()),
-        Envelope { error: None } => serde_json::from_slice(answer).map_err(unreadable),
-    }
+    check(answer)?;
+    serde_json::from_slice(answer).map_err(unreadable)
+}
+
+/// Turns an answer that is a refusal into an error.
+fn check(answer: &[u8]) -> Result<(), Error> {
+    api::refusal_in(answer).map_err(unreadable)?.map_or(Ok(()), |refusal| Err(refusal.into()))
+}
+
+fn unreadable(cause: impl std::fmt::Display) -> Error {
+    Error::Settings(format!("the answer is not what this client expects: {cause}"))
 }

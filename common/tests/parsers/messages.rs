@@ -1,7 +1,8 @@
 //! Jobs and requests.
 
+use fairq_common::api::OPERATIONS;
 use fairq_common::json::to_bytes;
-use fairq_common::request::{self, JobOp, JobRef, OPS, Request, Update};
+use fairq_common::request::{self, JobOp, JobRef, Request, Update};
 use fairq_common::spec::{self, FIELDS, JobSpec, Program};
 use proptest::collection::{btree_map, vec};
 use proptest::prelude::*;
@@ -98,8 +99,9 @@ proptest! {
     }
 
     #[test]
-    fn a_refused_request_names_its_field((op, groups) in select(OPS), values in vec((any::<Index>(), value()), 0..3)) {
-        let (mut body, arguments) = (json!({"op": op}), groups.concat());
+    fn a_refused_request_names_its_field(operation in select(OPERATIONS), values in vec((any::<Index>(), value()), 0..3)) {
+        let arguments: Vec<_> = operation.parameters.iter().map(|parameter| parameter.name).collect();
+        let (op, mut body) = (operation.name, json!({"op": operation.name}));
         if arguments.contains(&"job") {
             body["job"] = 1.into();
         }

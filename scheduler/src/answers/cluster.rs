@@ -1,5 +1,6 @@
 //! Requests about the cluster as a whole, which the loop's memory can answer.
 
+use fairq_common::api::{Operation, Raw, answer, op};
 use fairq_common::config::Config;
 use fairq_common::json::to_bytes;
 use fairq_common::request::{Page, Request};
@@ -8,9 +9,8 @@ use fairq_common::{Refusal, Timestamp, limits, view};
 use fairq_core::jobs::Lookups;
 use fairq_core::{Cluster, Sender};
 use serde::Serialize;
-use serde_json::json;
 
-use super::{done, ok, page, unreadable};
+use super::unreadable;
 use crate::handle::Handle;
 
 pub async fn answer(handle: &Handle, sender: Sender, request: Request) -> Result<Vec<u8>, Refusal> {
@@ -19,39 +19,41 @@ pub async fn answer(handle: &Handle, sender: Sender, request: Request) -> Result
         Request::Ping => {
             let look = |cluster: &mut Cluster| Ok((cluster.config().require_identity.0, Timestamp(cluster.now())));
             let (require_identity, time) = handle.inspect(look).await?;
-            Ok(ok(&json!({
-                "leader": leader,
-                "require_identity": require_identity,
-                "version": env!("CARGO_PKG_VERSION"),
-                "time": time,
-                "http": handle.monitor.dashboard(),
-            })))
+            let (http, version) = (handle.monitor.dashboard().map(Into::into), env!("CARGO_PKG_VERSION").into());
+            Ok(op::Ping::reply(&answer::Ping { http, leader, require_identity, time: Some(time), version }))
         }
-        Request::Summary => {
-            Ok(ok(&view::Summary { leader, ..look(handle, sender, |cluster| cluster.summary()).await? }))
-        }
+        Request::Summary => Ok(op::Summary::reply(&view::Summary {
+            leader,
+            ..look(handle, sender, |cluster| cluster.summary()).await?
+        })),
         Request::Workers(asked) => {
             let (limit, after) = (asked.limit_or(limits::PAGE_ITEMS), asked.cursor);
-            let workers: Vec<_> =
+            let mut workers: Vec<view::Worker> =
                 look(handle, sender, move |cluster| cluster.workers(after.as_deref()).take(limit + 1).collect())
                     .await?;
-            let shown = fitting(&workers, limit);
-            Ok(page("workers", &shown, shown.last().filter(|_| shown.len() < workers.len()).map(|worker| &worker.name)))
+            let has_more = keep_one_page(&mut workers, limit);
+            let next = workers.last().filter(|_| has_more).map(|worker| worker.name.clone());
+            Ok(op::Workers::reply(&answer::Workers { workers, next }))
         }
         Request::Bookings(asked) => {
             let (limit, after) = (asked.limit_or(limits::PAGE_ITEMS), asked.cursor);
             let (bookings, next) =
                 look(handle, sender, move |cluster| cluster.bookings(after.as_deref(), limit)).await?;
-            Ok(page("bookings", &bookings, next))
+            Ok(op::Bookings::reply(&answer::Bookings { bookings, next }))
         }
         Request::Users(asked) => {
             let skipped = asked.number()?.unwrap_or(0) as usize;
-            let users = look(handle, sender, Cluster::users).await?;
-            let rest = users.get(skipped..).unwrap_or_default();
-            let shown = fitting(rest, asked.limit_or(limits::PAGE_ITEMS));
-            Ok(page("users", &shown, (shown.len() < rest.len()).then_some(skipped + shown.len())))
+            let mut users: Vec<_> = look(handle, sender, Cluster::users).await?.into_iter().skip(skipped).collect();
+            let has_more = keep_one_page(&mut users, asked.limit_or(limits::PAGE_ITEMS));
+            let next = has_more.then(|| (skipped + users.len()).to_string());
+            Ok(op::Users::reply(&answer::Users { users, next }))
         }
-        Request::Queues => Ok(page("queues", &look(handle, sender, |cluster| cluster.queues()).await?, None::<String>)),
+        Request::Queues => {
+            let queues = look(handle, sender, |cluster| cluster.queues()).await?.into_iter();
+            let queues = queues
+                .map(|queue| answer::Queue::new(queue.name, queue.config, queue.pending_jobs, queue.running_jobs));
+            Ok(op::Queues::reply(&answer::Queues { queues: queues.collect() }))
+        }
         Request::Snapshot(asked) => {
             let cursor = |cursor: &str| {
                 cursor.split_once(':').and_then(|(seq, job)| Some((seq.parse().ok()?, job.parse().ok()?)))
@@ -62,27 +64,38 @@ pub async fn answer(handle: &Handle, sender: Sender, request: Request) -> Result
                 sender.check_admin(cluster.config(), "take a snapshot")?;
                 Ok(cluster.snapshot(after, asked.limit_or(2000)))
             });
-            Ok(ok(&snapshot.await?))
+            let page = snapshot.await?;
+            Ok(op::Snapshot::reply(&answer::Snapshot {
+                seq: page.seq,
+                config: page.config.as_ref().map(Raw::of),
+                resources: page.resources,
+                workers: page.workers,
+                jobs: page.jobs,
+                next: page.next,
+            }))
         }
         Request::Config => {
             let config = handle.inspect(move |cluster| {
                 sender.check_admin(cluster.config(), "read the configuration").map(|()| cluster.config().clone())
             });
-            Ok(ok(&json!({"config": config.await?})))
+            Ok(op::Config::reply(&answer::Config { config: config.await? }))
         }
         Request::ApplyConfig { text, dry_run } => {
             let config = Config::parse(text.as_bytes())?;
-            handle.change(move |cluster| cluster.apply_config(config, dry_run, &sender)).await.map(|()| done())
+            handle.change(move |cluster| cluster.apply_config(config, dry_run, &sender)).await?;
+            Ok(op::ApplyConfig::reply(&answer::Done {}))
         }
         Request::Drain { worker, on } => {
-            Ok(ok(&json!({"worker": handle.change(move |cluster| cluster.drain(&worker, on, &sender)).await?})))
+            let worker = handle.change(move |cluster| cluster.drain(&worker, on, &sender)).await?;
+            Ok(op::Drain::reply(&answer::OneWorker { worker: Some(worker) }))
         }
         Request::Pause { queue, on } => {
-            handle.change(move |cluster| cluster.pause_queue(&queue, on, &sender)).await.map(|()| done())
+            handle.change(move |cluster| cluster.pause_queue(&queue, on, &sender)).await?;
+            Ok(op::Drain::reply(&answer::OneWorker { worker: None }))
         }
         Request::SetResource { name, total, worker } => {
             let resource = handle.change(move |cluster| cluster.set_resource(&name, total, worker.as_deref(), &sender));
-            Ok(ok(&json!({"resource": resource.await?})))
+            Ok(op::SetResource::reply(&answer::OneResource { resource: resource.await? }))
         }
         Request::DryRun(submission) => dry_run(handle, sender, submission).await,
         _ => Err(Refusal::new("unknown_op", "this is not a request about the cluster").at("op")),
@@ -101,10 +114,10 @@ async fn dry_run(handle: &Handle, sender: Sender, submission: Submission) -> Res
         recalled.hand_to(cluster);
         cluster.dry_run(submission, &sender)
     });
-    Ok(page("jobs", &jobs.await?, None::<String>))
+    Ok(op::DryRun::reply(&answer::DryRun { jobs: jobs.await? }))
 }
 
-/// A look that any known sender may take.
+/// Reads something of the cluster that every known sender may see.
 async fn look<T: Send + 'static>(
     handle: &Handle,
     sender: Sender,
@@ -113,13 +126,14 @@ async fn look<T: Send + 'static>(
     handle.inspect(move |cluster| sender.scope(cluster.config()).map(drop).map(|()| look(cluster))).await
 }
 
-/// The first items that fit a page, and at least one.
-pub fn fitting<T: Serialize>(items: &[T], limit: usize) -> &[T] {
+/// Keeps the first items that fit a page, and at least one. It tells whether any were left out.
+pub fn keep_one_page<T: Serialize>(items: &mut Vec<T>, limit: usize) -> bool {
     let mut bytes = 0;
     let has_room = |item: &&T| {
         let before = bytes;
         bytes += to_bytes(item).len();
         before < limits::PAGE_BYTES
     };
-    &items[..items.iter().take(limit).take_while(has_room).count()]
+    let kept = items.iter().take(limit).take_while(has_room).count();
+    !items.split_off(kept).is_empty()
 }

@@ -1,5 +1,7 @@
 //! Requests about one job.
 
+use fairq_common::api::event::AlreadyFinished;
+use fairq_common::api::{self, Operation, answer, op};
 use fairq_common::indices::Indices;
 use fairq_common::request::{JobOp, JobRef};
 use fairq_common::spec::Reply;
@@ -7,17 +9,16 @@ use fairq_common::{JobId, Refusal, Timestamp, view};
 use fairq_core::jobs::peek::{FIRST_TASKS, From, Peek, Window};
 use fairq_core::store::key_field;
 use fairq_core::{Caller, Cluster, Sender};
-use serde_json::json;
 use tokio::sync::oneshot;
 
-use super::{job_answer, logs, ok, page, unreadable};
+use super::{job_answer, logs, unreadable};
 use crate::handle::{Handle, RetryPage, Work, term_ended};
 use crate::store::persist;
 
-pub async fn answer(handle: &Handle, sender: &Sender, job: JobRef, op: JobOp) -> Result<Option<Vec<u8>>, Refusal> {
+pub async fn answer(handle: &Handle, sender: &Sender, job: JobRef, asked: JobOp) -> Result<Option<Vec<u8>>, Refusal> {
     let id = resolve(handle, sender, job).await?;
     let asker = sender.clone();
-    match op {
+    match asked {
         JobOp::Status => {}
         JobOp::Wait => {
             if handle.change(move |cluster| cluster.wait(id, &asker)).await? {
@@ -34,9 +35,9 @@ pub async fn answer(handle: &Handle, sender: &Sender, job: JobRef, op: JobOp) ->
                 state,
             };
             let (tasks, next) = peek(handle, sender, id, window).await?.page();
-            return Ok(Some(page("tasks", &tasks, next)));
+            return Ok(Some(op::Tasks::reply(&answer::Tasks { tasks, next: next.map(|index| index.to_string()) })));
         }
-        JobOp::Logs(query) => return Ok(Some(ok(&logs::read(handle, sender, id, query).await?))),
+        JobOp::Logs(query) => return Ok(Some(op::Logs::reply(&logs::read(handle, sender, id, query).await?))),
         JobOp::Cancel(tasks) => handle.change(move |cluster| cluster.cancel(id, tasks.as_ref(), &asker)).await?,
         JobOp::Retry(tasks) => retry(handle, sender, id, tasks).await?,
         JobOp::Update(update) => {
@@ -58,7 +59,7 @@ pub async fn answer(handle: &Handle, sender: &Sender, job: JobRef, op: JobOp) ->
                     view::Why { state: job.state, reasons: job.reason.into_iter().collect(), ..view::Why::default() }
                 }
             };
-            return Ok(Some(ok(&why)));
+            return Ok(Some(op::Why::reply(&why)));
         }
     }
     Ok(Some(job_answer(status(handle, sender, id).await?)))
@@ -161,11 +162,9 @@ pub async fn tell_finished(handle: Handle, finished: Vec<(Vec<Caller>, Box<Peek>
         let body = async {
             let mut peek = stored(&handle, job, Window::STATUS).await?;
             if reply == Reply::Events {
-                let job = peek.job;
-                let time = job.finished_at.unwrap_or(Timestamp(0));
-                return Ok(ok(
-                    &json!({"type": "job.finished", "time": time, "job": job.id, "state": job.state, "reason": job.reason, "counts": job.counts}),
-                ));
+                let view::Job { id: job, finished_at, state, reason, counts, .. } = peek.job;
+                let time = finished_at.unwrap_or(Timestamp(0));
+                return Ok(api::success(&AlreadyFinished { time, job, state, reason, counts }));
             }
             handle.store.complete(&mut peek).await.map_err(unreadable)?;
             Ok(job_answer(peek.status()))

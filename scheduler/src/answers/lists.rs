@@ -2,15 +2,15 @@
 
 use std::collections::BTreeMap;
 
+use fairq_common::api::{Operation, answer, op};
 use fairq_common::request::{JobFilter, Page};
 use fairq_common::{Refusal, limits, view};
 use fairq_core::Sender;
 use fairq_core::jobs::JobRecord;
 use fairq_core::store::{Set, index, split_number};
-use serde_json::json;
 
-use super::cluster::fitting;
-use super::{ok, page, scope, unreadable};
+use super::cluster::keep_one_page;
+use super::{scope, unreadable};
 use crate::handle::Handle;
 use crate::store::Totals;
 
@@ -48,7 +48,7 @@ pub async fn jobs(handle: &Handle, sender: &Sender, mut filter: JobFilter, asked
         cluster.explain(&mut jobs);
         Ok(jobs)
     });
-    Ok(page("jobs", &explained.await?, next))
+    Ok(op::Jobs::reply(&answer::Jobs { jobs: explained.await?, next: next.map(|id| id.to_string()) }))
 }
 
 /// Newest first.
@@ -58,14 +58,12 @@ pub async fn rejected(handle: &Handle, sender: &Sender, asked: &Page) -> Result<
     let read = |member: &Vec<u8>| {
         split_number(member).and_then(|(number, bytes)| Some((number, serde_json::from_slice(bytes).ok()?)))
     };
-    let all: Vec<(u64, view::Rejected)> = members.iter().filter_map(read).collect();
-    let shown = fitting(&all, limit);
-    let own: Vec<_> = shown
-        .iter()
-        .map(|(_, rejected)| rejected)
-        .filter(|rejected| scope.is_none() || rejected.user == scope)
-        .collect();
-    Ok(page("rejected", &own, shown.last().filter(|_| shown.len() < all.len()).map(|(number, _)| number)))
+    let mut numbered: Vec<(u64, view::Rejected)> = members.iter().filter_map(read).collect();
+    let has_more = keep_one_page(&mut numbered, limit);
+    let next = numbered.last().filter(|_| has_more).map(|(number, _)| number.to_string());
+    let all = numbered.into_iter().map(|(_, rejected)| rejected);
+    let rejected = all.filter(|rejected| scope.is_none() || rejected.user == scope).collect();
+    Ok(op::Rejected::reply(&answer::Rejections { rejected, next }))
 }
 
 pub async fn events(handle: &Handle, sender: &Sender, after: u64, limit: Option<u64>) -> Result<Vec<u8>, Refusal> {
@@ -80,9 +78,9 @@ pub async fn events(handle: &Handle, sender: &Sender, after: u64, limit: Option<
         return Err(gone("has not reached"));
     }
     let last = latest.min(after + limit.unwrap_or(1000));
-    let (mut body, mut seq) = (br#"{"ok":true,"events":["#.to_vec(), after);
+    let (mut events, mut bytes, mut seq) = (Vec::new(), 0, after);
     let mut entries_wanted = 4;
-    while seq < last && body.len() < limits::PAGE_BYTES {
+    while seq < last && bytes < limits::PAGE_BYTES {
         let entries = handle.store.events_after(seq, entries_wanted).await.map_err(unreadable)?;
         entries_wanted = (entries_wanted * 2).min(64);
         if entries.is_empty() {
@@ -90,23 +88,21 @@ pub async fn events(handle: &Handle, sender: &Sender, after: u64, limit: Option<
         }
         for (end, lines) in entries {
             let lines: Vec<&[u8]> = lines.split(|byte| *byte == b'\n').filter(|line| !line.is_empty()).collect();
-            if seq == last || body.len() >= limits::PAGE_BYTES {
+            if seq == last || bytes >= limits::PAGE_BYTES {
                 break;
             }
             let skipped =
                 (seq + lines.len() as u64).checked_sub(end).ok_or_else(|| gone("no longer reaches back to"))?;
             for line in lines.into_iter().skip(skipped as usize).take((last - seq) as usize) {
-                if body.len() < limits::PAGE_BYTES {
-                    body.extend_from_slice(if seq == after { b"" } else { b"," });
-                    body.extend_from_slice(line);
+                if bytes < limits::PAGE_BYTES {
+                    events.push(serde_json::from_slice(line).map_err(|_| gone("is damaged after"))?);
+                    bytes += line.len() + 1;
                     seq += 1;
                 }
             }
         }
     }
-    body.extend(format!(r#"],"seq":{seq}"#).bytes());
-    body.extend(if seq < latest { format!(r#","next":"{seq}"}}"#) } else { "}".into() }.bytes());
-    Ok(body)
+    Ok(op::Events::reply(&answer::Events { events, seq, next: (seq < latest).then(|| seq.to_string()) }))
 }
 
 pub async fn usage(
@@ -130,15 +126,13 @@ pub async fn usage(
         let group = config.group_of(&user).filter(|_| by_group).map(|(group, _)| group.clone());
         rows.entry(group.unwrap_or(user)).or_default().add(totals);
     }
-    let row = |(name, totals): (String, Totals)| {
-        json!({
-            "name": name,
-            "gpu_hours": totals.gpu_seconds / 3600.0,
-            "gpu_hours_measured": totals.gpu_measured_seconds / 3600.0,
-            "gpu_hours_used": totals.gpu_used_seconds / 3600.0,
-            "core_hours": totals.cpu_seconds / 3600.0,
-            "jobs": totals.jobs,
-        })
+    let row = |(name, totals): (String, Totals)| answer::Hours {
+        name,
+        gpu_hours: totals.gpu_seconds / 3600.0,
+        gpu_hours_measured: totals.gpu_measured_seconds / 3600.0,
+        gpu_hours_used: totals.gpu_used_seconds / 3600.0,
+        core_hours: totals.cpu_seconds / 3600.0,
+        jobs: totals.jobs,
     };
-    Ok(ok(&json!({"usage": rows.into_iter().map(row).collect::<Vec<_>>()})))
+    Ok(op::Usage::reply(&answer::Usage { usage: rows.into_iter().map(row).collect() }))
 }

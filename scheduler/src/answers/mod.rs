@@ -5,18 +5,17 @@ mod job;
 mod lists;
 mod logs;
 
-use fairq_common::json::to_bytes;
+pub use fairq_common::api::failure as refusal;
+use fairq_common::api::{self, Operation, answer, op};
 use fairq_common::request::Request;
 use fairq_common::{JobId, Refusal, view};
 use fairq_core::Sender;
 use fairq_core::jobs::Admission;
-use serde::Serialize;
-use serde_json::json;
 
 pub use self::job::{Repeat, tell_finished};
 use crate::handle::Handle;
 
-/// `None` if the answer comes later.
+/// Gives `None` if the answer comes later.
 pub async fn answer(handle: &Handle, sender: &Sender, request: Request) -> Result<Option<Vec<u8>>, Refusal> {
     match request {
         Request::Job(job, op) => job::answer(handle, sender, job, op).await,
@@ -30,68 +29,20 @@ pub async fn answer(handle: &Handle, sender: &Sender, request: Request) -> Resul
     }
 }
 
-/// `"ok": true`, followed by the fields of `body`.
-fn ok(body: &impl Serialize) -> Vec<u8> {
-    #[derive(Serialize)]
-    struct Answer<'a, T> {
-        ok: bool,
-        #[serde(flatten)]
-        body: &'a T,
-    }
-    to_bytes(&Answer { ok: true, body })
-}
-
-/// One page of a list, under the field `name`.
-fn page(name: &str, items: &impl Serialize, next: Option<impl ToString>) -> Vec<u8> {
-    #[derive(Serialize)]
-    struct Page<'a, T> {
-        #[serde(flatten)]
-        items: std::collections::BTreeMap<&'a str, &'a T>,
-        #[serde(skip_serializing_if = "Option::is_none")]
-        next: Option<String>,
-    }
-    ok(&Page { items: [(name, items)].into(), next: next.map(|next| next.to_string()) })
-}
-
-pub fn refusal(refusal: &Refusal) -> Vec<u8> {
-    #[derive(Serialize)]
-    struct Answer<'a> {
-        ok: bool,
-        error: &'a Refusal,
-    }
-    to_bytes(&Answer { ok: false, error: refusal })
-}
-
 pub fn job_answer(job: view::Job) -> Vec<u8> {
-    page("job", &job, None::<String>)
+    op::Status::reply(&answer::Status { job })
 }
 
 pub fn acceptance(admission: &Admission) -> Vec<u8> {
-    #[derive(Serialize)]
-    struct Accepted<'a> {
-        #[serde(skip_serializing_if = "Option::is_none")]
-        id: Option<JobId>,
-        #[serde(skip_serializing_if = "<[_]>::is_empty")]
-        ids: &'a [JobId],
-        #[serde(skip_serializing_if = "std::ops::Not::not")]
-        duplicate: bool,
-        #[serde(skip_serializing_if = "<[_]>::is_empty")]
-        duplicates: &'a [JobId],
-        #[serde(skip_serializing_if = "<[_]>::is_empty")]
-        warnings: &'a [String],
-    }
-    let is_list = admission.is_list;
-    ok(&Accepted {
-        id: admission.ids.first().copied().filter(|_| !is_list),
-        ids: if is_list { &admission.ids } else { &[] },
+    let of_a_list = |ids: &[JobId]| if admission.is_list { ids.to_vec() } else { Vec::new() };
+    api::success(&answer::Accepted {
+        id: admission.ids.first().copied().filter(|_| !admission.is_list),
+        ids: of_a_list(&admission.ids),
         duplicate: !admission.duplicates.is_empty(),
-        duplicates: if is_list { &admission.duplicates } else { &[] },
-        warnings: &admission.warnings,
+        duplicates: of_a_list(&admission.duplicates),
+        warnings: admission.warnings.clone(),
+        job: None,
     })
-}
-
-fn done() -> Vec<u8> {
-    ok(&json!({}))
 }
 
 fn unreadable(error: redis::RedisError) -> Refusal {

@@ -13,24 +13,25 @@ use axum::extract::{FromRequest, FromRequestParts, Query, RawPathParams, Request
 use axum::http::{HeaderValue, StatusCode};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{MethodFilter, any, get, on};
-use fairq_common::amqp::{REQUEST_KEY, SUBMIT_KEY};
+use fairq_common::amqp::SUBMIT_KEY;
+use fairq_common::api::{self, Description, Operation, Timing, answer, op};
 use fairq_common::spec::{self, Reply};
-use fairq_common::{Client, JobId, Refusal, limits, text, units};
-use serde::Deserialize;
+use fairq_common::{Client, Refusal, limits, text, units};
 use serde_json::json;
 use serde_json::value::RawValue;
 use tokio::time::{Instant, sleep, timeout};
 
-use self::routes::{PREFIX, ROUTES, Route, SUBMIT};
+use self::routes::{PREFIX, ROUTES, Route};
 use crate::App;
-use crate::ask::{self, LONG_PATIENCE, PATIENCE};
+use crate::ask;
 use crate::guard::Reach;
 
-/// The longest that `logs` waits for output, and for its worker.
-const LOG_WAIT: Duration = Duration::from_secs(13);
+/// How long a body may take to arrive, and a submission to be answered.
+const PATIENCE: Duration = Duration::from_secs(60);
 const DEFAULT_WAIT_MS: u64 = 30_000;
 
-type Arguments = Vec<(String, String)>;
+/// The names and values of a URL or a form.
+pub type Arguments = Vec<(String, String)>;
 
 pub fn routes() -> Router<Arc<App>> {
     let mut api = Router::new()
@@ -63,19 +64,38 @@ async fn call(app: &App, route: &Route, request: Request) -> Result<Response, Re
     arguments.extend(Query::<Arguments>::try_from_uri(&parts.uri).map_err(|fault| invalid(fault.body_text()))?.0);
     let body = read_body(Request::from_parts(parts, body)).await?;
 
-    let answer = match route.op {
-        SUBMIT if !arguments.is_empty() => return Err(invalid("a job's fields go in the body, not in the URL")),
-        SUBMIT => return submit(client, &body).await,
-        "wait" => return wait(client, arguments).await,
-        "exec" => client.relay_once(REQUEST_KEY, &message(route.op, &arguments, &body)?, LONG_PATIENCE).await,
-        "logs" => client.relay_request(&message(route.op, &arguments, &body)?, PATIENCE + LOG_WAIT).await,
-        op => client.relay_request(&message(op, &arguments, &body)?, PATIENCE).await,
-    };
-    Ok(respond(answer.map_err(ask::refusal)?, |_| StatusCode::OK))
+    match route.operation {
+        None if !arguments.is_empty() => Err(invalid("a job's fields go in the body, not in the URL")),
+        None => submit(client, &body).await,
+        Some(operation) if operation.timing == Timing::AtTheEnd => wait(client, arguments).await,
+        Some(operation) => {
+            let answer = relay(client, operation, &message(operation, &arguments, &body)?).await?;
+            Ok(json_body(answer))
+        }
+    }
+}
+
+/// Gives the leader's answer as it came, unless that is a refusal.
+pub async fn relay(client: &Client, operation: &Description, message: &[u8]) -> Result<Vec<u8>, Refusal> {
+    unless_refused(client.relay(operation, message).await)
+}
+
+fn unless_refused(answer: Result<Vec<u8>, fairq_common::Error>) -> Result<Vec<u8>, Refusal> {
+    let answer = answer.map_err(ask::refusal)?;
+    api::refusal_in(&answer).map_err(unreadable)?.map_or(Ok(answer), Err)
+}
+
+fn unreadable(error: serde_json::Error) -> Refusal {
+    Refusal::new("damaged", format!("the leader's answer can't be read: {error}"))
+}
+
+/// Removes the first argument of this name, and gives its value.
+pub fn take_argument(arguments: &mut Arguments, name: &str) -> Option<String> {
+    arguments.iter().position(|(other, _)| other == name).map(|at| arguments.remove(at).1)
 }
 
 async fn read_body(request: Request) -> Result<Bytes, Refusal> {
-    match timeout(LONG_PATIENCE, Bytes::from_request(request, &())).await {
+    match timeout(PATIENCE, Bytes::from_request(request, &())).await {
         Ok(Ok(body)) => Ok(body),
         Ok(Err(fault)) if fault.status() == StatusCode::PAYLOAD_TOO_LARGE => {
             let limit = units::size(limits::MESSAGE_BYTES as u64);
@@ -88,8 +108,8 @@ async fn read_body(request: Request) -> Result<Bytes, Refusal> {
 
 /// Joins `op`, the URL's arguments and the body's fields. Nothing is replaced, so the leader refuses
 /// a field that is there twice, such as a second `op`.
-fn message(op: &str, arguments: &Arguments, body: &[u8]) -> Result<Vec<u8>, Refusal> {
-    let mut fields = vec![format!(r#""op":{}"#, json!(op))];
+pub fn message(operation: &Description, arguments: &Arguments, body: &[u8]) -> Result<Vec<u8>, Refusal> {
+    let mut fields = vec![format!(r#""op":{}"#, json!(operation.name))];
     fields.extend(arguments.iter().map(|(name, value)| format!("{}:{}", json!(name), json!(value))));
     let body = text::decode(body).map_err(|cause| invalid(format!("the body is not text: {cause}")))?;
     if !body.trim().is_empty() {
@@ -107,72 +127,50 @@ async fn submit(client: &Client, body: &[u8]) -> Result<Response, Refusal> {
     // One that can't be read goes to the leader too, which keeps it with the reason.
     let jobs = spec::parse(body).map(|submission| submission.jobs).unwrap_or_default();
     let patience = match jobs.iter().position(|(_, reply)| *reply == Reply::Finished) {
-        None => LONG_PATIENCE,
+        None => PATIENCE,
         Some(_) if jobs.len() == 1 => Duration::from_millis(limits::DURATION_MS),
         at => {
             let message = "reply is \"finished\", which a list can't have over HTTP; wait for each job instead";
             return Err(Refusal::new("invalid_job", message).at("reply").in_list(at));
         }
     };
-    let answer = client.relay_once(SUBMIT_KEY, body, patience).await.map_err(ask::refusal)?;
-    let id = serde_json::from_slice(&answer).ok().and_then(|outline: Outline| outline.id);
-    let is_new = |outline: &Outline| outline.job.is_none() && !outline.duplicate;
-    let mut response = respond(answer, |outline| if is_new(outline) { StatusCode::CREATED } else { StatusCode::OK });
+    let answer = unless_refused(client.relay_once(SUBMIT_KEY, body, patience).await)?;
+    let answer::Accepted { id, duplicate, job, .. } = serde_json::from_slice(&answer).map_err(unreadable)?;
+    let status = if job.is_none() && !duplicate { StatusCode::CREATED } else { StatusCode::OK };
+    let mut response = (status, json_body(answer)).into_response();
     let location = id.and_then(|id| HeaderValue::try_from(format!("{PREFIX}/jobs/{id}")).ok());
     response.headers_mut().extend(location.map(|location| (axum::http::header::LOCATION, location)));
     Ok(response)
 }
 
-/// It polls, since the request `wait` is stored with the job, and a read must change nothing.
+/// This polls `status`, since the request `wait` is stored with the job, and a read must change nothing.
 async fn wait(client: &Client, mut arguments: Arguments) -> Result<Response, Refusal> {
-    let ms = match arguments.iter().position(|(name, _)| name == "timeout").map(|at| arguments.remove(at).1) {
+    let ms = match take_argument(&mut arguments, "timeout") {
         Some(given) => units::parse_duration(&given)
             .map_err(|cause| invalid(format!("timeout is {:?}, which {cause}", text::excerpt(&given))).at("timeout"))?,
         None => DEFAULT_WAIT_MS,
     };
-    let (message, began, limit) = (message("status", &arguments, b"")?, Instant::now(), Duration::from_millis(ms));
-    let is_open = |outline: &Outline| outline.job.as_ref().is_some_and(|job| !job.state.is_final());
+    let status = op::Status::DESCRIPTION;
+    let (message, began, limit) = (message(status, &arguments, b"")?, Instant::now(), Duration::from_millis(ms));
     loop {
-        let answer = client.relay_request(&message, PATIENCE).await.map_err(ask::refusal)?;
-        let response = respond(answer, |outline| if is_open(outline) { StatusCode::ACCEPTED } else { StatusCode::OK });
+        let answer = relay(client, status, &message).await?;
+        let answer::Status { job } = serde_json::from_slice(&answer).map_err(unreadable)?;
         let left = limit.saturating_sub(began.elapsed());
-        if response.status() != StatusCode::ACCEPTED || left.is_zero() {
-            return Ok(response);
+        if job.state.is_final() {
+            return Ok(json_body(answer));
+        } else if left.is_zero() {
+            return Ok((StatusCode::ACCEPTED, json_body(answer)).into_response());
         }
         sleep((began.elapsed() / 4).clamp(Duration::from_millis(10), Duration::from_secs(1)).min(left)).await;
     }
 }
 
-/// What the status of an answer depends on.
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct Outline {
-    error: Option<Refusal>,
-    id: Option<JobId>,
-    duplicate: bool,
-    job: Option<JobState>,
-}
-
-#[derive(Deserialize)]
-struct JobState {
-    state: fairq_common::State,
-}
-
-fn respond(answer: Vec<u8>, if_ok: impl FnOnce(&Outline) -> StatusCode) -> Response {
-    let outline: Outline = serde_json::from_slice(&answer).unwrap_or_default();
-    match &outline.error {
-        Some(refusal) => refuse(refusal),
-        None => (if_ok(&outline), json_body(answer)).into_response(),
-    }
-}
-
 pub fn refuse(refusal: &Refusal) -> Response {
-    let body = format!(r#"{{"ok":false,"error":{}}}"#, serde_json::to_string(refusal).unwrap_or_default());
     let advice = match ask::status_of(refusal) {
         StatusCode::UNAUTHORIZED => Some([("www-authenticate", r#"Basic realm="fairq", charset="UTF-8""#)]),
         _ => refusal.is_temporary().then_some([("retry-after", "2")]),
     };
-    (ask::status_of(refusal), advice, json_body(body)).into_response()
+    (ask::status_of(refusal), advice, json_body(api::failure(refusal))).into_response()
 }
 
 fn json_body(body: impl Into<Bytes>) -> Response {
@@ -187,7 +185,7 @@ fn invalid(message: impl Into<String>) -> Refusal {
 fn neither_the_url_nor_the_body_can_replace_the_op_or_the_job() {
     let parse = |arguments: &[(&str, &str)], body: &str| {
         let arguments = arguments.iter().map(|(name, value)| (name.to_string(), value.to_string())).collect();
-        fairq_common::request::parse(&message("status", &arguments, body.as_bytes())?)
+        fairq_common::request::parse(&message(op::Status::DESCRIPTION, &arguments, body.as_bytes())?)
     };
     assert!(parse(&[("job", "1")], "\u{feff} { } ").is_ok());
     assert_eq!(parse(&[("job", "1"), ("op", "cancel")], "").unwrap_err().message, "op is given twice");

@@ -1,30 +1,48 @@
-//! The OpenAPI document: the table of routes, each request's arguments as the parser lists them, the
-//! job's schema, and the schemas of `schemas.json`.
+//! The OpenAPI document, derived from the table of routes, the operations' types and the job's schema.
 
 use axum::http::Method;
-use fairq_common::request::OPS;
-use fairq_common::spec;
+use fairq_common::api::argument::{Duration, Parameter};
+use fairq_common::api::{AnswerSchema, Description, Operation, Timing, op};
+use fairq_common::{Refusal, spec};
+use schemars::generate::SchemaSettings;
+use schemars::transform::RecursiveTransform;
+use schemars::{JsonSchema, Schema, SchemaGenerator};
 use serde_json::{Map, Value, json};
 
-use super::routes::{PREFIX, ROUTES, Route, SUBMIT};
+use super::routes::{PREFIX, ROUTES, Route};
 
+const SCHEMAS: &str = "#/components/schemas/";
+/// Only HTTP has this argument, since an AMQP client can wait for as long as it likes.
+static TIMEOUT: Parameter = Parameter::of::<Option<Duration>>("timeout", "30s by default");
 const DESCRIPTION: &str = "The requests and answers are those that fairq takes and gives over AMQP. Log in with your \
     RabbitMQ account. On loopback, reads need no login unless the cluster requires identity. Ignore answer fields \
     and error codes that you don't know.";
 
+/// The fields of a refusal, beside `"ok": false`.
+#[derive(JsonSchema)]
+#[expect(dead_code, reason = "only its schema is used")]
+struct Refused {
+    error: Refusal,
+}
+
 pub fn document() -> Value {
-    let read = |text: &str| serde_json::from_str::<Value>(text).expect("a test reads it");
-    let mut known = read(include_str!("schemas.json"));
-    let mut job = read(&spec::SCHEMA.replace("#/$defs/", "#/components/schemas/"));
-    let mut schemas = known["answers"].take();
-    for (name, schema) in job["$defs"].as_object_mut().into_iter().flatten() {
-        schemas[name] = schema.take();
-    }
-    schemas["Submission"] = json!({"oneOf": job["oneOf"]});
+    // An answer's `default` would only say how fairq's own client fills in a missing field.
+    let without_defaults = RecursiveTransform(|schema: &mut Schema| drop(schema.remove("default")));
+    let mut generator = SchemaSettings::draft2020_12()
+        .for_serialize()
+        .with(|settings| settings.definitions_path = "/components/schemas".into())
+        .with_transform(without_defaults)
+        .into_generator();
+    define_answer(&mut generator, AnswerSchema::of::<Refused>("Refused"), false);
     let mut paths = json!({});
     for route in ROUTES {
-        paths[route.path][route.method.as_str().to_lowercase()] = operation(route, &known);
+        define_answer(&mut generator, route.answer, true);
+        paths[route.path][route.method.as_str().to_lowercase()] = describe(route, &mut generator);
     }
+    let mut schemas = generator.take_definitions(true);
+    let mut job: Value = serde_json::from_str(&spec::SCHEMA.replace("#/$defs/", SCHEMAS)).expect("a test reads it");
+    schemas.extend(job["$defs"].as_object_mut().map(std::mem::take).unwrap_or_default());
+    schemas.insert("Submission".into(), json!({"oneOf": job["oneOf"]}));
     json!({
         "openapi": "3.1.0",
         "info": {"title": "fairq", "version": env!("CARGO_PKG_VERSION"), "description": DESCRIPTION},
@@ -34,80 +52,107 @@ pub fn document() -> Value {
     })
 }
 
-fn operation(route: &Route, known: &Value) -> Value {
-    let content =
-        |name: &str| json!({"application/json": {"schema": {"$ref": format!("#/components/schemas/{name}")}}});
+/// Adds the schema of a whole answer: its fields, and `ok`.
+fn define_answer(generator: &mut SchemaGenerator, answer: AnswerSchema, ok: bool) {
+    let mut schema = (answer.fields)(generator).to_value();
+    schema["properties"]["ok"] = json!({"const": ok});
+    let required = schema["required"].as_array().into_iter().flatten().cloned();
+    schema["required"] = std::iter::once(json!("ok")).chain(required).collect();
+    generator.definitions_mut().insert(answer.name.into(), schema);
+}
+
+fn describe(route: &Route, generator: &mut SchemaGenerator) -> Value {
+    let content = |name: &str| json!({"application/json": {"schema": {"$ref": format!("{SCHEMAS}{name}")}}});
     let answer = |description: &str, name| json!({"description": description, "content": content(name)});
-    let mut operation = json!({
-        "operationId": match route.path.split('/').nth(1) {
-            Some("keys") => "status_by_key".into(),
-            Some("queues") if route.op != "queues" => format!("{}_queue", route.op),
-            _ => route.op.to_owned(),
+    let mut entry = json!({
+        "operationId": match named_in_path(route) {
+            Some("key") => format!("{}_by_key", route.name()),
+            Some("queue") => format!("{}_queue", route.name()),
+            _ => route.name().to_owned(),
         },
         "summary": route.summary,
         "security": if route.needs_login() { json!([{"rabbitmq": []}]) } else { json!([{"rabbitmq": []}, {}]) },
         "responses": {
-            "200": answer("Done", route.answer),
+            "200": answer("Done", route.answer.name),
             "4XX": answer("Refused. Only `busy` (429) is worth sending again", "Refused"),
             "5XX": answer("`unavailable` (503) is worth sending again; `unanswered` (504) may have taken effect", "Refused"),
         },
     });
-    if route.op == SUBMIT {
-        operation["responses"]["201"] = answer("Accepted", route.answer);
-        operation["responses"]["200"] = answer("A key was repeated, or `reply` is `finished`", route.answer);
-        operation["requestBody"] = json!({"required": true, "content": content("Submission")});
-        return operation;
+    let Some(operation) = route.operation else {
+        entry["responses"]["201"] = answer("Accepted", route.answer.name);
+        entry["responses"]["200"] = answer("A key was repeated, or `reply` is `finished`", route.answer.name);
+        entry["requestBody"] = json!({"required": true, "content": content("Submission")});
+        return entry;
+    };
+    if operation.timing == Timing::AtTheEnd {
+        entry["responses"]["202"] = answer("The job has not ended within the timeout", route.answer.name);
     }
-    if route.op == "wait" {
-        operation["responses"]["202"] = answer("The job has not ended within the timeout", route.answer);
-    }
-    let (mut parameters, mut fields) = (Vec::new(), Map::new());
-    for name in arguments(route) {
-        let schema = known["arguments"][name].clone();
-        if route.path.contains(&format!("{{{name}}}")) {
-            parameters.push(json!({"name": name, "in": "path", "required": true, "schema": schema}));
+    let (mut in_url, mut in_body, mut required) = (Vec::<Value>::new(), Map::new(), Vec::<&str>::new());
+    for Parameter { name, about, is_required, schema } in parameters(route, operation) {
+        let mut schema = schema(generator).to_value();
+        if !about.is_empty() {
+            schema["description"] = json!(about);
+        }
+        if named_in_path(route) == Some(name) {
+            in_url.push(json!({"name": name, "in": "path", "required": true, "schema": schema}));
         } else if route.method == Method::GET {
-            parameters.push(json!({"name": name, "in": "query", "schema": schema}));
+            in_url.push(json!({"name": name, "in": "query", "schema": schema}));
         } else {
-            fields.insert(name.into(), schema);
+            in_body.insert(name.to_string(), schema);
+            required.extend(is_required.then_some(*name));
         }
     }
-    operation["parameters"] = parameters.into();
-    if !fields.is_empty() {
-        let mut schema = json!({"type": "object", "properties": fields, "additionalProperties": false});
-        let rules = known["bodies"][route.op].as_object();
-        rules.into_iter().flatten().for_each(|(rule, value)| schema[rule] = value.clone());
-        operation["requestBody"] =
-            json!({"required": rules.is_some(), "content": {"application/json": {"schema": schema}}});
+    entry["parameters"] = in_url.into();
+    if !in_body.is_empty() {
+        let mut schema = json!({"type": "object", "properties": in_body, "additionalProperties": false});
+        let is_update = operation.name == op::Update::DESCRIPTION.name;
+        if is_update {
+            schema["minProperties"] = json!(1);
+        } else if !required.is_empty() {
+            schema["required"] = json!(required);
+        }
+        let is_required = is_update || !required.is_empty();
+        entry["requestBody"] = json!({"required": is_required, "content": {"application/json": {"schema": schema}}});
     }
-    operation
+    entry
 }
 
-/// Those of its request, less the other ways to name what its path names.
-fn arguments(route: &Route) -> impl Iterator<Item = &'static str> {
-    let ruled_out: &[&str] = match route.path.split(['{', '}']).nth(1) {
+/// The argument that a route's path gives, if any.
+fn named_in_path(route: &Route) -> Option<&'static str> {
+    route.path.split(['{', '}']).nth(1)
+}
+
+/// The parameters of a route's operation, less the other ways to name what its path names.
+fn parameters(route: &Route, operation: &Description) -> Vec<&'static Parameter> {
+    let ruled_out: &[&str] = match named_in_path(route) {
         Some("job") => &["key", "user"],
         Some("key") => &["job"],
         Some("worker") => &["queue"],
         Some("queue") => &["worker"],
         _ => &[],
     };
-    let all = OPS.iter().filter(|(op, _)| *op == route.op).flat_map(|(_, lists)| lists.concat());
-    all.filter(|name| !ruled_out.contains(name)).chain((route.op == "wait").then_some("timeout"))
+    let own = operation.parameters.iter().filter(|parameter| !ruled_out.contains(&parameter.name));
+    own.chain((operation.timing == Timing::AtTheEnd).then_some(&TIMEOUT)).collect()
 }
 
 #[test]
-fn every_request_has_a_route_and_every_argument_and_reference_a_schema() {
-    for (op, _) in OPS {
-        assert!(ROUTES.iter().any(|route| route.op == *op), "{op} has no route");
-    }
-    let known: Value = serde_json::from_str(include_str!("schemas.json")).unwrap();
-    for name in ROUTES.iter().flat_map(arguments) {
-        assert!(known["arguments"][name].is_object(), "the argument {name} has no schema");
+fn every_request_has_a_route_and_every_reference_a_schema() {
+    for Description { name, .. } in fairq_common::api::OPERATIONS {
+        assert!(ROUTES.iter().any(|route| route.name() == *name), "{name} has no route");
     }
     let document = document();
     for rest in document.to_string().split(r##""$ref":"#"##).skip(1) {
         let pointer = rest.split('"').next().unwrap();
         assert!(document.pointer(pointer).is_some_and(Value::is_object), "{pointer} leads nowhere");
     }
+}
+
+#[test]
+fn no_answer_takes_the_name_of_another_schema() {
+    let schemas = &document()["components"]["schemas"];
+    for AnswerSchema { name, .. } in ROUTES.iter().map(|route| route.answer) {
+        assert_eq!(schemas[name]["properties"]["ok"], json!({"const": true}), "{name}");
+        assert!(!schemas.to_string().contains(&format!("{SCHEMAS}{name}\"")), "a part of an answer is called {name}");
+    }
+    assert_eq!(schemas["Status"]["required"], json!(["ok", "job"]));
 }

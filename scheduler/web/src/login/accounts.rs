@@ -4,6 +4,8 @@ use std::collections::HashMap;
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
+use fairq_common::api::op;
+use fairq_common::json::to_bytes;
 use fairq_common::{Client, Endpoint, Error, Refusal, text};
 use ring::digest::{SHA256, digest};
 use serde::Deserialize;
@@ -82,7 +84,7 @@ impl Accounts {
             other => other.map_err(ask::refusal)?,
         };
         // A worker's account, or another namespace's, can connect too. No scheduler need answer.
-        match client.relay_request(br#"{"op":"ping"}"#, Duration::from_secs(2)).await {
+        match client.relay_request(&to_bytes(&op::Ping {}), Duration::from_secs(2)).await {
             Ok(_) | Err(Error::NoScheduler(_)) => Ok(client),
             Err(error) => Err(ask::refusal(error)),
         }

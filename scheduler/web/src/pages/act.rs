@@ -3,25 +3,32 @@
 use axum::response::Redirect;
 use axum::{Extension, Form};
 use fairq_common::Refusal;
-use serde::de::IgnoredAny;
-use serde_json::{Map, Value};
+use fairq_common::api::{Description, Operation, op};
 
 use super::{Problem, Visit};
-use crate::ask::ask;
+use crate::api;
 
-const OPS: [&str; 6] = ["cancel", "retry", "update", "drain", "resume", "set_resource"];
+const ALLOWED: [&Description; 6] = [
+    op::Cancel::DESCRIPTION,
+    op::Retry::DESCRIPTION,
+    op::Update::DESCRIPTION,
+    op::Drain::DESCRIPTION,
+    op::Resume::DESCRIPTION,
+    op::SetResource::DESCRIPTION,
+];
 
 pub(super) async fn carry_out(
     Extension(visit): Extension<Visit>,
-    Form(request): Form<Map<String, Value>>,
+    Form(mut arguments): Form<api::Arguments>,
 ) -> Result<Redirect, Problem> {
     let client = visit.visitor.account()?;
-    if !OPS.iter().any(|op| request.get("op").is_some_and(|asked| asked == op)) {
-        return Err(Refusal::new("unknown_op", format!("op is not one of {}", OPS.join(", "))).into());
-    }
-    let changes_job = request.contains_key("job");
-    ask::<IgnoredAny>(client, &request.into()).await?;
-    if !changes_job {
+    let name = api::take_argument(&mut arguments, "op").unwrap_or_default();
+    let Some(operation) = ALLOWED.into_iter().find(|operation| operation.name == name) else {
+        let names = ALLOWED.map(|operation| operation.name).join(", ");
+        return Err(Refusal::new("unknown_op", format!("op is not one of {names}")).into());
+    };
+    api::relay(client, operation, &api::message(operation, &arguments, b"")?).await?;
+    if arguments.iter().all(|(name, _)| name != "job") {
         visit.app.watch.outdate();
     }
     Ok(Redirect::to(&visit.here))

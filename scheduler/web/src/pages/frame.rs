@@ -7,9 +7,8 @@ use axum::extract::{Query, Request, State};
 use axum::http::{HeaderMap, Method, StatusCode, Uri};
 use axum::middleware::Next;
 use axum::response::{Html, IntoResponse, Response};
+use fairq_common::api::Operation;
 use fairq_common::{Refusal, text};
-use serde::de::DeserializeOwned;
-use serde_json::Value;
 
 use super::{Params, assets, login};
 use crate::guard::Reach;
@@ -122,8 +121,8 @@ pub fn local(path: &str) -> &str {
 }
 
 impl Visit {
-    pub async fn ask<T: DeserializeOwned>(&self, request: Value) -> Result<T, Refusal> {
-        ask::ask(&self.visitor.client, &request).await
+    pub async fn call<O: Operation>(&self, request: O) -> Result<O::Answer, Refusal> {
+        self.visitor.client.call(&request).await.map_err(ask::refusal)
     }
 
     pub fn may_act(&self) -> bool {

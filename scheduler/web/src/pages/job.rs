@@ -3,17 +3,16 @@
 use askama::Template;
 use axum::Extension;
 use axum::extract::Path;
+use fairq_common::api::argument::{Argument, Label, Number, StateName};
+use fairq_common::api::{answer, op};
 use fairq_common::view::Why;
 use fairq_common::{Job, State, Task, Timestamp, text as words};
-use serde::Deserialize;
-use serde_json::json;
 
 use super::timeline::Timeline;
-use super::{Page, Params, Shown, Visit, given};
-use crate::ask::List;
+use super::{Page, Params, Shown, Visit, argument};
 use crate::text::{self, Amount, Moment, percent};
 
-const GRID_TASKS: usize = 500;
+const GRID_TASKS: u64 = 500;
 /// Of an input or a result. The API has all of it.
 const VALUE_BYTES: usize = 4000;
 
@@ -42,26 +41,21 @@ struct Use {
 }
 
 pub(super) async fn show(Extension(visit): Extension<Visit>, Path(id): Path<String>) -> Shown {
-    #[derive(Deserialize)]
-    struct Status {
-        job: Job,
-    }
     let Params { state, cursor, task, attempt, .. } = &visit.params;
-    let Status { job } = visit.ask(json!({"op": "status", "job": id})).await?;
+    let id = Number::parse("job", &id)?;
+    let job = visit.call(op::Status { job: id.into() }).await?.job;
     let waits = !job.state.is_final() && (job.state == State::Pending || job.counts.pending > 0);
-    let why: Option<Why> = if waits { Some(visit.ask(json!({"op": "why", "job": id})).await?) } else { None };
+    let why = if waits { Some(visit.call(op::Why { job: id.into() }).await?) } else { None };
     let has_grid = job.tasks.len() > 1 || job.endless || job.task_count() > 1;
-    let List { items: grid, next } = match has_grid {
+    let answer::Tasks { tasks: grid, next } = match has_grid {
         true => {
-            let (state, cursor) = (given(state), given(cursor));
-            visit.ask(json!({"op": "tasks", "job": id, "state": state, "cursor": cursor, "limit": GRID_TASKS})).await?
+            let (state, cursor) = (argument::<StateName>("state", state)?, argument::<Label>("cursor", cursor)?);
+            visit.call(op::Tasks { job: id.into(), state, cursor, limit: Some(GRID_TASKS) }).await?
         }
-        false => List::<Task> { items: Vec::new(), next: None },
+        false => answer::Tasks { tasks: Vec::new(), next: None },
     };
-    let chosen: Vec<Task> = match given(task) {
-        Some(index) => {
-            visit.ask::<List<_>>(json!({"op": "tasks", "job": id, "cursor": index, "limit": 1})).await?.items
-        }
+    let chosen = match argument::<Label>("cursor", task)? {
+        Some(index) => visit.call(op::Tasks { cursor: Some(index), limit: Some(1), ..op::Tasks::of(id) }).await?.tasks,
         None => Vec::new(),
     };
     // The choice must not jump about as the tasks run, or the output would.

@@ -4,13 +4,14 @@ use std::time::{Duration, Instant};
 
 use askama::Template;
 use axum::Extension;
+use fairq_common::api::argument::{Label, Name, StateName};
+use fairq_common::api::{answer, op};
 use fairq_common::view::Rejected;
 use fairq_common::{Job, JobId};
-use serde_json::json;
 
 use super::job::Facts;
-use super::{Page, Params, ROWS, Shown, Visit, given};
-use crate::ask::List;
+use super::{Page, Params, ROWS, Shown, Visit, argument, given};
+use crate::ask;
 use crate::text::{Amount, Moment};
 
 /// The leader looks at a bounded number of jobs for each request. A search goes on for this long.
@@ -38,26 +39,27 @@ struct Rejections<'a> {
 
 pub(super) async fn list(Extension(visit): Extension<Visit>) -> Shown {
     let Params { user, state, queue, search, cursor, .. } = &visit.params;
-    let mut request = json!({
-        "op": "jobs", "user": given(user), "state": given(state), "queue": given(queue), "search": given(search),
-    });
-    let (mut jobs, mut next, mut requests) = (Vec::new(), given(cursor).map(String::from), 0);
+    let request = op::Jobs {
+        cursor: argument::<Label>("cursor", cursor)?,
+        limit: None,
+        user: argument::<Name>("user", user)?,
+        state: argument::<StateName>("state", state)?,
+        queue: argument::<Name>("queue", queue)?,
+        search: argument::<Label>("search", search)?,
+    };
     let began = Instant::now();
-    while requests == 0 || (next.is_some() && jobs.len() < ROWS && began.elapsed() < SEARCH_TIME) {
-        (request["cursor"], request["limit"]) = (json!(next), json!(ROWS - jobs.len()));
-        let page: List<Job> = visit.ask(request.clone()).await?;
-        jobs.extend(page.items);
-        (next, requests) = (page.next, requests + 1);
-    }
+    let list = visit.visitor.client.list_while(request, Some(ROWS as u64), || began.elapsed() < SEARCH_TIME);
+    let list = list.await.map_err(ask::refusal)?;
+    let (jobs, next) = (list.read().map_err(ask::refusal)?, list.next);
     let id = search.trim().trim_start_matches('#').parse().ok();
     let is_filtered = [user, state, queue, search].iter().any(|text| given(text).is_some());
     let mut page = Page::new("Jobs", &Jobs { visit: &visit, jobs, next, id, is_filtered });
-    page.is_live = requests == 1;
+    page.is_live = list.pages == 1;
     Ok(page)
 }
 
 pub(super) async fn rejected(Extension(visit): Extension<Visit>) -> Shown {
-    let request = json!({"op": "rejected", "cursor": given(&visit.params.cursor), "limit": ROWS});
-    let List { items, next } = visit.ask(request).await?;
-    Ok(Page::new("Refused submissions", &Rejections { visit: &visit, rejections: items, next }))
+    let request = op::Rejected { cursor: argument::<Label>("cursor", &visit.params.cursor)?, limit: Some(ROWS as u64) };
+    let answer::Rejections { rejected, next } = visit.call(request).await?;
+    Ok(Page::new("Refused submissions", &Rejections { visit: &visit, rejections: rejected, next }))
 }

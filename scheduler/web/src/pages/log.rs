@@ -1,6 +1,5 @@
 //! A task's output: followed from near its end, or downloaded whole.
 
-use std::convert::Infallible;
 use std::time::Duration;
 
 use axum::Extension;
@@ -8,104 +7,79 @@ use axum::body::Body;
 use axum::extract::Path;
 use axum::response::sse::{Event, KeepAlive, Sse};
 use axum::response::{IntoResponse, Response};
-use base64::prelude::{BASE64_STANDARD, Engine};
-use fairq_common::view::Log;
-use fairq_common::{Client, Refusal};
+use fairq_common::Refusal;
+use fairq_common::api::argument::{Argument, AttemptNumber, Number, StreamName};
+use fairq_common::logs::{self, Attempts, Chunk, Reader};
 use futures_util::{Stream, StreamExt, stream};
-use serde_json::{Value, json};
+use serde::Serialize;
 
 use super::live::UNBUFFERED;
-use super::{Problem, Visit, given};
-use crate::ask::{self, PATIENCE};
+use super::{Problem, Visit, argument};
+use crate::ask;
 
 /// A page shows about this much of the end.
 const SHOWN_BYTES: u64 = 128 << 10;
-const WAIT: Duration = Duration::from_secs(10);
-/// Between two reads, so that a talkative task costs the leader a few requests a second.
+const LONG_POLL: Duration = Duration::from_secs(10);
+/// The pause between two reads, so that a talkative task costs the leader a few requests a second.
 const PAUSE: Duration = Duration::from_millis(250);
 const PAUSE_AFTER_FAULT: Duration = Duration::from_secs(2);
 
-#[derive(Clone)]
-struct Source {
-    client: Client,
-    request: Value,
+/// What one event tells the page's script.
+#[derive(Serialize)]
+struct Update {
+    stream: logs::Stream,
+    text: String,
+    /// Bytes are missing before `text`.
+    skipped: bool,
+    note: Option<String>,
 }
 
-/// Each event is JSON: the `stream`, its new `text`, whether bytes were `skipped` before it, and any `note`.
-/// The last is `end`.
-pub(super) async fn follow(Extension(visit): Extension<Visit>, Path(job): Path<String>) -> impl IntoResponse {
-    let [out, err] = ["stdout", "stderr"].map(|stream| Box::pin(Source::new(&visit, &job, stream).follow()));
-    let all = stream::select(out, err).chain(stream::iter([json!("end")]));
-    let events = all.map(|data| Ok::<_, Infallible>(Event::default().data(data.to_string())));
-    ([UNBUFFERED], Sse::new(events).keep_alive(KeepAlive::default()))
+/// Sends each [`Update`] as JSON, and then the string `end`.
+pub(super) async fn follow(Extension(visit): Extension<Visit>, Path(job): Path<String>) -> Result<Response, Problem> {
+    let updates_of = |stream| open(&visit, &job, stream).map(|reader| Box::pin(updates(reader, stream)));
+    let all = stream::select(updates_of(logs::Stream::Stdout)?, updates_of(logs::Stream::Stderr)?);
+    let events = all.map(|update| Event::default().json_data(update));
+    let events = events.chain(stream::iter([Event::default().json_data("end")]));
+    Ok(([UNBUFFERED], Sse::new(events).keep_alive(KeepAlive::default())).into_response())
 }
 
-/// What there is now.
+/// Sends all that has been written so far.
 pub(super) async fn download(Extension(visit): Extension<Visit>, Path(job): Path<String>) -> Result<Response, Problem> {
-    let mut source = Source::new(&visit, &job, given(&visit.params.stream).unwrap_or("stdout"));
-    let first = source.read(0, Duration::ZERO).await?;
-    source.request["attempt"] = json!(Some(first.attempt).filter(|attempt| *attempt > 0));
-    let chunks = stream::try_unfold((source, Some(first)), async |(source, log)| {
-        let Some(log) = log else { return Ok::<_, Refusal>(None) };
-        let has_more = !log.eof && log.next_offset > log.offset;
-        let next = if has_more { Some(source.read(log.next_offset, Duration::ZERO).await?) } else { None };
-        let mut bytes = log.note.map(|note| format!("[fairq: {note}]\n").into_bytes()).unwrap_or_default();
-        bytes.extend(BASE64_STANDARD.decode(log.base64).unwrap_or_default());
-        Ok(Some((bytes, (source, next))))
+    let mut reader = open(&visit, &job, argument::<StreamName>("stream", &visit.params.stream)?.unwrap_or_default())?;
+    // The first read decides the status of the response.
+    let first = reader.next_written().await.map_err(ask::refusal)?;
+    let rest = stream::try_unfold(reader, async |mut reader| {
+        Ok::<_, fairq_common::Error>(reader.next_written().await?.map(|chunk| (chunk, reader)))
     });
-    Ok(([("content-type", "text/plain; charset=utf-8")], Body::from_stream(chunks)).into_response())
+    let bytes = stream::iter(first.map(Ok)).chain(rest).map(|chunk| chunk.map(with_note));
+    Ok(([("content-type", "text/plain; charset=utf-8")], Body::from_stream(bytes)).into_response())
 }
 
-impl Source {
-    fn new(visit: &Visit, job: &str, stream: &str) -> Self {
-        let (task, attempt) = (given(&visit.params.task), given(&visit.params.attempt));
-        let request = json!({"op": "logs", "job": job, "task": task, "attempt": attempt, "stream": stream});
-        Self { client: visit.visitor.client.clone(), request }
-    }
+fn open(visit: &Visit, job: &str, stream: logs::Stream) -> Result<Reader, Refusal> {
+    let (job, task) = (Number::parse("job", job)?, argument::<Number>("task", &visit.params.task)?);
+    let mut reader = Reader::new(&visit.visitor.client, job, task, stream);
+    reader.attempt = argument::<AttemptNumber>("attempt", &visit.params.attempt)?;
+    Ok(reader)
+}
 
-    async fn read(&self, offset: u64, wait: Duration) -> Result<Log, Refusal> {
-        let mut request = self.request.clone();
-        (request["offset"], request["wait"]) = (offset.into(), wait.as_secs().into());
-        self.client.request_within(&request, PATIENCE + wait).await.map_err(ask::refusal)
-    }
+fn with_note(chunk: Chunk) -> Vec<u8> {
+    let note = chunk.log.note.map(|note| format!("[fairq: {note}]\n")).unwrap_or_default();
+    [note.into_bytes(), chunk.bytes].concat()
+}
 
-    fn follow(self) -> impl Stream<Item = Value> {
-        stream::unfold((self, Some(0), Duration::ZERO), async |(source, offset, pause)| {
-            let offset = offset?;
-            tokio::time::sleep(pause).await;
-            let stream = source.request["stream"].clone();
-            Some(match source.read_latest(offset).await {
-                Ok(log) => {
-                    let event =
-                        json!({"stream": stream, "text": log.text, "skipped": log.offset > offset, "note": log.note});
-                    (event, (source, (!log.eof).then_some(log.next_offset), PAUSE))
-                }
-                Err(refusal) => {
-                    let event = json!({"stream": stream, "text": "", "note": refusal.message});
-                    (event, (source, refusal.is_temporary().then_some(offset), PAUSE_AFTER_FAULT))
-                }
-            })
-        })
-    }
-
-    /// The bytes from `offset` on, or from near the end if that is far off. No answer gives the size
-    /// of the output, so the end is searched for: in strides that double, and then halve.
-    async fn read_latest(&self, offset: u64) -> Result<Log, Refusal> {
-        let is_full = |log: &Log| !log.eof && log.next_offset - log.offset > 3 * SHOWN_BYTES;
-        let log = self.read(offset, WAIT).await?;
-        if !is_full(&log) {
-            return Ok(log);
-        }
-        // The output has `reached` bytes or more, and `beyond` or fewer.
-        let (mut reached, mut beyond) = (log.next_offset, u64::MAX);
-        while beyond.saturating_sub(reached) > SHOWN_BYTES {
-            let probe = reached + (reached - offset).min((beyond - reached) / 2);
-            match self.read(probe, Duration::ZERO).await? {
-                log if log.text.is_empty() => beyond = probe,
-                log if is_full(&log) => reached = log.next_offset,
-                log => (reached, beyond) = (log.next_offset, log.next_offset),
+fn updates(mut reader: Reader, stream: logs::Stream) -> impl Stream<Item = Update> {
+    (reader.long_poll, reader.tail_bytes) = (LONG_POLL, Some(SHOWN_BYTES));
+    stream::unfold((reader, Some(Duration::ZERO)), move |(mut reader, pause)| async move {
+        tokio::time::sleep(pause?).await;
+        let (update, pause) = match reader.try_follow(Attempts::One).await.transpose()? {
+            Ok(Chunk { log, skipped, .. }) => {
+                (Update { stream, text: log.text, skipped: skipped > 0, note: log.note }, (!log.eof).then_some(PAUSE))
             }
-        }
-        self.read(reached - SHOWN_BYTES, Duration::ZERO).await
-    }
+            Err(error) => {
+                let update = Update { stream, text: String::new(), skipped: false, note: Some(error.to_string()) };
+                (update, error.is_temporary().then_some(PAUSE_AFTER_FAULT))
+            }
+        };
+        Some((update, (reader, pause)))
+    })
 }

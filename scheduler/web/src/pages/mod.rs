@@ -23,6 +23,7 @@ use std::sync::Arc;
 use axum::routing::{get, post};
 use axum::{Router, middleware};
 use fairq_common::Refusal;
+use fairq_common::api::argument::Argument;
 use serde::Deserialize;
 
 use self::frame::{Page, Problem, Visit};
@@ -74,6 +75,11 @@ struct Params {
 /// An argument of a request, which a form sends even when it is blank.
 fn given(text: &str) -> Option<&str> {
     Some(text.trim()).filter(|text| !text.is_empty())
+}
+
+/// Reads a parameter as an argument of this kind, unless it is blank.
+fn argument<A: Argument>(name: &str, text: &str) -> Result<Option<A::Value>, Refusal> {
+    <Option<A>>::parse(name, &given(text))
 }
 
 /// A page of a list that is in memory, and the cursor of the next.

@@ -4,28 +4,12 @@ use std::collections::BTreeMap;
 
 use askama::Template;
 use axum::Extension;
+use fairq_common::api::answer::Queue;
+use fairq_common::api::op;
 use fairq_common::view::{Resource, WorkerState};
-use serde::Deserialize;
-use serde_json::json;
 
 use super::{Page, Shown, Visit};
-use crate::ask::List;
 use crate::text::{Amount, percent};
-
-#[derive(Default, Deserialize)]
-#[serde(default)]
-pub struct Queue {
-    pub name: String,
-    policy: String,
-    rank: i32,
-    paused: bool,
-    preempts: Vec<String>,
-    hosts: Vec<String>,
-    users: Vec<String>,
-    max_time: Option<String>,
-    pending_jobs: u64,
-    running_jobs: u64,
-}
 
 #[derive(Template)]
 #[template(path = "queues.html")]
@@ -37,7 +21,7 @@ struct Queues<'a> {
 }
 
 pub(super) async fn list(Extension(visit): Extension<Visit>) -> Shown {
-    let List::<Queue> { items: mut queues, .. } = visit.ask(json!({"op": "queues"})).await?;
+    let mut queues = visit.call(op::Queues {}).await?.queues;
     queues.sort_by_key(|queue| std::cmp::Reverse(queue.rank));
     let floor = visit.app.watch.floor(&visit.visitor).await?;
     let mut local: BTreeMap<&str, (Resource, u64)> = BTreeMap::new();
@@ -56,13 +40,11 @@ impl Queues<'_> {
     fn booked(&self, resource: &Resource) -> f64 {
         percent(resource.allocated as f64, resource.total as f64)
     }
-}
 
-impl Queue {
-    fn rules(&self) -> String {
+    fn rules(&self, queue: &Queue) -> String {
         let list = |words, names: &[String]| (!names.is_empty()).then(|| format!("{words} {}", names.join(", ")));
-        let time = self.max_time.as_ref().map(|time| format!("at most {time}"));
-        let rules = [list("for", &self.users), list("on", &self.hosts), time, list("preempts", &self.preempts)];
+        let time = queue.max_time.as_ref().map(|time| format!("at most {time}"));
+        let rules = [list("for", &queue.users), list("on", &queue.hosts), time, list("preempts", &queue.preempts)];
         rules.into_iter().flatten().collect::<Vec<_>>().join(" · ")
     }
 }

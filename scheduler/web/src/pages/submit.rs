@@ -5,13 +5,13 @@ use std::collections::BTreeMap;
 use askama::Template;
 use axum::response::{IntoResponse, Redirect, Response};
 use axum::{Extension, Form};
+use fairq_common::api::answer::Queue;
+use fairq_common::api::op;
 use fairq_common::{Refusal, text};
-use serde_json::json;
 use serde_json::value::{RawValue, to_raw_value};
 
-use super::queues::Queue;
 use super::{Page, Problem, Shown, Visit, given};
-use crate::ask::{self, List};
+use crate::ask;
 
 /// The form's field for further fields, as JSON.
 const MORE: &str = "more";
@@ -42,7 +42,7 @@ pub(super) async fn send(Extension(visit): Extension<Visit>, Form(values): Form<
 async fn form(visit: &Visit, values: &Values, fault: Option<&Refusal>) -> Shown {
     visit.visitor.account()?;
     // What was typed must come back even when the cluster doesn't answer.
-    let queues = visit.ask(json!({"op": "queues"})).await.map(|List { items, .. }| items).unwrap_or_default();
+    let queues = visit.call(op::Queues {}).await.map(|answer| answer.queues).unwrap_or_default();
     let login = visit.visitor.login.as_deref().unwrap_or_default();
     let mut page = Page::new("Submit a job", &Submit { values, fault, queues, login });
     (page.is_live, page.status) = (false, fault.map_or(page.status, ask::status_of));

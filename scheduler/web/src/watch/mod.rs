@@ -11,10 +11,9 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
+use fairq_common::api::op;
 use fairq_common::view::{Booking, Summary, User, Worker};
 use fairq_common::{Client, Endpoint, Refusal, State};
-use serde::Deserialize;
-use serde_json::json;
 use tokio::sync::OnceCell;
 use tokio::time::{MissedTickBehavior, interval, timeout};
 
@@ -22,7 +21,7 @@ use self::cached::Cached;
 pub use self::colours::Colours;
 use self::history::History;
 pub use self::history::{Range, Sample};
-use crate::ask::{self, ask, ask_all};
+use crate::ask;
 use crate::login::{Visitor, login_needed};
 use crate::{lock, text};
 
@@ -113,8 +112,8 @@ impl Watch {
 
     async fn fetch_pulse(&self) -> Result<Pulse, Refusal> {
         let client = self.client().await?;
-        let summary = ask(client, &json!({"op": "summary"})).await?;
-        let users = ask_all(client, json!({"op": "users"})).await?;
+        let summary = client.call(&op::Summary {}).await.map_err(ask::refusal)?;
+        let users = client.all(op::Users::default()).await.map_err(ask::refusal)?;
         let is_private = requires_identity(client).await?;
         let mut colours = lock(&self.colours);
         colours.update(&users);
@@ -123,10 +122,11 @@ impl Watch {
 
     async fn fetch_floor(&self) -> Result<Floor, Refusal> {
         let client = self.client().await?;
-        let mut workers: Vec<Worker> = ask_all(client, json!({"op": "workers", "limit": WORKERS_PER_PAGE})).await?;
+        let limit = Some(WORKERS_PER_PAGE);
+        let mut workers = client.all(op::Workers { cursor: None, limit }).await.map_err(ask::refusal)?;
         workers.sort_by_cached_key(|worker| natural(&worker.name));
         let mut bookings: HashMap<_, Vec<_>> = HashMap::new();
-        for booking in ask_all::<Booking>(client, json!({"op": "bookings", "limit": WORKERS_PER_PAGE})).await? {
+        for booking in client.all(op::Bookings { cursor: None, limit }).await.map_err(ask::refusal)? {
             bookings.entry(booking.worker.clone()).or_default().push(booking);
         }
         Ok(Floor { workers, bookings, map: OnceLock::new(), is_private: requires_identity(client).await? })
@@ -134,11 +134,7 @@ impl Watch {
 }
 
 async fn requires_identity(client: &Client) -> Result<bool, Refusal> {
-    #[derive(Deserialize)]
-    struct Ping {
-        require_identity: bool,
-    }
-    ask(client, &json!({"op": "ping"})).await.map(|Ping { require_identity }| require_identity)
+    Ok(client.call(&op::Ping {}).await.map_err(ask::refusal)?.require_identity)
 }
 
 /// Sorts `node-2` before `node-10`.

@@ -1,0 +1,234 @@
+//! What the operations answer, beside `"ok": true`. A type's name is that of its schema.
+//!
+//! Readers ignore fields that they don't know, so a release may add some.
+
+use std::collections::BTreeMap;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::Raw;
+use super::event::Event;
+use super::schema::any_object;
+use crate::config::{self, Policy};
+use crate::json::is_default;
+use crate::view::{Booking, Job, Rejected, Resource, Task, User, Worker};
+pub use crate::view::{Log, Summary, Why};
+use crate::{JobId, Json, Timestamp, units};
+
+macro_rules! pages {
+    ($($name:ident { $field:ident: $item:ty })*) => {$(
+        #[derive(Debug, Serialize, Deserialize, JsonSchema)]
+        pub struct $name {
+            pub $field: Vec<$item>,
+            /// The `cursor` of the next page, if there is one.
+            #[serde(default, skip_serializing_if = "is_default")]
+            pub next: Option<String>,
+        }
+    )*};
+}
+
+pages! {
+    Bookings { bookings: Booking }
+    Jobs { jobs: Job }
+    Rejections { rejected: Rejected }
+    Tasks { tasks: Task }
+    Users { users: User }
+    Workers { workers: Worker }
+}
+
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
+pub struct Done {}
+
+/// A job gets `id`, and a list gets `ids`. With `reply: finished` the answer is the `job` itself.
+#[derive(Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct Accepted {
+    #[serde(skip_serializing_if = "is_default")]
+    pub id: Option<JobId>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub ids: Vec<JobId>,
+    /// A `key` had been used before, so its id is the first job's.
+    #[serde(skip_serializing_if = "is_default")]
+    pub duplicate: bool,
+    /// The `ids` that are such repeats.
+    #[serde(skip_serializing_if = "is_default")]
+    pub duplicates: Vec<JobId>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub warnings: Vec<String>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub job: Option<Job>,
+}
+
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
+pub struct Ping {
+    /// Where the leader serves the dashboard.
+    pub http: Option<String>,
+    pub leader: String,
+    pub require_identity: bool,
+    /// The time on the cluster's clock.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub time: Option<Timestamp>,
+    pub version: String,
+}
+
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
+pub struct Status {
+    pub job: Job,
+}
+
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
+pub struct DryRun {
+    pub jobs: Vec<Why>,
+}
+
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
+pub struct Execs {
+    /// The job's id.
+    pub id: JobId,
+    pub tasks: Vec<Exec>,
+}
+
+/// A task that `exec` has added to a job.
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
+pub struct Exec {
+    pub host: String,
+    pub task: u64,
+}
+
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
+pub struct OneWorker {
+    /// Left out when the request named a queue.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub worker: Option<Worker>,
+}
+
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
+pub struct OneResource {
+    pub resource: Resource,
+}
+
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
+pub struct Usage {
+    pub usage: Vec<Hours>,
+}
+
+/// What a user or a group has used, without decay.
+#[derive(Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct Hours {
+    pub core_hours: f64,
+    pub gpu_hours: f64,
+    /// The part of `gpu_hours` whose use could be measured.
+    pub gpu_hours_measured: f64,
+    /// The part of `gpu_hours_measured` in which the cards computed.
+    pub gpu_hours_used: f64,
+    pub jobs: u64,
+    pub name: String,
+}
+
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
+pub struct Queues {
+    pub queues: Vec<Queue>,
+}
+
+/// A queue's settings, written as in cluster.toml, and its jobs.
+// Unlike `config::Queue`, this type also reads the policies and settings of later releases.
+#[derive(Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct Queue {
+    pub name: String,
+    pub policy: String,
+    #[serde(skip_serializing_if = "is_default")]
+    pub rank: i32,
+    #[serde(skip_serializing_if = "is_default")]
+    pub preempts: Vec<String>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub min_run_time: Option<String>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub max_gpu_idle: Option<String>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub hosts: Vec<String>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub users: Vec<String>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub max_time: Option<String>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub paused: bool,
+    #[serde(skip_serializing_if = "is_default")]
+    #[schemars(schema_with = "any_object")]
+    pub defaults: Option<Json>,
+    pub pending_jobs: u64,
+    pub running_jobs: u64,
+}
+
+impl Queue {
+    pub fn new(name: String, settings: config::Queue, pending_jobs: u64, running_jobs: u64) -> Self {
+        let config::Queue {
+            policy,
+            rank,
+            preempts,
+            min_run_time,
+            max_gpu_idle,
+            hosts,
+            users,
+            max_time,
+            paused,
+            mut defaults,
+        } = settings;
+        let policy = match policy {
+            Policy::Fair => "fair",
+            Policy::Priority => "priority",
+            Policy::External => "external",
+        };
+        // Every account may list the queues, and a variable may be a secret.
+        defaults.env.values_mut().for_each(|value| value.0 = "…".into());
+        Self {
+            name,
+            policy: policy.into(),
+            rank: rank.0,
+            preempts: preempts.0,
+            min_run_time: min_run_time.map(|time| units::exact_duration(time.0)),
+            max_gpu_idle: max_gpu_idle.map(|time| units::exact_duration(time.0)),
+            hosts: hosts.0,
+            users: users.0,
+            max_time: max_time.map(|time| units::exact_duration(time.0)),
+            paused: paused.0,
+            defaults: (!is_default(&defaults)).then(|| Json::of(&defaults)),
+            pending_jobs,
+            running_jobs,
+        }
+    }
+}
+
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
+pub struct Config {
+    #[schemars(schema_with = "any_object")]
+    pub config: config::Config,
+}
+
+/// One page of a snapshot. Only the first has the configuration, the resources and the workers.
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
+pub struct Snapshot {
+    /// The `seq` of the first page. Later pages may already show later events.
+    pub seq: u64,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(schema_with = "any_object")]
+    pub config: Option<Raw<config::Config>>,
+    pub resources: BTreeMap<String, Resource>,
+    pub workers: Vec<Worker>,
+    pub jobs: Vec<Job>,
+    /// The `cursor` of the next page, if there is one.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub next: Option<String>,
+}
+
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
+pub struct Events {
+    pub events: Vec<Raw<Event>>,
+    /// The `after` to ask with next.
+    pub seq: u64,
+    /// The `cursor` of the next page, if the log already has more.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub next: Option<String>,
+}

@@ -1,0 +1,379 @@
+//! The table of operations. An entry gives, in this order:
+//!
+//! - a summary, which the OpenAPI document shows;
+//! - the type that clients fill in, and the value of `op`;
+//! - `on job`, if a request names a job by `job`, or by `key` and `user`;
+//! - the type of its [`answer`], and its [`Timing`];
+//! - its arguments, each of a kind from [`argument`](super::argument);
+//! - the checked [`Request`] that the scheduler carries out.
+
+use serde::ser::{Serialize, SerializeMap, Serializer};
+
+use super::argument::{
+    Amount, Argument, AttemptNumber, ByGroup, Command, Day, Duration, Flag, Label, Limit, Name, Names, Number,
+    Parameter, Priority, StateName, StreamName, Submission, TaskIndices, Text, TimeLimit,
+};
+use super::event::Event;
+use super::{AnswerSchema, Description, Operation, Paged, Timing, answer};
+use crate::fields::Fields;
+use crate::request::{self, CODE, JobFilter, JobOp, JobRef, LogQuery, Page, Request};
+use crate::{Refusal, spec, view};
+
+/// The longest that `logs` waits for output.
+pub const LONGEST_LOG_WAIT_MS: u64 = 10_000;
+
+macro_rules! operations {
+    ($(
+        #[doc = $summary:literal]
+        $(#[derive($extra:ident)])?
+        $op:ident = $name:literal $(on $job:ident)? -> $answer:ident, $timing:ident {
+            $($(#[doc = $about:literal])? $field:ident: $kind:ty,)*
+        } => $request:expr;
+    )*) => {
+        /// Every operation.
+        pub const OPERATIONS: &[&Description] = &[$($op::DESCRIPTION,)*];
+
+        $(
+            #[doc = $summary]
+            #[derive(Clone, Debug, $($extra)?)]
+            pub struct $op {
+                $(pub $job: JobRef,)?
+                $($(#[doc = $about])? pub $field: <$kind as Argument>::Value,)*
+            }
+
+            impl Operation for $op {
+                type Answer = answer::$answer;
+                const DESCRIPTION: &'static Description = &Description {
+                    name: $name,
+                    summary: $summary.trim_ascii(),
+                    parameters: &[
+                        $(
+                            Parameter::of::<Option<Number>>(stringify!($job), ""),
+                            Parameter::of::<Option<Label>>("key", ""),
+                            Parameter::of::<Option<Name>>("user", "Whose key it is"),
+                        )?
+                        $(Parameter::of::<$kind>(stringify!($field), concat!($($about)?)),)*
+                    ],
+                    answer: AnswerSchema::of::<answer::$answer>(stringify!($answer)),
+                    timing: Timing::$timing,
+                    parse: |_fields| {
+                        $(let $field = <$kind>::read(_fields, stringify!($field))?;)*
+                        $(let $job = read_job(_fields)?;)?
+                        Ok($request)
+                    },
+                };
+            }
+
+            impl Serialize for $op {
+                fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+                    let mut map = serializer.serialize_map(None)?;
+                    map.serialize_entry("op", $name)?;
+                    $(write_job(&self.$job, &mut map)?;)?
+                    $(if let Some(value) = <$kind>::write(&self.$field) {
+                        map.serialize_entry(stringify!($field), &value)?;
+                    })*
+                    map.end()
+                }
+            }
+        )*
+    };
+}
+
+operations! {
+    /// Name the leader
+    Ping = "ping" -> Ping, AtOnce {} => Request::Ping;
+
+    /// Read a job
+    Status = "status" on job -> Status, AtOnce {} => Request::Job(job, JobOp::Status);
+
+    /// Wait for a job to end
+    Wait = "wait" on job -> Status, AtTheEnd {} => Request::Job(job, JobOp::Wait);
+
+    /// Say why a job waits
+    Why = "why" on job -> Why, AtOnce {} => Request::Job(job, JobOp::Why);
+
+    /// List a job's tasks
+    Tasks = "tasks" on job -> Tasks, AtOnce {
+        /// The next of the page before, or the index to start at
+        cursor: Option<Label>,
+        limit: Option<Limit>,
+        state: Option<StateName>,
+    } => Request::Job(job, JobOp::Tasks { state, page: Page { cursor, limit } });
+
+    /// Read a task's output
+    Logs = "logs" on job -> Log, LongPoll {
+        /// The job's first by default
+        task: Option<Number>,
+        /// The latest by default
+        attempt: Option<AttemptNumber>,
+        stream: Option<StreamName>,
+        offset: Option<Number>,
+        /// How long to wait for output, up to 10s
+        wait: Option<Duration>,
+    } => Request::Job(job, JobOp::Logs(LogQuery {
+        task,
+        attempt,
+        stream: stream.unwrap_or_default(),
+        offset: offset.unwrap_or(0),
+        wait_ms: wait.unwrap_or(0).min(LONGEST_LOG_WAIT_MS),
+    }));
+
+    /// Stop a job, or some of its tasks
+    Cancel = "cancel" on job -> Status, AtOnce {
+        /// All by default
+        tasks: Option<TaskIndices>,
+    } => Request::Job(job, JobOp::Cancel(tasks));
+
+    /// Run failed and cancelled tasks again
+    Retry = "retry" on job -> Status, AtOnce {
+        /// All by default
+        tasks: Option<TaskIndices>,
+    } => Request::Job(job, JobOp::Retry(tasks));
+
+    /// Change a job's priority, queue, time limit or hold
+    Update = "update" on job -> Status, AtOnce {
+        priority: Option<Priority>,
+        queue: Option<Name>,
+        time_limit: Option<TimeLimit>,
+        hold: Option<Flag>,
+    } => Request::Job(job, update(request::Update { priority, queue, time_limit_ms: time_limit, hold })?);
+
+    /// Run a further command on a job's hosts
+    Exec = "exec" on job -> Execs, Unrepeatable {
+        hosts: Names,
+        command: Command,
+    } => Request::Job(job, JobOp::Exec { hosts, command });
+
+    /// Start a job of an external queue
+    Place = "place" on job -> Status, AtOnce {
+        workers: Names,
+    } => Request::Job(job, JobOp::Place { workers });
+
+    /// List jobs, newest first
+    #[derive(Default)]
+    Jobs = "jobs" -> Jobs, AtOnce {
+        /// The next of the page before
+        cursor: Option<Label>,
+        limit: Option<Limit>,
+        user: Option<Name>,
+        state: Option<StateName>,
+        queue: Option<Name>,
+        /// Part of a name or key
+        search: Option<Label>,
+    } => Request::Jobs(JobFilter { user, state, queue, search }, Page { cursor, limit });
+
+    /// List refused submissions
+    #[derive(Default)]
+    Rejected = "rejected" -> Rejections, AtOnce {
+        /// The next of the page before
+        cursor: Option<Label>,
+        limit: Option<Limit>,
+    } => Request::Rejected(Page { cursor, limit });
+
+    /// Count jobs, cards, cores and workers
+    Summary = "summary" -> Summary, AtOnce {} => Request::Summary;
+
+    /// List workers and their cards
+    #[derive(Default)]
+    Workers = "workers" -> Workers, AtOnce {
+        /// The next of the page before
+        cursor: Option<Label>,
+        limit: Option<Limit>,
+    } => Request::Workers(Page { cursor, limit });
+
+    /// List what each job holds on each worker
+    #[derive(Default)]
+    Bookings = "bookings" -> Bookings, AtOnce {
+        /// The next of the page before
+        cursor: Option<Label>,
+        /// It counts workers
+        limit: Option<Limit>,
+    } => Request::Bookings(Page { cursor, limit });
+
+    /// List users, in order of who is next
+    #[derive(Default)]
+    Users = "users" -> Users, AtOnce {
+        /// The next of the page before
+        cursor: Option<Label>,
+        limit: Option<Limit>,
+    } => Request::Users(Page { cursor, limit });
+
+    /// List queues
+    Queues = "queues" -> Queues, AtOnce {} => Request::Queues;
+
+    /// Add up the hours of users or groups
+    Usage = "usage" -> Usage, AtOnce {
+        from: Option<Day>,
+        to: Option<Day>,
+        by: Option<ByGroup>,
+    } => usage(from, to, by.unwrap_or(false))?;
+
+    /// Let a worker take no more tasks
+    Drain = "drain" -> OneWorker, AtOnce {
+        worker: Option<Name>,
+        queue: Option<Name>,
+    } => drain(worker, queue, true)?;
+
+    /// Let a worker take tasks again
+    Resume = "resume" -> OneWorker, AtOnce {
+        worker: Option<Name>,
+        queue: Option<Name>,
+    } => drain(worker, queue, false)?;
+
+    /// Read the state to follow events from
+    Snapshot = "snapshot" -> Snapshot, AtOnce {
+        /// The next of the page before
+        cursor: Option<Label>,
+        limit: Option<Limit>,
+    } => Request::Snapshot(Page { cursor, limit });
+
+    /// Read the event log
+    Events = "events" -> Events, AtOnce {
+        /// A seq
+        after: Option<Number>,
+        /// The next of the page before
+        cursor: Option<Label>,
+        limit: Option<Limit>,
+    } => Request::Events { after: Page { cursor, limit }.number()?.or(after).unwrap_or(0), limit };
+
+    /// Set the total of a resource
+    SetResource = "set_resource" -> OneResource, AtOnce {
+        name: Name,
+        total: Amount,
+        /// Count it on this worker, and not across the cluster
+        worker: Option<Name>,
+    } => Request::SetResource { name, total, worker };
+
+    /// Read the configuration
+    Config = "config" -> Config, AtOnce {} => Request::Config;
+
+    /// Replace the configuration
+    ApplyConfig = "apply_config" -> Done, AtOnce {
+        /// The text of a cluster.toml
+        text: Text,
+        dry_run: Option<Flag>,
+    } => Request::ApplyConfig { text, dry_run: dry_run.unwrap_or(false) };
+
+    /// Say what would become of jobs
+    DryRun = "dry_run" -> DryRun, AtOnce {
+        jobs: Submission,
+    } => Request::DryRun(spec::parse(jobs.get().as_bytes())?);
+}
+
+macro_rules! paged {
+    ($($op:ident of $item:ty,)*) => {$(
+        impl Paged for $op {
+            type Item = $item;
+
+            fn page(&mut self) -> (&mut Option<String>, &mut Option<u64>) {
+                (&mut self.cursor, &mut self.limit)
+            }
+        }
+    )*};
+}
+
+paged! {
+    Bookings of view::Booking,
+    Events of Event,
+    Jobs of view::Job,
+    Rejected of view::Rejected,
+    Tasks of view::Task,
+    Users of view::User,
+    Workers of view::Worker,
+}
+
+impl Tasks {
+    /// Asks for a job's tasks in any state, from the first.
+    pub fn of(job: crate::JobId) -> Self {
+        Self { job: job.into(), cursor: None, limit: None, state: None }
+    }
+}
+
+fn read_job(fields: &Fields) -> Result<JobRef, Refusal> {
+    fields.one_of(&["job", "key"])?;
+    match Label::find(fields, "key")? {
+        Some(key) => Ok(JobRef::Key { key, user: Name::find(fields, "user")? }),
+        None => Number::read(fields, "job").map(JobRef::Id),
+    }
+}
+
+fn write_job<M: SerializeMap>(job: &JobRef, map: &mut M) -> Result<(), M::Error> {
+    match job {
+        JobRef::Id(id) => map.serialize_entry("job", id),
+        JobRef::Key { key, user } => map.serialize_entry("key", key).and_then(|()| map.serialize_entry("user", user)),
+    }
+}
+
+fn update(update: request::Update) -> Result<JobOp, Refusal> {
+    if update == request::Update::default() {
+        return Err(Refusal::new(CODE, "nothing to update; give priority, queue, time_limit or hold"));
+    }
+    Ok(JobOp::Update(update))
+}
+
+fn usage(from_day: Option<u64>, to_day: Option<u64>, by_group: bool) -> Result<Request, Refusal> {
+    if from_day.zip(to_day).is_some_and(|(from, to)| from > to) {
+        return Err(Refusal::new(CODE, "to is before from").at("to"));
+    }
+    Ok(Request::Usage { from_day, to_day, by_group })
+}
+
+fn drain(worker: Option<String>, queue: Option<String>, on: bool) -> Result<Request, Refusal> {
+    match (worker, queue) {
+        (Some(worker), None) => Ok(Request::Drain { worker, on }),
+        (None, Some(queue)) => Ok(Request::Pause { queue, on }),
+        (Some(_), Some(_)) => Err(Refusal::new(CODE, "queue and worker exclude one another").at("queue")),
+        (None, None) => Err(Refusal::new(CODE, "worker is missing").at("worker")),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::api::parse;
+    use crate::json::to_bytes;
+    use crate::protocol::Stream;
+
+    #[track_caller]
+    fn assert_means(typed: &impl Operation, written: serde_json::Value) {
+        assert_eq!(parse(&to_bytes(typed)).unwrap(), parse(&to_bytes(&written)).unwrap());
+    }
+
+    #[test]
+    fn a_typed_request_means_what_its_json_does() {
+        let (job, key) = (|| JobRef::Id(7), JobRef::Key { key: "k".into(), user: Some("ana".into()) });
+        assert_means(&Status { job: key }, json!({"op": "status", "key": "k", "user": "ana"}));
+        for indices in ["3", "10-19, 4", "0-99:3", "5-"] {
+            let tasks = Some(TaskIndices::parse("tasks", indices).unwrap());
+            assert_means(&Cancel { job: job(), tasks }, json!({"op": "cancel", "job": 7, "tasks": indices}));
+        }
+        for (time_limit, written) in [(Some(None), "none"), (Some(Some(5_400_000)), "1h 30m")] {
+            let update = Update { job: job(), priority: Some(-2), queue: None, time_limit, hold: Some(false) };
+            let written = json!({"op": "update", "job": 7, "priority": -2, "time_limit": written, "hold": false});
+            assert_means(&update, written);
+        }
+        let stream = Some(Stream::Stderr);
+        assert_means(
+            &Logs { job: job(), task: Some(2), attempt: None, stream, offset: Some(9), wait: Some(0) },
+            json!({"op": "logs", "job": 7, "task": 2, "stream": "stderr", "offset": 9}),
+        );
+        for written in [json!("echo a b"), json!(["echo", "a b"])] {
+            let exec =
+                Exec { job: job(), hosts: vec!["w".into()], command: Command::parse("command", &written).unwrap() };
+            assert_means(&exec, json!({"op": "exec", "job": 7, "hosts": "w", "command": written}));
+        }
+        assert_means(
+            &Usage { from: Some(0), to: Some(20_812), by: Some(true) },
+            json!({"op": "usage", "from": "1970-01-01", "to": "2026-12-25", "by": "group"}),
+        );
+    }
+
+    #[test]
+    fn typed_text_is_refused_in_the_schedulers_words() {
+        let sent = parse(br#"{"op": "update", "job": 1, "priority": "high"}"#).unwrap_err();
+        assert_eq!(Priority::parse("priority", "high").unwrap_err(), sent);
+        assert_eq!(<Option<Priority>>::parse("priority", &None::<String>), Ok(None));
+    }
+}
