@@ -17,6 +17,8 @@ tests:
       - { series: fairq_gpus_booked, values: 8x90 }
       - { series: fairq_gpus_used, values: 6x90 }
       - { series: fairq_rejected_messages_total, values: 0+1x90 }
+      - { series: fairq_redis_used_bytes, values: 70x90 }
+      - { series: fairq_redis_max_bytes, values: 100x90 }
     promql_expr_test:
       - { expr: ALERTS, eval_time: 80m, exp_samples: [] }
 
@@ -36,6 +38,9 @@ tests:
       - { series: fairq_gpus_booked, values: 8x90 }
       - { series: fairq_gpus_used, values: 0.5x90 }
       - { series: fairq_rejected_messages_total, values: 0+20x90 }
+      - { series: 'fairq_redis_used_bytes{instance="b"}', values: 92x90 }
+      - { series: 'fairq_redis_max_bytes{instance="b"}', values: 100x90 }
+      - { series: 'fairq_redis_used_bytes{instance="c"}', values: 5x90 }
     promql_expr_test:
       - expr: count by (alertname) (ALERTS{alertstate="firing"})
         eval_time: 80m
@@ -45,6 +50,9 @@ tests:
           - { labels: '{alertname="FairqLeaderFlapping"}', value: 1 }
           - { labels: '{alertname="FairqWorkersLost"}', value: 1 }
           - { labels: '{alertname="FairqSlowCommits"}', value: 1 }
+          - { labels: '{alertname="FairqRedisFillingUp"}', value: 1 }
+          - { labels: '{alertname="FairqRedisNearlyFull"}', value: 1 }
+          - { labels: '{alertname="FairqRedisUnbounded"}', value: 1 }
           - { labels: '{alertname="FairqJobsWaitWhileNothingRuns"}', value: 1 }
           - { labels: '{alertname="FairqCardsWithdrawn"}', value: 1 }
           - { labels: '{alertname="FairqCardsHeldIdle"}', value: 1 }

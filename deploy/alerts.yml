@@ -35,6 +35,27 @@ groups:
         annotations:
           summary: Redis is slow to store changes. Check its disk and its replicas.
 
+      - alert: FairqRedisFillingUp
+        expr: max(fairq_redis_used_bytes / fairq_redis_max_bytes) > 0.75
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: Redis is filling up, though old history is being deleted. Raise its maxmemory.
+
+      - alert: FairqRedisNearlyFull
+        expr: max(fairq_redis_used_bytes / fairq_redis_max_bytes) >= 0.9
+        for: 1m
+        labels: { severity: critical }
+        annotations:
+          summary: Redis is nearly full, so new jobs are refused. Raise its maxmemory, or cancel waiting jobs.
+
+      - alert: FairqRedisUnbounded
+        expr: count(fairq_redis_used_bytes unless fairq_redis_max_bytes) > 0
+        for: 15m
+        labels: { severity: warning }
+        annotations:
+          summary: Redis has no maxmemory, so it can grow until its host runs out of memory.
+
       - alert: FairqJobsWaitWhileNothingRuns
         expr: sum(fairq_jobs{state="pending"}) > 0 and sum(fairq_jobs{state="running"}) == 0
         for: 30m

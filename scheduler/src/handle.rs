@@ -4,22 +4,21 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
 use fairq_common::indices::Indices;
-use fairq_common::protocol::FromWorker;
 use fairq_common::{JobId, Refusal};
 use fairq_core::{Cluster, Sender};
 use tokio::sync::{mpsc, oneshot, watch};
 
-use crate::broker::Outbox;
+use crate::broker::{Heard, Outbox, Probe};
 use crate::log_reads::LogReads;
 use crate::monitor::Monitor;
-use crate::store::Store;
+use crate::store::{Store, Vitals};
 
 /// Runs once the turn's commit is stored.
 pub type Afterwards = Box<dyn FnOnce(&mut Cluster) + Send>;
 
 pub enum Work {
-    /// With its sender's login.
-    Worker(Box<FromWorker>, String),
+    Worker(Heard),
+    Probe(Probe),
     /// Runs in the turn.
     Change(Box<dyn FnOnce(&mut Cluster) -> Afterwards + Send>),
     Inspect(Afterwards),
@@ -51,8 +50,9 @@ impl WeakHandle {
 
 pub struct Shared {
     work: mpsc::UnboundedSender<Work>,
-    /// A connection of its own, so that reads never queue behind commits.
+    /// It has a pool of connections, so that a read waits neither for a commit nor for another read.
     pub store: Store,
+    pub vitals: Arc<Vitals>,
     pub outbox: Outbox,
     pub leader: String,
     pub epoch: u64,
@@ -81,6 +81,7 @@ impl Handle {
     pub fn new(
         work: mpsc::UnboundedSender<Work>,
         store: Store,
+        vitals: Arc<Vitals>,
         outbox: Outbox,
         leader: String,
         epoch: u64,
@@ -89,6 +90,7 @@ impl Handle {
         Self(Arc::new(Shared {
             work,
             store,
+            vitals,
             outbox,
             leader,
             epoch,
@@ -124,14 +126,6 @@ impl Handle {
         result.await.map_err(term_ended)?
     }
 
-    /// A change that nobody waits for.
-    pub fn tell(&self, change: impl FnOnce(&mut Cluster) + Send + 'static) {
-        self.send(Work::Change(Box::new(move |cluster| {
-            change(cluster);
-            Box::new(|_| ())
-        })));
-    }
-
     /// Looks at the cluster when all that it holds is stored, and this scheduler is known to lead.
     pub async fn inspect<T: Send + 'static>(
         &self,
@@ -150,13 +144,15 @@ impl Handle {
     pub fn wake_watchers(&self, jobs: &[JobId]) {
         let watchers = lock(&self.watchers);
         if !watchers.is_empty() {
-            jobs.iter().filter_map(|id| watchers.get(id)).for_each(|watcher| watcher.send_replace(()));
+            for watcher in jobs.iter().filter_map(|id| watchers.get(id)) {
+                watcher.send_replace(());
+            }
         }
     }
 
-    /// Forgets those who have stopped waiting.
-    pub fn tidy(&self) {
+    /// Forgets the watchers and log readers that have stopped waiting.
+    pub fn prune(&self) {
         lock(&self.watchers).retain(|_, watcher| !watcher.is_closed());
-        lock(&self.log_reads).tidy();
+        lock(&self.log_reads).prune();
     }
 }

@@ -7,6 +7,7 @@
 mod answers;
 mod broker;
 mod clock;
+mod fair_queue;
 mod handle;
 mod leader;
 mod log_reads;

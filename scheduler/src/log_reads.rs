@@ -33,8 +33,8 @@ impl LogReads {
         }
     }
 
-    /// Forgets those who have stopped waiting.
-    pub fn tidy(&mut self) {
+    /// Forgets the readers that have stopped waiting.
+    pub fn prune(&mut self) {
         self.waiting.retain(|_, (_, reader)| !reader.is_closed());
     }
 }

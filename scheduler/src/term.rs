@@ -59,19 +59,20 @@ pub async fn lead(
     let (work, inbox) = mpsc::unbounded_channel();
     let (submit, submissions) = mpsc::unbounded_channel();
     let (outbox, mut publisher) = broker::Outbox::start(links.out.clone(), site.endpoint.clone(), names.clone());
-    let handle = Handle::new(work, new_store(), outbox.clone(), site.name.clone(), lease.epoch, site.monitor.clone());
+    let reads = Store::pooled(&site.redis, site.endpoint.namespace());
+    let handle = Handle::new(work, reads, vitals, outbox, site.name.clone(), lease.epoch, site.monitor.clone());
     site.monitor.begin_term(&handle);
     // Reports are listened for before the first turn asks the workers for them.
     duties.spawn(broker::hear_workers(&links, &names, handle.clone()).await?);
+    duties.spawn(broker::take_clients_messages(&links, names.clone(), handle.clone(), submit.clone()).await?);
     duties.spawn(broker::take_submissions(&links, names.clone(), submit, lease.epoch).await?);
-    duties.spawn(broker::take_requests(&links, names.clone(), handle.clone()).await?);
     if let Some(path) = site.config.clone() {
         duties.spawn(watch_config(path, handle.clone()));
     }
     tracing::info!(name = site.name, epoch = lease.epoch, loaded_in = ?began.elapsed(), "leading");
 
     let clock = clock.at_least(cluster.now());
-    let leader = Leader::new(cluster, store, last_commit, clock, handle, outbox, vitals);
+    let leader = Leader::new(cluster, store, last_commit, clock, handle);
     let mut turns = JoinSet::new();
     turns.spawn(leader.run(inbox, submissions, stop.clone()));
     let ended = tokio::select! {

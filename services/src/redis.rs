@@ -18,6 +18,7 @@ pub fn spawn(server: &Server) -> Result<Vec<Process>> {
          appendonly yes\n\
          appendfsync always\n\
          save \"\"\n\
+         maxmemory 2gb\n\
          maxmemory-policy noeviction\n\
          {}\n",
         server.port(),

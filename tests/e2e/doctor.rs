@@ -60,3 +60,24 @@ fn doctor_names_a_redis_that_would_lose_jobs() {
     let doctor = cluster.cli(&["doctor"]).env("FAIRQ_REDIS", cluster.redis_server().url());
     assert_says(doctor, "redis", 1, &["failed", "set it to noeviction", "warning", "set it to always"]);
 }
+
+#[test]
+fn doctor_names_a_redis_that_fills_up_or_has_no_limit() {
+    let cluster = Cluster::with_private_redis("");
+    cluster.scheduler().start();
+    let doctor = || cluster.cli(&["doctor"]).env("FAIRQ_REDIS", cluster.redis_server().url());
+    let mut redis = cluster.redis();
+    redis::cmd("SETRANGE").arg("ballast").arg(60_000_000).arg("x").exec(&mut redis).unwrap();
+    let info: redis::InfoDict = redis::cmd("INFO").arg("memory").query(&mut redis).unwrap();
+    let used = info.get::<u64>("used_memory").unwrap();
+    for (most, words) in [
+        (used * 2, "\"ok\""),
+        (used * 100 / 75, "finished jobs leave"),
+        (used * 100 / 85, "held back"),
+        (used * 100 / 95, "new jobs are refused"),
+        (0, "has no maxmemory"),
+    ] {
+        redis::cmd("CONFIG").arg(&["SET", "maxmemory"]).arg(most).exec(&mut redis).unwrap();
+        assert_says(doctor(), "redis", 0, &[words]);
+    }
+}

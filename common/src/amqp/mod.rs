@@ -14,7 +14,7 @@ use std::time::Duration;
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use lapin::options::{BasicConsumeOptions, BasicPublishOptions, QueueBindOptions, QueueDeclareOptions};
-use lapin::types::{FieldTable, ShortString};
+use lapin::types::{AMQPValue, FieldTable, ShortString};
 use lapin::{BasicProperties, Channel, Connection, ConnectionProperties, Consumer};
 
 pub use self::frames::{correlation_of, with_correlation};
@@ -27,6 +27,8 @@ const NEXT_BROKER_AFTER: Duration = Duration::from_secs(1);
 /// A blocked or cut connection answers nothing, so every operation has a deadline.
 const OPERATION_TIMEOUT: Duration = Duration::from_secs(10);
 const HEARTBEAT_SECONDS: u16 = 5;
+/// Beyond this, a queue of [`Link::listen`] loses its oldest messages. Orders and reports are sent again.
+const LISTENING_QUEUE_BYTES: i64 = 256 << 20;
 
 /// How far the peers on a connection are trusted to write well-formed properties.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -112,7 +114,9 @@ impl Link {
     pub async fn listen(&self, prefix: &str, exchange: &str, keys: &[&str]) -> Result<Consumer, Error> {
         let queue = short(&format!("{prefix}{:016x}", fastrand::u64(..)));
         let exclusive = QueueDeclareOptions { exclusive: true, auto_delete: true, ..Default::default() };
-        timed(self.channel.queue_declare(queue.clone(), exclusive, FieldTable::default())).await?;
+        let mut bound = FieldTable::default();
+        bound.insert(short("x-max-length-bytes"), AMQPValue::LongLongInt(LISTENING_QUEUE_BYTES));
+        timed(self.channel.queue_declare(queue.clone(), exclusive, bound)).await?;
         for key in keys {
             let options = QueueBindOptions::default();
             timed(self.channel.queue_bind(queue.clone(), short(exchange), short(key), options, FieldTable::default()))

@@ -3,11 +3,25 @@
 /// Routing keys of the exchange `NS`.
 pub const SUBMIT_KEY: &str = "submit";
 pub const REQUEST_KEY: &str = "request";
+/// Routing keys of `NS` for the express queue, where no client waits behind another. A scheduler of
+/// release 1 doesn't bind them.
+pub const EXPRESS_SUBMIT_KEY: &str = "express.submit";
+pub const EXPRESS_REQUEST_KEY: &str = "express.request";
+/// With this key a follower sends `{"seq": N}`, to say that it has read its events up to that one.
+pub const EXPRESS_READ_KEY: &str = "express.read";
 /// Routing key of `NS.orders` for every worker. Each also binds its incarnation's id.
 pub const ALL_WORKERS_KEY: &str = "all";
 /// Routing keys of `NS.reports`: for `FromWorker`, and for `LogChunk`.
 pub const REPORT_KEY: &str = "report";
 pub const LOG_KEY: &str = "log";
+
+/// How many of one client's messages may wait in the express queue, by [`express_weight`].
+pub const EXPRESS_BACKLOG: u32 = 1024;
+
+/// A message counts once, and once more for each 64 KiB of its body.
+pub fn express_weight(body: &[u8]) -> u32 {
+    1 + (body.len() >> 16) as u32
+}
 
 #[derive(Clone, Debug)]
 pub struct Names {
@@ -15,6 +29,9 @@ pub struct Names {
     pub intake: String,
     pub submit_queue: String,
     pub request_queue: String,
+    /// Its name starts like the leader's exclusive queues, which a scheduler's account of release 1
+    /// may already declare.
+    pub express_queue: String,
     /// A fanout exchange, and the queue behind it, for what the broker gave up delivering.
     pub dead: String,
     /// A fanout exchange.
@@ -36,6 +53,7 @@ impl Names {
             intake: namespace.into(),
             submit_queue: name("submit"),
             request_queue: name("request"),
+            express_queue: name("leader.express"),
             dead: name("dead"),
             events: name("events"),
             orders: name("orders"),

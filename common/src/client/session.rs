@@ -1,4 +1,8 @@
 //! One connection of a client, with the calls that wait for answers on it.
+//!
+//! Messages go to the express queue, where the scheduler takes each client's in order and lets the
+//! clients take turns. A session keeps only a window of its messages there, so a flood waits in its
+//! sender's own process. Where no leader has bound the express keys, it uses the plain ones.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -6,13 +10,29 @@ use std::time::{Duration, Instant};
 
 use futures_util::StreamExt;
 use lapin::options::{BasicConsumeOptions, BasicPublishOptions, ConfirmSelectOptions};
-use lapin::{BasicProperties, Confirmation, Consumer};
-use tokio::sync::mpsc;
+use lapin::{BasicProperties, Channel, Confirmation, Consumer, PublisherConfirm};
+use serde::Deserialize;
+use tokio::sync::{Notify, mpsc};
 
-use crate::amqp::{Exposure, Link, SUBMIT_KEY, short, timed};
+use crate::amqp::{
+    EXPRESS_BACKLOG, EXPRESS_READ_KEY, EXPRESS_REQUEST_KEY, EXPRESS_SUBMIT_KEY, Exposure, Link, SUBMIT_KEY,
+    express_weight, short, timed,
+};
 use crate::{Endpoint, Error};
 
 const DIRECT_REPLY_TO: &str = "amq.rabbitmq.reply-to";
+/// How much of a session's may be on its way to the scheduler, by [`express_weight`].
+const WINDOW: u64 = EXPRESS_BACKLOG as u64 / 8;
+/// The correlation id of a ping that is sent to move the window is this, and its position.
+const WINDOW_PING: &str = "window ";
+/// How soon such a ping is repeated, and how soon the express keys are tried again.
+const TRY_AGAIN: Duration = Duration::from_secs(1);
+/// The scheduler is told how far events have been read whenever this much more has come.
+const CONFIRM_EVERY_BYTES: usize = 1 << 20;
+/// It isn't told while this much waits for the program to read it, and so it sends less.
+const UNREAD_BYTES: usize = 32 << 20;
+/// What the scheduler counts for an event besides its body.
+const EVENT_OVERHEAD: usize = 512;
 
 pub struct Session {
     link: Link,
@@ -20,34 +40,108 @@ pub struct Session {
     /// Its messages carry no `user_id`.
     is_anonymous: bool,
     inbox: Arc<Inbox>,
+    /// Senders wait for this lock in the order in which they came, and publish while they hold it.
+    outbound: tokio::sync::Mutex<Outbound>,
 }
 
 #[derive(Default)]
-struct Inbox(Mutex<Calls>);
+struct Outbound {
+    route: Route,
+    /// The weight of all that has gone to the express queue. A message's position is this, after it.
+    sent: u64,
+    /// The position of the last ping that was sent to move the window, and when.
+    ping: Option<(u64, Instant)>,
+}
+
+#[derive(Clone, Copy, Default)]
+enum Route {
+    #[default]
+    Untried,
+    Express,
+    /// The express keys led nowhere at that time.
+    Plain(Instant),
+}
+
+#[derive(Default)]
+struct Inbox {
+    calls: Mutex<Calls>,
+    window_moved: Notify,
+}
 
 #[derive(Default)]
 struct Calls {
-    waiting: HashMap<String, mpsc::UnboundedSender<Vec<u8>>>,
+    waiting: HashMap<String, Waiting>,
     last_answer: Option<Instant>,
+    /// The scheduler has taken all up to this position, since it has answered the message there.
+    taken: u64,
+    unread_bytes: usize,
+    /// Of the events that have come since the scheduler was last told.
+    unconfirmed_bytes: usize,
     closed: bool,
+}
+
+struct Waiting {
+    answers: mpsc::UnboundedSender<Vec<u8>>,
+    position: u64,
+    /// Any further answer is an event.
+    is_answered: bool,
+}
+
+impl Calls {
+    /// Hands an answer to its call. Gives a `seq` when it is time to confirm the events up to it.
+    fn deliver(&mut self, id: &str, body: Vec<u8>) -> Option<u64> {
+        #[derive(Deserialize)]
+        struct Event {
+            seq: u64,
+        }
+        self.last_answer = Some(Instant::now());
+        let mut call = self.waiting.get_mut(id);
+        let position = call.as_ref().map(|call| call.position).or_else(|| id.strip_prefix(WINDOW_PING)?.parse().ok());
+        self.taken = self.taken.max(position.unwrap_or(0));
+        // The events of a call that was dropped still count against this session.
+        let is_event = call.as_mut().is_none_or(|call| std::mem::replace(&mut call.is_answered, true));
+        let mut seq = None;
+        if is_event {
+            self.unconfirmed_bytes += body.len() + EVENT_OVERHEAD;
+            if self.unconfirmed_bytes >= CONFIRM_EVERY_BYTES
+                && self.unread_bytes < UNREAD_BYTES
+                && let Ok(event) = serde_json::from_slice::<Event>(&body)
+            {
+                (seq, self.unconfirmed_bytes) = (Some(event.seq), 0);
+            }
+        }
+        if let Some(call) = call {
+            self.unread_bytes += body.len();
+            call.answers.send(body).ok();
+        }
+        seq
+    }
+
+    fn note_read(&mut self, answer: &[u8]) {
+        self.unread_bytes = self.unread_bytes.saturating_sub(answer.len());
+    }
 }
 
 impl Inbox {
     fn calls(&self) -> MutexGuard<'_, Calls> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.calls.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    async fn receive(self: Arc<Self>, mut answers: Consumer) {
+    async fn receive(self: Arc<Self>, mut answers: Consumer, channel: Channel, exchange: String) {
         while let Some(Ok(delivery)) = answers.next().await {
-            let mut calls = self.calls();
-            calls.last_answer = Some(Instant::now());
-            if let Some(call) =
-                delivery.properties.correlation_id().as_ref().and_then(|id| calls.waiting.get(id.as_str()))
-            {
-                call.send(delivery.data).ok();
+            let id = delivery.properties.correlation_id().as_ref().map_or("", |id| id.as_str());
+            let read = self.calls().deliver(id, delivery.data);
+            self.window_moved.notify_one();
+            if let Some(seq) = read {
+                let (body, options) = (format!(r#"{{"seq":{seq}}}"#), BasicPublishOptions::default());
+                let properties = BasicProperties::default().with_reply_to(short(DIRECT_REPLY_TO));
+                let key = short(EXPRESS_READ_KEY);
+                // If this one is lost, the next says as much.
+                timed(channel.basic_publish(short(&exchange), key, options, body.as_bytes(), properties)).await.ok();
             }
         }
         *self.calls() = Calls { closed: true, ..Calls::default() };
+        self.window_moved.notify_one();
     }
 }
 
@@ -56,9 +150,9 @@ impl Session {
         let link = Link::open(endpoint, "client", Exposure::Internal).await?;
         timed(link.channel.confirm_select(ConfirmSelectOptions::default())).await?;
         let answers = link.consume(DIRECT_REPLY_TO, BasicConsumeOptions { no_ack: true, ..Default::default() }).await?;
-        let inbox = Arc::new(Inbox::default());
-        tokio::spawn(inbox.clone().receive(answers));
-        Ok(Self { link, exchange: endpoint.namespace().into(), is_anonymous, inbox })
+        let (inbox, exchange) = (Arc::new(Inbox::default()), endpoint.namespace().to_owned());
+        tokio::spawn(inbox.clone().receive(answers, link.channel.clone(), exchange.clone()));
+        Ok(Self { link, exchange, is_anonymous, inbox, outbound: Default::default() })
     }
 
     pub fn is_open(&self) -> bool {
@@ -89,7 +183,7 @@ impl Session {
         let (sender, answers) = mpsc::unbounded_channel();
         let mut calls = self.inbox.calls();
         if !calls.closed {
-            calls.waiting.insert(id.clone(), sender);
+            calls.waiting.insert(id.clone(), Waiting { answers: sender, position: 0, is_answered: false });
         }
         drop(calls);
         Call { session: self, id, answers }
@@ -97,6 +191,40 @@ impl Session {
 
     pub async fn close(&self) {
         self.link.close().await;
+    }
+
+    fn properties(&self, correlation_id: &str, expires: Option<Duration>) -> BasicProperties {
+        let properties = if self.is_anonymous { BasicProperties::default() } else { self.link.properties() };
+        let properties = properties.with_reply_to(short(DIRECT_REPLY_TO)).with_correlation_id(short(correlation_id));
+        match expires {
+            Some(expires) => properties.with_expiration(short(&expires.as_millis().to_string())),
+            None => properties,
+        }
+    }
+
+    async fn publish(&self, key: &str, body: &[u8], properties: BasicProperties) -> Result<PublisherConfirm, Error> {
+        let mandatory = BasicPublishOptions { mandatory: true, ..Default::default() };
+        timed(self.link.channel.basic_publish(short(&self.exchange), short(key), mandatory, body, properties)).await
+    }
+
+    /// Waits until the window has room. The messages in it may be answered only much later, as a
+    /// `wait` is, so a ping goes behind them, whose answer shows that they have been taken.
+    async fn wait_for_window(&self, outbound: &mut Outbound) -> Result<(), Error> {
+        loop {
+            let taken = match &*self.inbox.calls() {
+                Calls { closed: true, .. } => return Err(connection_lost()),
+                calls => calls.taken,
+            };
+            if outbound.sent < taken + WINDOW {
+                return Ok(());
+            }
+            if outbound.ping.is_none_or(|(position, at)| position <= taken || at.elapsed() >= TRY_AGAIN) {
+                outbound.ping = Some((outbound.sent, Instant::now()));
+                let properties = self.properties(&format!("{WINDOW_PING}{}", outbound.sent), Some(TRY_AGAIN));
+                self.publish(EXPRESS_REQUEST_KEY, br#"{"op":"ping"}"#, properties).await?;
+            }
+            tokio::time::timeout(TRY_AGAIN, self.inbox.window_moved.notified()).await.ok();
+        }
     }
 }
 
@@ -108,36 +236,77 @@ pub struct Call {
 }
 
 impl Call {
-    /// A request expires when its caller stops waiting, so that it can't take effect much later.
+    /// `key` is the plain key of submissions or of requests. A request expires when its caller stops
+    /// waiting, so that it can't take effect much later.
     pub async fn send(&self, key: &str, body: &[u8], expires: Option<Duration>) -> Result<(), Error> {
-        let Session { link, exchange, is_anonymous, .. } = &*self.session;
-        let properties = if *is_anonymous { BasicProperties::default() } else { link.properties() };
-        let mut properties = properties.with_reply_to(short(DIRECT_REPLY_TO)).with_correlation_id(short(&self.id));
+        let session = &*self.session;
+        let (mut properties, mut express_key) = (session.properties(&self.id, expires), EXPRESS_REQUEST_KEY);
         if key == SUBMIT_KEY {
             properties = properties.with_delivery_mode(2).with_message_id(short(&self.id));
+            express_key = EXPRESS_SUBMIT_KEY;
         }
-        if let Some(expires) = expires {
-            properties = properties.with_expiration(short(&expires.as_millis().to_string()));
-        }
-        let mandatory = BasicPublishOptions { mandatory: true, ..Default::default() };
-        let confirm =
-            timed(link.channel.basic_publish(short(exchange), short(key), mandatory, body, properties)).await?;
-        match timed(confirm).await? {
-            Confirmation::Ack(None) => Ok(()),
-            Confirmation::Ack(Some(_)) => {
-                Err(Error::NoScheduler(format!("the broker is up, but no scheduler has set up namespace {exchange:?}")))
+        let mut outbound = session.outbound.lock().await;
+        let is_trial = match outbound.route {
+            Route::Untried => true,
+            Route::Express => false,
+            // A change of queue must not let this message overtake another.
+            Route::Plain(since) => since.elapsed() >= TRY_AGAIN && session.inbox.calls().waiting.len() == 1,
+        };
+        // A trial goes alone, since lapin gives a returned message to whichever confirm comes next.
+        if is_trial {
+            if is_routed(session.publish(express_key, body, properties.clone()).await?).await? {
+                outbound.route = Route::Express;
+                return Ok(());
             }
-            _ => Err(Error::Broker("the broker did not take the message".into())),
+            outbound.route = Route::Plain(Instant::now());
         }
+        let mut key = key;
+        if let Route::Express = outbound.route {
+            session.wait_for_window(&mut outbound).await?;
+            outbound.sent += u64::from(express_weight(body));
+            if let Some(waiting) = session.inbox.calls().waiting.get_mut(&self.id) {
+                waiting.position = outbound.sent;
+            }
+            key = express_key;
+        }
+        let confirm = session.publish(key, body, properties).await?;
+        drop(outbound);
+        if is_routed(confirm).await? {
+            return Ok(());
+        }
+        // The namespace is not set up, or no longer, so the next message finds its way anew.
+        let mut outbound = session.outbound.lock().await;
+        outbound.route = Route::Untried;
+        session.inbox.calls().taken = outbound.sent;
+        let exchange = &session.exchange;
+        Err(Error::NoScheduler(format!("the broker is up, but no scheduler has set up namespace {exchange:?}")))
     }
 
     pub async fn answer(&mut self) -> Result<Vec<u8>, Error> {
-        self.answers.recv().await.ok_or_else(|| Error::Broker("the connection to the broker was lost".into()))
+        let answer = self.answers.recv().await.ok_or_else(connection_lost)?;
+        self.session.inbox.calls().note_read(&answer);
+        Ok(answer)
     }
 }
 
 impl Drop for Call {
     fn drop(&mut self) {
-        self.session.inbox.calls().waiting.remove(&self.id);
+        let mut calls = self.session.inbox.calls();
+        calls.waiting.remove(&self.id);
+        while let Ok(answer) = self.answers.try_recv() {
+            calls.note_read(&answer);
+        }
     }
+}
+
+/// Whether a queue took the message.
+async fn is_routed(confirm: PublisherConfirm) -> Result<bool, Error> {
+    match timed(confirm).await? {
+        Confirmation::Ack(returned) => Ok(returned.is_none()),
+        _ => Err(Error::Broker("the broker did not take the message".into())),
+    }
+}
+
+fn connection_lost() -> Error {
+    Error::Broker("the connection to the broker was lost".into())
 }

@@ -154,6 +154,7 @@ pub async fn tell_finished(handle: Handle, finished: Vec<(Vec<Caller>, Box<Peek>
         let body = persist(complete)
             .await
             .map_or_else(|error| super::refusal(&unreadable(error)), |peek| job_answer(peek.status()));
+        let body = std::sync::Arc::new(body);
         for caller in callers {
             handle.outbox.reply(caller, body.clone()).await;
         }

@@ -1,40 +1,92 @@
-//! What clients send. Messages are parsed here, off the loop, and acknowledged only once what they
-//! changed is stored.
+//! The queues that clients send to. A message is acknowledged only once what it changed is stored.
+//!
+//! The submit queue and the request queue are first come, first served, and keep whatever is sent to
+//! them. The express queue is kept empty: its messages wait in the scheduler, each in its own
+//! [client's line](super::clients), and those of a client who sends too many are refused.
 
 use std::sync::Arc;
+use std::time::Duration;
 
-use fairq_common::amqp::{Link, Names, correlation_of, short, timed};
-use fairq_common::request::{self, JobOp, Request};
-use fairq_common::spec::{self, Submission};
-use fairq_common::{Error, Refusal, text};
+use fairq_common::amqp::{EXPRESS_READ_KEY, EXPRESS_REQUEST_KEY, Link, Names, correlation_of, short, timed};
+use fairq_common::{Error, Refusal};
 use fairq_core::jobs::receipts;
 use fairq_core::{Caller, Sender};
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
+use lapin::Consumer;
 use lapin::message::Delivery;
 use lapin::options::{BasicAckOptions, BasicConsumeOptions, BasicQosOptions};
 use lapin::types::{AMQPValue, FieldTable};
-use lapin::{Acker, Consumer};
+use serde::Deserialize;
 use tokio::sync::mpsc;
 
-use super::Links;
+use super::clients::Clients;
+use super::{Intake, Links, topology};
 use crate::answers;
 use crate::handle::Handle;
 
-/// Bounds a turn's batch, and so what receipts must cover.
-const SUBMISSIONS_PREFETCH: u16 = 2000;
+/// How many messages of each queue the scheduler holds at once.
+const SUBMISSIONS_PREFETCH: u16 = 1024;
 const REQUESTS_PREFETCH: u16 = 256;
-const _: () = assert!(4 * SUBMISSIONS_PREFETCH as usize <= receipts::KEPT);
+const EXPRESS_PREFETCH: u16 = 8192;
+// Any of those submissions can be delivered again, so receipts must cover them all.
+const _: () = assert!((SUBMISSIONS_PREFETCH + EXPRESS_PREFETCH) as usize <= receipts::KEPT);
+const PRUNE_EVERY: Duration = Duration::from_secs(1);
 
-pub struct Intake {
-    pub submission: Result<Submission, Refusal>,
-    pub sender: Sender,
-    /// If it has a `message_id`.
-    pub delivery: Option<receipts::Delivery>,
-    pub is_redelivered: bool,
-    pub body: Vec<u8>,
-    /// Its delivery tag, and the means to acknowledge it.
-    pub ack: (u64, Acker),
+/// Reads the submit queue.
+pub async fn take_submissions(
+    links: &Links,
+    names: Arc<Names>,
+    intake: mpsc::UnboundedSender<Intake>,
+    epoch: u64,
+) -> Result<impl Future<Output = anyhow::Result<()>> + use<>, Error> {
+    let mut deliveries = subscribe(&links.submissions, &names.submit_queue, SUBMISSIONS_PREFETCH, epoch).await?;
+    Ok(async move {
+        while let Some(delivery) = deliveries.next().await {
+            intake.send(Intake::read(delivery.map_err(Error::from_amqp)?, &names, None)).ok();
+        }
+        Ok(())
+    })
+}
+
+/// Reads the express queue, the request queue and the dead letters.
+pub async fn take_clients_messages(
+    links: &Links,
+    names: Arc<Names>,
+    handle: Handle,
+    intake: mpsc::UnboundedSender<Intake>,
+) -> Result<impl Future<Output = anyhow::Result<()>> + use<>, Error> {
+    topology::bind_express_keys(&links.express, &names).await?;
+    let mut express = subscribe(&links.express, &names.express_queue, EXPRESS_PREFETCH, handle.epoch).await?;
+    let mut requests = subscribe(&links.requests, &names.request_queue, REQUESTS_PREFETCH, handle.epoch).await?;
+    let mut dead_letters = subscribe(&links.requests, &names.dead, REQUESTS_PREFETCH, handle.epoch).await?;
+    Ok(async move {
+        let mut clients = Clients::new(names.clone(), handle.clone(), intake);
+        let (mut listing, mut confirming) = (FuturesUnordered::new(), FuturesUnordered::new());
+        let mut prunings = tokio::time::interval(PRUNE_EVERY);
+        loop {
+            tokio::select! {
+                delivery = express.next() => match delivery.transpose().map_err(Error::from_amqp)? {
+                    Some(delivery) if delivery.routing_key.as_str() == EXPRESS_READ_KEY => {
+                        confirming.push(confirm_read(delivery, &handle));
+                    }
+                    Some(delivery) => clients.take_express(delivery).await,
+                    None => return Ok(()),
+                },
+                delivery = requests.next() => match delivery.transpose().map_err(Error::from_amqp)? {
+                    Some(delivery) => clients.take_request(delivery),
+                    None => return Ok(()),
+                },
+                delivery = dead_letters.next() => match delivery.transpose().map_err(Error::from_amqp)? {
+                    Some(delivery) => listing.push(list_as_rejected(delivery, &names, &handle)),
+                    None => return Ok(()),
+                },
+                Some(()) = listing.next() => {}
+                Some(()) = confirming.next() => {}
+                _ = prunings.tick() => clients.prune()?,
+            }
+        }
+    })
 }
 
 /// A leader that has frozen, or whose machine has died, stays subscribed until the broker misses its
@@ -46,8 +98,8 @@ async fn subscribe(link: &Link, queue: &str, prefetch: u16, epoch: u64) -> Resul
     timed(link.channel.basic_consume(short(queue), short(""), BasicConsumeOptions::default(), arguments)).await
 }
 
-/// The broker lets a client name any queue in `reply_to`, ours included.
-fn sender_of(delivery: &Delivery, names: &Names) -> (Sender, Result<(), Refusal>) {
+/// Also gives a refusal if `reply_to` names one of our own queues, which the broker allows.
+pub(super) fn sender_of(delivery: &Delivery, names: &Names) -> (Sender, Result<(), Refusal>) {
     let properties = &delivery.properties;
     let reply_to = properties.reply_to().as_ref().map(|queue| queue.as_str()).filter(|queue| !queue.is_empty());
     let is_internal = reply_to.is_some_and(|queue| names.is_internal(queue));
@@ -61,99 +113,34 @@ fn sender_of(delivery: &Delivery, names: &Names) -> (Sender, Result<(), Refusal>
     (sender, if is_internal { Err(refusal()) } else { Ok(()) })
 }
 
-pub async fn take_submissions(
-    links: &Links,
-    names: Arc<Names>,
-    intake: mpsc::UnboundedSender<Intake>,
-    epoch: u64,
-) -> Result<impl Future<Output = anyhow::Result<()>> + use<>, Error> {
-    let mut deliveries = subscribe(&links.submissions, &names.submit_queue, SUBMISSIONS_PREFETCH, epoch).await?;
-    Ok(async move {
-        while let Some(delivery) = deliveries.next().await {
-            let delivery = delivery.map_err(Error::from_amqp)?;
-            let (sender, allowed) = sender_of(&delivery, &names);
-            let receipt = delivery.properties.message_id().as_ref().map(|id| {
-                let parts =
-                    [id.as_str(), sender.login.as_deref().unwrap_or_default(), &text::fingerprint(&delivery.data)];
-                receipts::Delivery {
-                    fingerprint: text::fingerprint(parts.join("\n").as_bytes()),
-                    is_redelivered: delivery.redelivered,
-                }
-            });
-            let submission = allowed.and_then(|()| spec::parse(&delivery.data));
-            let Delivery { delivery_tag, acker, data: body, redelivered: is_redelivered, .. } = delivery;
-            intake
-                .send(Intake {
-                    submission,
-                    sender,
-                    delivery: receipt,
-                    is_redelivered,
-                    body,
-                    ack: (delivery_tag, acker),
-                })
-                .ok();
-        }
-        Ok(())
-    })
+/// The refusal of a message that caused a panic off the loop. If the panic ended the term instead,
+/// the broker would hand the same message to every next leader.
+pub(super) fn internal_error<T, P>(_panic: P) -> Result<T, Refusal> {
+    Err(Refusal::new(
+        "internal",
+        "the scheduler failed on this message, which is a bug in fairq; its log has the cause",
+    ))
 }
 
-pub async fn take_requests(
-    links: &Links,
-    names: Arc<Names>,
-    handle: Handle,
-) -> Result<impl Future<Output = anyhow::Result<()>> + use<>, Error> {
-    let mut requests = subscribe(&links.requests, &names.request_queue, REQUESTS_PREFETCH, handle.epoch).await?;
-    let mut dead_letters = subscribe(&links.requests, &names.dead, REQUESTS_PREFETCH, handle.epoch).await?;
-    Ok(async move {
-        // These are first polled in the order of their arrival, and so reach the loop in it.
-        let (mut answering, mut burying) = (FuturesUnordered::new(), FuturesUnordered::new());
-        loop {
-            tokio::select! {
-                delivery = requests.next() => match delivery {
-                    Some(delivery) => answering.push(answer(delivery.map_err(Error::from_amqp)?, &names, &handle)),
-                    None => return Ok(()),
-                },
-                delivery = dead_letters.next() => match delivery {
-                    Some(delivery) => burying.push(bury(delivery.map_err(Error::from_amqp)?, &names, &handle)),
-                    None => return Ok(()),
-                },
-                Some(()) = answering.next() => {}
-                Some(()) = burying.next() => {}
-            }
-        }
-    })
-}
-
-async fn answer(delivery: Delivery, names: &Names, handle: &Handle) {
-    let (sender, allowed) = sender_of(&delivery, names);
-    let request = allowed.and_then(|()| request::parse(&delivery.data));
-    // A long poll must not use up the prefetch.
-    let is_slow = matches!(request, Ok(Request::Job(_, JobOp::Logs(_))));
-    if is_slow {
-        acknowledge(&delivery).await;
+/// Takes a follower's word of how far it has read. Such a message is never answered.
+async fn confirm_read(delivery: Delivery, handle: &Handle) {
+    #[derive(Deserialize)]
+    struct Read {
+        seq: u64,
     }
-    let answer = match request {
-        Ok(Request::Job(_, JobOp::Exec { .. })) if delivery.redelivered => Err(Refusal::new(
-            "conflict",
-            "the scheduler changed while this was on its way; the job's tasks show whether it started",
-        )),
-        Ok(request) => answers::answer(handle, &sender, request).await,
-        Err(refusal) => Err(refusal),
-    };
-    // Left unacknowledged, it goes to the next leader.
-    if answer.is_err() && handle.has_ended() && !is_slow {
-        return;
+    match (delivery.properties.reply_to(), serde_json::from_slice(&delivery.data)) {
+        (Some(reply_to), Ok(Read { seq })) => handle.outbox.confirm_read(reply_to.as_str(), seq),
+        _ => tracing::debug!("ignored a message for {EXPRESS_READ_KEY} that lacks its reply_to or its seq"),
     }
-    if let Some((caller, body)) = sender.caller.zip(answer.unwrap_or_else(|refusal| Some(answers::refusal(&refusal)))) {
-        handle.outbox.reply(caller, body).await;
-    }
-    if !is_slow {
-        acknowledge(&delivery).await;
-    }
+    acknowledge(&delivery).await;
 }
 
 /// Lists a submission that the broker gave up on as rejected.
-async fn bury(delivery: Delivery, names: &Names, handle: &Handle) {
+async fn list_as_rejected(delivery: Delivery, names: &Names, handle: &Handle) {
+    // A request expires when its caller has stopped waiting.
+    if [EXPRESS_REQUEST_KEY, EXPRESS_READ_KEY].contains(&delivery.routing_key.as_str()) {
+        return acknowledge(&delivery).await;
+    }
     let (sender, _) = sender_of(&delivery, names);
     let refusal =
         Refusal::new("undeliverable", "the broker gave up on this message: it expired, or was delivered too often");
@@ -170,7 +157,7 @@ async fn bury(delivery: Delivery, names: &Names, handle: &Handle) {
     }
 }
 
-/// If this fails the link is gone, and the term is ending.
-async fn acknowledge(delivery: &Delivery) {
+/// A failure is ignored here: it means that the link is gone, which ends the term.
+pub(super) async fn acknowledge(delivery: &Delivery) {
     timed(delivery.acker.ack(BasicAckOptions::default())).await.ok();
 }

@@ -1,10 +1,15 @@
 //! The scheduler's side of RabbitMQ.
 
+mod acks;
+mod clients;
+mod delayed;
 mod direct;
+mod followers;
 mod intake;
-mod leftovers;
 mod outbox;
 mod replier;
+mod requests;
+mod submission;
 mod topology;
 mod workers;
 
@@ -14,15 +19,17 @@ use std::time::Duration;
 use fairq_common::amqp::{Backoff, Exposure, Link, Names};
 use fairq_common::{Endpoint, Error};
 
-pub use self::intake::{Intake, take_requests, take_submissions};
-pub use self::outbox::{Batch, Outbox};
-pub use self::workers::hear_workers;
+pub use self::intake::{take_clients_messages, take_submissions};
+pub use self::outbox::{Batch, Outbox, Reply};
+pub use self::submission::Intake;
+pub use self::workers::{Heard, Probe, hear_workers};
 
 /// A connection for each direction and audience. An alarm in the broker blocks only those that
 /// publish, and a flood of submissions delays no report or request.
 pub struct Links {
     submissions: Link,
     requests: Link,
+    express: Link,
     reports: Link,
     pub out: Arc<Link>,
 }
@@ -44,16 +51,17 @@ impl Links {
     async fn try_open(endpoint: &Endpoint) -> Result<Self, Error> {
         let out = Link::open(endpoint, "scheduler: orders and events", Exposure::Internal).await?;
         topology::declare(&out, &Names::new(endpoint.namespace())).await?;
-        let (submissions, requests, reports) = tokio::try_join!(
+        let (submissions, requests, express, reports) = tokio::try_join!(
             Link::open(endpoint, "scheduler: submissions", Exposure::Clients),
             Link::open(endpoint, "scheduler: requests", Exposure::Clients),
+            Link::open(endpoint, "scheduler: express", Exposure::Clients),
             Link::open(endpoint, "scheduler: reports", Exposure::Clients),
         )?;
-        Ok(Self { submissions, requests, reports, out: Arc::new(out) })
+        Ok(Self { submissions, requests, express, reports, out: Arc::new(out) })
     }
 
-    fn all(&self) -> [&Link; 4] {
-        [&self.submissions, &self.requests, &self.reports, &self.out]
+    fn all(&self) -> [&Link; 5] {
+        [&self.submissions, &self.requests, &self.express, &self.reports, &self.out]
     }
 
     /// Returns when one has failed. A scheduler that can't reach the broker must not take the lease.

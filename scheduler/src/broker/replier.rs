@@ -9,6 +9,7 @@ use lapin::BasicProperties;
 use lapin::options::BasicQosOptions;
 
 use super::direct::Proven;
+use super::outbox::Outgoing;
 
 pub struct Replier {
     endpoint: Endpoint,
@@ -22,18 +23,20 @@ impl Replier {
     }
 
     /// Nothing follows a doubtful answer until the link is known to have outlived it.
-    pub async fn send(&mut self, mut replies: &[(Caller, Vec<u8>)]) -> Result<(), Error> {
+    pub async fn send(&mut self, mut replies: &[Outgoing]) -> Result<(), Error> {
         while !replies.is_empty() {
             if !self.link.is_open() {
                 // The node of a proven address may be down by now.
                 (self.link, self.proven) = (open_link(&self.endpoint).await?, Proven::default());
             }
-            let doubtful = replies.iter().position(|(caller, _)| !self.proven.covers(&caller.reply_to));
+            let doubtful = replies.iter().position(|reply| !self.proven.covers(&reply.caller.reply_to));
             let (now, later) = replies.split_at(doubtful.map_or(replies.len(), |at| at + 1));
-            let sends = now.iter().map(|(caller, body)| self.link.send("", &caller.reply_to, body, properties(caller)));
+            let sends = now
+                .iter()
+                .map(|Outgoing { caller, body, .. }| self.link.send("", &caller.reply_to, body, properties(caller)));
             try_join_all(sends).await?;
             if let Some(at) = doubtful {
-                self.prove(&now[at].0.reply_to).await?;
+                self.prove(&now[at].caller.reply_to).await?;
             }
             replies = later;
         }

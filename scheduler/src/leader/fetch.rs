@@ -82,7 +82,7 @@ impl Leader {
         if now < self.tidy_at {
             return Ok(Vec::new());
         }
-        self.handle.tidy();
+        self.handle.prune();
         let (from, to) = (index::finished(0), index::finished(self.cluster.retention_horizon()));
         let range = || Range { set: Set::Index, from: &from, to: &to, most: EXPIRED_JOBS, floor: None };
         let (entries, has_more) = persist(|| self.store.range(range())).await?;

@@ -6,11 +6,11 @@
 //! unacknowledged, so the broker holds the rest.
 
 mod fetch;
+mod reports;
 mod submissions;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
-
 use std::time::{Duration, Instant};
 
 use anyhow::bail;
@@ -19,15 +19,18 @@ use fairq_core::{Cluster, Notice, Turn};
 use tokio::sync::{mpsc, watch};
 
 use crate::answers;
-use crate::broker::{Batch, Intake, Outbox};
+use crate::broker::{Batch, Heard, Intake, Reply};
 use crate::clock::Clock;
+use crate::fair_queue::FairQueue;
 use crate::handle::{Afterwards, Handle, RetryPage, Work};
-use crate::store::{Outcome, Store, Vitals, persist};
+use crate::store::{Outcome, Store, persist};
 
 /// Bounds on one turn.
 const WORK_ITEMS: usize = 5000;
 const REPORT_BYTES: usize = 16 << 20;
 const TIDY_EVERY_MS: u64 = 1000;
+/// How often the loop looks whether postponed reports can be taken.
+const POSTPONED_POLL: Duration = Duration::from_millis(5);
 
 pub struct Leader {
     cluster: Cluster,
@@ -35,10 +38,11 @@ pub struct Leader {
     last_commit: u64,
     clock: Clock,
     handle: Handle,
-    outbox: Outbox,
-    vitals: Arc<Vitals>,
     work: VecDeque<Work>,
-    submissions: VecDeque<Intake>,
+    /// Reports of many results, which wait until the outbox has caught up.
+    postponed: VecDeque<Heard>,
+    /// By [`Intake::client`].
+    submissions: FairQueue<Option<u64>, Intake>,
     /// Submissions that have no `reply_to`, and so can't be told that Redis is full.
     parked: VecDeque<Intake>,
     retries: VecDeque<RetryPage>,
@@ -46,30 +50,9 @@ pub struct Leader {
 }
 
 impl Leader {
-    pub fn new(
-        cluster: Cluster,
-        store: Store,
-        last_commit: u64,
-        clock: Clock,
-        handle: Handle,
-        outbox: Outbox,
-        vitals: Arc<Vitals>,
-    ) -> Self {
-        let (work, submissions, parked, retries) = Default::default();
-        Self {
-            cluster,
-            store,
-            last_commit,
-            clock,
-            handle,
-            outbox,
-            vitals,
-            work,
-            submissions,
-            parked,
-            retries,
-            tidy_at: 0,
-        }
+    pub fn new(cluster: Cluster, store: Store, last_commit: u64, clock: Clock, handle: Handle) -> Self {
+        let (work, postponed, submissions, parked, retries) = Default::default();
+        Self { cluster, store, last_commit, clock, handle, work, postponed, submissions, parked, retries, tidy_at: 0 }
     }
 
     pub async fn run(
@@ -80,17 +63,20 @@ impl Leader {
     ) -> anyhow::Result<()> {
         loop {
             self.work.extend(std::iter::from_fn(|| inbox.try_recv().ok()));
-            self.submissions.extend(std::iter::from_fn(|| intake.try_recv().ok()));
+            while let Ok(submission) = intake.try_recv() {
+                self.submissions.push(submission.client, submission);
+            }
             self.turn().await?;
             let is_behind = !(self.work.is_empty() && self.submissions.is_empty() && self.retries.is_empty());
             let pause =
                 if is_behind { Duration::ZERO } else { self.clock.until(self.cluster.next_turn().min(self.tidy_at)) };
+            let pause = if self.postponed.is_empty() { pause } else { pause.min(POSTPONED_POLL) };
             tokio::select! {
                 biased;
                 _ = stop.wait_for(|stop| *stop) => return Ok(()),
                 () = std::future::ready(()), if pause.is_zero() => {}
                 Some(work) = inbox.recv() => self.work.push_back(work),
-                Some(submission) = intake.recv() => self.submissions.push_back(submission),
+                Some(submission) = intake.recv() => self.submissions.push(submission.client, submission),
                 () = tokio::time::sleep(pause) => {}
             }
         }
@@ -118,7 +104,7 @@ impl Leader {
 
         let number = (!commit.is_empty()).then_some(self.last_commit + 1);
         let encoded = self.store.encode(self.handle.epoch, number, &commit);
-        let (store, vitals) = (&self.store, &*self.vitals);
+        let (store, vitals) = (&self.store, &*self.handle.vitals);
         let commit_for_good = || async {
             let outcome = store.commit(&encoded).await?;
             if number.is_some() && outcome == Outcome::Stored {
@@ -133,6 +119,7 @@ impl Leader {
         }
 
         if number.is_some() {
+            vitals.note_written(encoded.bytes);
             self.handle.monitor.note_turn(planned - began, planned.elapsed(), &tally);
         }
 
@@ -140,15 +127,15 @@ impl Leader {
         let mut unread = Vec::new();
         for notice in notices {
             match notice {
-                Notice::Event(caller, body) => batch.replies.push((caller, body)),
+                Notice::Event(caller, body) => batch.replies.push((caller, Reply::Event(body))),
                 Notice::Finished(callers, peek) if peek.shelves.is_empty() => {
-                    let body = answers::job_answer(peek.status());
-                    batch.replies.extend(callers.into_iter().map(|caller| (caller, body.clone())));
+                    let body = Arc::new(answers::job_answer(peek.status()));
+                    batch.replies.extend(callers.into_iter().map(|caller| (caller, Reply::Answer(body.clone()))));
                 }
                 Notice::Finished(callers, peek) => unread.push((callers, peek)),
             }
         }
-        self.outbox.send(batch).await;
+        self.handle.outbox.send(batch).await;
         if !unread.is_empty() || !repeats.is_empty() {
             tokio::spawn(answers::tell_finished(self.handle.clone(), unread, repeats));
         }
@@ -158,13 +145,14 @@ impl Leader {
     }
 
     fn take_work(&mut self, afterwards: &mut Vec<Afterwards>) {
-        let mut bytes = 0;
+        let mut bytes = self.take_postponed_reports();
         for _ in 0..WORK_ITEMS {
             match self.work.pop_front() {
-                Some(Work::Worker(message, login)) => {
-                    bytes += message.reports.iter().map(|report| report.weight()).sum::<usize>();
-                    self.cluster.hear(*message, &login);
-                }
+                Some(Work::Worker(heard)) => bytes += self.take_worker_message(heard),
+                Some(Work::Probe(probe)) => match probe.listened_ms {
+                    Some(ms) => self.cluster.listened(ms),
+                    None => self.cluster.hear_anew(),
+                },
                 Some(Work::Change(change)) => afterwards.push(change(&mut self.cluster)),
                 Some(Work::Inspect(look)) => afterwards.push(look),
                 Some(Work::Retry(page)) => self.retries.push_back(page),

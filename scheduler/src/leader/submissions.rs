@@ -1,30 +1,30 @@
 //! The submissions of one turn.
 
-use std::sync::atomic::Ordering;
-
 use fairq_common::Refusal;
 
 use super::Leader;
 use crate::answers::{self, Repeat};
-use crate::broker::{Batch, Intake};
+use crate::broker::{Batch, Intake, Reply};
 
-/// Bounds on one turn. A single larger message still goes whole.
-const JOBS: usize = 2000;
-const BYTES: usize = 8 << 20;
+/// Bounds on one turn, which keep it short for everyone else during a flood. A single larger
+/// message still goes whole.
+const JOBS: usize = 256;
+const BYTES: usize = 2 << 20;
 /// Roughly what a job costs Redis besides its own text.
 const JOB_OVERHEAD: usize = 1000;
 
 impl Leader {
-    /// Takes the submissions that this turn will judge. While Redis is nearly full, their senders
-    /// are told so, or they wait.
+    /// Takes the submissions that this turn will judge, from each client in turn. While Redis is
+    /// nearly full, their senders are told so, or they wait.
     pub(super) fn next_submissions(&mut self, batch: &mut Batch) -> Vec<Intake> {
         let (mut taken, mut jobs, mut bytes) = (Vec::new(), 0, 0);
         while jobs < JOBS && bytes < BYTES {
-            let is_full = self.vitals.room.load(Ordering::Relaxed) <= 0;
+            let is_full = self.handle.vitals.memory().is_nearly_full();
             let parked = if is_full { None } else { self.parked.pop_front() };
-            let Some(mut intake) = parked.or_else(|| self.submissions.pop_front()) else { break };
+            let Some(mut intake) = parked.or_else(|| self.submissions.pop()) else { break };
             match &intake.submission {
-                Ok(_) if is_full && intake.sender.caller.is_none() => {
+                // One that waited in the express queue would take room there from other clients.
+                Ok(_) if is_full && intake.sender.caller.is_none() && intake.client.is_none() => {
                     self.parked.push_back(intake);
                     continue;
                 }
@@ -35,10 +35,7 @@ impl Leader {
                 }
                 Ok(submission) => {
                     jobs += submission.jobs.len();
-                    self.vitals.room.fetch_sub(
-                        (intake.body.len() + submission.jobs.len() * JOB_OVERHEAD) as i64,
-                        Ordering::Relaxed,
-                    );
+                    self.handle.vitals.expect(intake.body.len() + submission.jobs.len() * JOB_OVERHEAD);
                 }
                 Err(_) => jobs += 1,
             }
@@ -53,8 +50,17 @@ impl Leader {
     pub(super) fn admit(&mut self, submissions: Vec<Intake>, batch: &mut Batch) -> Vec<Repeat> {
         let mut repeats = Vec::new();
         for Intake { submission, sender, delivery, body, ack, .. } in submissions {
+            let span = tracing::debug_span!("submission", user = sender.login, job = tracing::field::Empty).entered();
             let admitted =
                 submission.and_then(|submission| self.cluster.submit(submission, &sender, delivery.as_ref()));
+            if let Ok(admission) = &admitted
+                && !span.is_disabled()
+            {
+                span.record("job", admission.ids.first());
+                for job in &admission.ids {
+                    tracing::debug!(job, "accepted a job");
+                }
+            }
             if let Err(refusal) = &admitted
                 && !(refusal.is_temporary() && sender.caller.is_some())
             {
@@ -70,9 +76,11 @@ impl Leader {
                         job: *job,
                         reply: *reply,
                     }));
-                    batch.replies.extend(admission.wants_acceptance.then(|| (caller, answers::acceptance(&admission))));
+                    if admission.wants_acceptance {
+                        batch.replies.push((caller, Reply::Answer(answers::acceptance(&admission).into())));
+                    }
                 }
-                Err(refusal) => batch.replies.push((caller, answers::refusal(&refusal))),
+                Err(refusal) => batch.replies.push((caller, Reply::Answer(answers::refusal(&refusal).into()))),
             }
         }
         repeats

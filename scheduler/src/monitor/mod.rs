@@ -11,12 +11,15 @@ use std::time::Duration;
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::histogram::Histogram;
 use prometheus_client::registry::Registry;
+use tokio::sync::Semaphore;
 
 use self::readings::{Readings, Sheet};
 use crate::handle::{Handle, WeakHandle, lock};
 
 /// Under Prometheus's default timeout. A loop that takes longer is waiting for Redis.
 const LOOP_PATIENCE: Duration = Duration::from_secs(5);
+/// How many scrapes may wait for the loop. Any further ones wait outside it, and give up.
+const WAITING_SCRAPES: usize = 16;
 const LATENCY_BUCKETS: [f64; 14] =
     [0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1.0, 2.5, 10.0];
 const WAIT_BUCKETS: [f64; 12] =
@@ -29,6 +32,7 @@ pub struct Monitor(Arc<Inner>);
 struct Inner {
     term: Mutex<WeakHandle>,
     dashboard: OnceLock<String>,
+    scrapes: Arc<Semaphore>,
     scheduling: Histogram,
     commits: Histogram,
     waits: Histogram,
@@ -48,6 +52,7 @@ impl Default for Monitor {
         Self(Arc::new(Inner {
             term: Mutex::default(),
             dashboard: OnceLock::new(),
+            scrapes: Arc::new(Semaphore::new(WAITING_SCRAPES)),
             scheduling: Histogram::new(LATENCY_BUCKETS),
             commits: Histogram::new(LATENCY_BUCKETS),
             waits: Histogram::new(WAIT_BUCKETS),
@@ -92,7 +97,9 @@ impl Monitor {
         let mut sheet = Sheet(&mut registry);
         sheet.gauges("version", "Always 1", [([("version", env!("CARGO_PKG_VERSION"))], 1.0)]);
         sheet.gauge("leader", "1 while this scheduler leads and reaches Redis", u8::from(readings.is_some()).into());
-        readings.iter().for_each(|readings| readings.write(&mut sheet));
+        if let Some(readings) = &readings {
+            readings.write(&mut sheet);
+        }
         let mut text = String::new();
         prometheus_client::encoding::text::encode(&mut text, &registry).expect("a String takes any text");
         Scrape { text, is_private: readings.is_some_and(|readings| readings.require_identity) }
@@ -100,7 +107,14 @@ impl Monitor {
 
     async fn read_cluster(&self) -> Option<Readings> {
         let handle = lock(&self.0.term).upgrade()?;
-        let readings = handle.inspect(|cluster| Ok(Readings::of(cluster)));
-        tokio::time::timeout(LOOP_PATIENCE, readings).await.ok()?.ok()
+        let readings = async {
+            let (room, memory) = (self.0.scrapes.clone().acquire_owned().await.ok()?, handle.vitals.memory());
+            let read = handle.inspect(move |cluster| {
+                drop(room);
+                Ok(Readings::of(cluster, memory))
+            });
+            read.await.ok()
+        };
+        tokio::time::timeout(LOOP_PATIENCE, readings).await.ok()?
     }
 }

@@ -12,7 +12,9 @@ use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::registry::Registry;
 
-/// Those with the most usage. The rest are added up under [`OTHERS`].
+use crate::store::Memory;
+
+/// How many users get a label, by their usage. The rest are added up under [`OTHERS`].
 const NAMED_USERS: usize = 50;
 /// No user's name starts with a space.
 const OTHERS: &str = " others";
@@ -23,17 +25,19 @@ pub struct Readings {
     queues: Vec<QueueView>,
     users: Vec<User>,
     rejected: u64,
+    redis: Memory,
 }
 
 impl Readings {
     /// Runs on the loop, so it only copies.
-    pub fn of(cluster: &mut Cluster) -> Self {
+    pub fn of(cluster: &mut Cluster, redis: Memory) -> Self {
         Self {
             require_identity: cluster.config().require_identity.0,
             summary: cluster.summary(),
             queues: cluster.queues(),
             users: cluster.users(),
             rejected: cluster.rejected_count(),
+            redis,
         }
     }
 
@@ -41,6 +45,10 @@ impl Readings {
         self.write_jobs(sheet);
         self.write_capacity(sheet);
         self.write_users(sheet);
+        sheet.gauge("redis_used_bytes", "Memory that Redis counts against its maxmemory", self.redis.used as f64);
+        if let Some(most) = self.redis.most {
+            sheet.gauge("redis_max_bytes", "The maxmemory of Redis, if it has one", most.get() as f64);
+        }
     }
 
     fn write_jobs(&self, sheet: &mut Sheet) {
@@ -66,7 +74,9 @@ impl Readings {
         sheet.gauge("gpus_free", "Cards that could be booked whole", gpus.free as f64);
         let booked = self.users.iter().map(|user| user.gpus).sum();
         sheet.gauge("gpus_booked", "Cards that are booked, with a share counted by its memory", booked);
-        gpus.busy.into_iter().for_each(|busy| sheet.gauge("gpus_used", "Their utilisation added up, in cards", busy));
+        if let Some(busy) = gpus.busy {
+            sheet.gauge("gpus_used", "Their utilisation added up, in cards", busy);
+        }
         sheet.gauge("gpus_withdrawn", "Cards that have a fault", gpus.withdrawn as f64);
         sheet.gauge("gpus_outside", "Cards on which processes outside fairq hold memory", gpus.outside as f64);
         sheet.gauge("cpus", "Cores of workers that are not lost", cpus.total);

@@ -27,7 +27,11 @@ pub enum Outcome {
 }
 
 /// Ready to send, and to send again.
-pub struct Encoded(ScriptInvocation<'static>);
+pub struct Encoded {
+    call: ScriptInvocation<'static>,
+    /// The size of the records and events that it writes.
+    pub bytes: usize,
+}
 
 #[derive(Serialize)]
 struct Head<'a> {
@@ -95,13 +99,14 @@ impl Store {
         };
         let events =
             if commit.events.is_empty() { Vec::new() } else { lz4_flex::compress_prepend_size(&commit.events) };
+        let bytes = events.len() + commands.arguments.iter().map(|argument| argument.len()).sum::<usize>();
         let mut call = self.call(&COMMIT);
         call.arg(to_bytes(&head)).arg(events).arg(commands.arguments);
-        Encoded(call)
+        Encoded { call, bytes }
     }
 
     pub async fn commit(&self, encoded: &Encoded) -> RedisResult<Outcome> {
-        let mut words = self.connection.script::<Vec<String>>(&encoded.0).await?.into_iter();
+        let mut words = self.connection.script::<Vec<String>>(&encoded.call).await?.into_iter();
         let (code, detail) = (words.next().unwrap_or_default(), words.next().unwrap_or_default());
         Ok(match code.as_str() {
             "ok" | "repeat" => Outcome::Stored,

@@ -1,15 +1,22 @@
-//! One connection to Redis, which is reopened when it is next needed.
+//! The way to Redis: one connection, or a pool. A connection that fails is opened anew when it is
+//! next needed.
 
 use redis::aio::MultiplexedConnection;
 use redis::{Cmd, FromRedisValue, RedisError, RedisResult, ScriptInvocation};
 use tokio::sync::Mutex;
 
 use super::address::{Address, Standing};
+use super::pool::Pool;
 
 pub(super) struct Connection {
     pub address: Address,
-    /// With the server's host and port.
-    open: Mutex<Option<(String, MultiplexedConnection)>>,
+    kind: Kind,
+}
+
+enum Kind {
+    /// The server's host and port, and the connection to it while that is open.
+    Single(Mutex<Option<(String, MultiplexedConnection)>>),
+    Pooled(Pool),
 }
 
 /// Whether the same call may succeed once Redis is back.
@@ -19,21 +26,27 @@ pub(super) fn is_outage(error: &RedisError) -> bool {
 }
 
 impl Connection {
-    pub fn new(address: Address) -> Self {
-        Self { address, open: Mutex::new(None) }
+    pub fn single(address: Address) -> Self {
+        Self { address, kind: Kind::Single(Mutex::new(None)) }
+    }
+
+    pub fn pooled(address: Address) -> Self {
+        Self { kind: Kind::Pooled(Pool::new(address.clone())), address }
     }
 
     pub async fn command<T: FromRedisValue>(&self, command: &Cmd) -> RedisResult<T> {
-        self.check(command.query_async(&mut self.get().await?).await).await
+        self.call(|mut connection| async move { command.query_async(&mut connection).await }).await
     }
 
     pub async fn script<T: FromRedisValue>(&self, call: &ScriptInvocation<'_>) -> RedisResult<T> {
-        self.check(call.invoke_async(&mut self.get().await?).await).await
+        self.call(|mut connection| async move { call.invoke_async(&mut connection).await }).await
     }
 
-    /// What the Sentinels think of the server at the other end. One that they replaced is left.
+    /// What the Sentinels think of the server at the other end of a single connection. The
+    /// connection is closed if they have replaced that server.
     pub async fn standing(&self) -> Standing {
-        let Some((host, _)) = self.open.lock().await.clone() else { return Standing::InDoubt };
+        let Kind::Single(open) = &self.kind else { return Standing::InDoubt };
+        let Some((host, _)) = open.lock().await.clone() else { return Standing::InDoubt };
         let standing = self.address.standing(&host).await;
         if standing == Standing::Replaced {
             self.close().await;
@@ -42,18 +55,32 @@ impl Connection {
     }
 
     pub async fn close(&self) {
-        *self.open.lock().await = None;
-    }
-
-    async fn get(&self) -> RedisResult<MultiplexedConnection> {
-        let mut open = self.open.lock().await;
-        match &*open {
-            Some((_, connection)) => Ok(connection.clone()),
-            None => Ok(open.insert(self.address.connect().await?).1.clone()),
+        match &self.kind {
+            Kind::Single(open) => *open.lock().await = None,
+            Kind::Pooled(pool) => pool.close_idle(),
         }
     }
 
-    async fn check<T>(&self, result: RedisResult<T>) -> RedisResult<T> {
+    async fn call<T, F: Future<Output = RedisResult<T>>>(
+        &self,
+        call: impl FnOnce(MultiplexedConnection) -> F,
+    ) -> RedisResult<T> {
+        let result = match &self.kind {
+            Kind::Single(open) => {
+                let mut open = open.lock().await;
+                let connection = match &*open {
+                    Some((_, connection)) => connection.clone(),
+                    None => open.insert(self.address.connect().await?).1.clone(),
+                };
+                drop(open);
+                call(connection).await
+            }
+            Kind::Pooled(pool) => {
+                let borrowed = pool.get().await?;
+                call(MultiplexedConnection::clone(&borrowed)).await
+            }
+        };
+        // A pool has its connection back by now, and the others have most likely failed with it.
         if result.as_ref().is_err_and(is_outage) {
             self.close().await;
         }

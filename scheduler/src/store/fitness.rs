@@ -1,9 +1,10 @@
 //! Whether a Redis is fit to hold a cluster.
 
 use anyhow::{anyhow, bail};
+use fairq_common::units;
 use redis::RedisResult;
 
-use super::{Store, persist};
+use super::{Memory, Store, persist};
 
 pub struct Finding {
     /// Redis would lose jobs in normal use, so a scheduler refuses it.
@@ -35,8 +36,8 @@ impl Store {
             let problem = format!("is not fully durable with appendfsync {fsync}: a crash can lose accepted jobs");
             found(false, problem, "set it to always");
         }
-        if info.room() <= 0 {
-            found(false, "is nearly full, so new jobs are refused".into(), "raise maxmemory, or shorten the retention");
+        if let Some((problem, remedy)) = memory_problem(info.memory()) {
+            found(false, problem, remedy);
         }
         if info.text("role") != "master" {
             found(false, "is a replica".into(), "name the primary, or its Sentinels with redis+sentinel://");
@@ -58,4 +59,20 @@ impl Store {
         }
         Ok(())
     }
+}
+
+fn memory_problem(memory: Memory) -> Option<(String, &'static str)> {
+    let used = units::size(memory.used);
+    let Some((percent, most)) = memory.percent_used().zip(memory.most) else {
+        let problem = format!("has no maxmemory, so it can grow until its host runs out of memory; it uses {used}");
+        return Some((problem, "set maxmemory to at most half of the memory that Redis can have, such as 2gb"));
+    };
+    let state = match percent {
+        _ if memory.is_nearly_full() => "is nearly full, so new jobs are refused",
+        80.. => "is filling up, so the job that fills it is held back",
+        70.. => "is filling up, so finished jobs leave before their retention ends",
+        _ => return None,
+    };
+    let problem = format!("{state}: it uses {used} of {} ({percent}%)", units::size(most.get()));
+    Some((problem, "raise maxmemory, or lower history_size or the retention"))
 }

@@ -6,6 +6,7 @@ mod connection;
 mod fitness;
 mod lease;
 mod load;
+mod pool;
 mod read;
 mod vitals;
 
@@ -20,7 +21,7 @@ use self::connection::Connection;
 pub use self::fitness::Finding;
 pub use self::lease::{Lease, campaign, keep, resign};
 pub use self::read::{Range, Totals};
-pub use self::vitals::Vitals;
+pub use self::vitals::{Memory, Vitals};
 
 /// Joins a script to the parts of `lua/lib` that it uses.
 macro_rules! script {
@@ -44,7 +45,7 @@ static RENEW: LazyLock<Script> = script!("allow-oom", ["keys", "fence"], "renew"
 static READ_LISTS: LazyLock<Script> = script!("no-writes", ["keys"], "read_lists");
 static READ_RANGE: LazyLock<Script> = script!("no-writes", ["keys"], "read_range");
 
-/// One namespace of a Redis. Clones share a connection, which is reopened when it is next needed.
+/// One namespace of a Redis. Clones share its connections, which are reopened when next needed.
 #[derive(Clone)]
 pub struct Store {
     connection: Arc<Connection>,
@@ -52,8 +53,18 @@ pub struct Store {
 }
 
 impl Store {
+    /// All calls go over one connection, in order. `WAIT` covers only its own connection's writes.
     pub fn new(address: &Address, namespace: &str) -> Self {
-        Self { connection: Arc::new(Connection::new(address.clone())), prefix: format!("{namespace}:").into() }
+        Self::over(Connection::single(address.clone()), namespace)
+    }
+
+    /// Each call has a connection to itself while it lasts. This is only for reads.
+    pub fn pooled(address: &Address, namespace: &str) -> Self {
+        Self::over(Connection::pooled(address.clone()), namespace)
+    }
+
+    fn over(connection: Connection, namespace: &str) -> Self {
+        Self { connection: Arc::new(connection), prefix: format!("{namespace}:").into() }
     }
 
     fn key(&self, name: &str) -> String {

@@ -1,6 +1,7 @@
 //! A TCP proxy on loopback, for faults of the network.
 
 use std::net::Ipv4Addr;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::tcp::{ReadHalf, WriteHalf};
@@ -23,6 +24,9 @@ struct State {
     refusing: bool,
     stalled_up: bool,
     stalled_down: bool,
+    /// The answers are held on a link whose client has sent this word.
+    stalled_after: Option<&'static str>,
+    has_seen_word: bool,
 }
 
 impl Proxy {
@@ -30,11 +34,12 @@ impl Proxy {
         let listener = block_on(TcpListener::bind((Ipv4Addr::LOCALHOST, 0))).unwrap();
         let url = url_at(listener.local_addr().unwrap().port());
         let (state, watched) = watch::channel(State::default());
+        let shared = state.clone();
         let listener = RUNTIME.spawn(async move {
             while let Ok((client, _)) = listener.accept().await {
                 let State { cuts, refusing, .. } = *watched.borrow();
                 if !refusing {
-                    tokio::spawn(link(client, target, cuts, watched.clone()));
+                    tokio::spawn(link(client, target, cuts, shared.clone()));
                 }
             }
         });
@@ -71,6 +76,15 @@ impl Proxy {
         self.state.send_modify(|state| state.stalled_up = true);
     }
 
+    /// Holds the answers on only those links over which the client sends `word` from now on.
+    pub fn stall_answers_after(&self, word: &'static str) {
+        self.state.send_modify(|state| state.stalled_after = Some(word));
+    }
+
+    pub fn has_seen_word(&self) -> bool {
+        self.state.borrow().has_seen_word
+    }
+
     pub fn heal(&self) {
         self.state.send_modify(|state| *state = State { cuts: state.cuts, ..State::default() });
     }
@@ -82,13 +96,24 @@ impl Drop for Proxy {
     }
 }
 
-async fn link(mut client: TcpStream, target: u16, cuts: u64, mut state: watch::Receiver<State>) {
+async fn link(mut client: TcpStream, target: u16, cuts: u64, shared: watch::Sender<State>) {
+    let mut state = shared.subscribe();
     let Ok(mut server) = TcpStream::connect((Ipv4Addr::LOCALHOST, target)).await else { return };
     client.set_nodelay(true).ok();
     server.set_nodelay(true).ok();
     let ((from_client, to_client), (from_server, to_server)) = (client.split(), server.split());
-    let up = pass(from_client, to_server, state.clone(), |state| state.stalled_up);
-    let down = pass(from_server, to_client, state.clone(), |state| state.stalled_down);
+    let is_marked = AtomicBool::new(false);
+    let look_for_word = |bytes: &[u8]| {
+        let word = shared.borrow().stalled_after;
+        if word.is_some_and(|word| String::from_utf8_lossy(bytes).contains(word)) {
+            is_marked.store(true, Ordering::SeqCst);
+            shared.send_modify(|state| state.has_seen_word = true);
+        }
+    };
+    let holds_answers =
+        |state: &State| state.stalled_down || (state.stalled_after.is_some() && is_marked.load(Ordering::SeqCst));
+    let up = pass(from_client, to_server, state.clone(), look_for_word, |state| state.stalled_up);
+    let down = pass(from_server, to_client, state.clone(), |_| {}, holds_answers);
     tokio::select! {
         biased;
         () = async { drop(state.wait_for(|state| state.cuts != cuts).await) } => {}
@@ -101,11 +126,13 @@ async fn pass(
     mut from: ReadHalf<'_>,
     mut to: WriteHalf<'_>,
     mut state: watch::Receiver<State>,
-    is_stalled: fn(&State) -> bool,
+    look: impl Fn(&[u8]),
+    is_stalled: impl Fn(&State) -> bool,
 ) {
     let mut buffer = vec![0; 64 * 1024];
     loop {
         let length = from.read(&mut buffer).await.unwrap_or(0);
+        look(&buffer[..length]);
         let is_open = state.wait_for(|state| !is_stalled(state)).await.is_ok();
         if !is_open || length == 0 || to.write_all(&buffer[..length]).await.is_err() {
             return;

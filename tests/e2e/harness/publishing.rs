@@ -73,6 +73,19 @@ impl Inbox {
         publish(&self.link, &self.exchange, key, body.as_ref(), properties.with_reply_to(short(&self.queue())));
     }
 
+    /// Publishes many messages without waiting between them. Each has its position as correlation id.
+    pub fn send_all(&self, key: &str, bodies: impl IntoIterator<Item = Value>) {
+        block_on(async {
+            for (position, body) in bodies.into_iter().enumerate() {
+                let properties = BasicProperties::default()
+                    .with_reply_to(short(&self.queue()))
+                    .with_correlation_id(short(&position.to_string()));
+                self.link.send(&self.exchange, key, body.to_string().as_bytes(), properties).await.unwrap();
+            }
+            self.link.channel.wait_for_confirms().await.unwrap();
+        });
+    }
+
     /// The body of the next message.
     #[track_caller]
     pub fn receive(&mut self) -> Value {

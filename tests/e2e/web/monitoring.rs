@@ -33,10 +33,12 @@ fn metrics_count_what_happened_and_their_labels_are_bounded() {
         (r#"fairq_workers{state="lost"}"#, 1.0),
         ("fairq_lost_workers_total", 1.0),
         ("fairq_rejected_messages_total", 1.0),
+        ("fairq_redis_max_bytes", 2_147_483_648.0),
     ] {
         assert_eq!(metrics.get(series), Some(&value), "{series} in {metrics:#?}");
     }
     assert!(metrics["fairq_scheduling_seconds_sum"] > 0.0 && metrics["fairq_commit_seconds_sum"] > 0.0);
+    assert!(metrics["fairq_redis_used_bytes"] > 100_000.0);
     assert_eq!(metrics.keys().filter(|series| series.starts_with("fairq_user_share_ratio")).count(), 51);
 
     // Only real cards have a reading.

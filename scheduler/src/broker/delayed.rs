@@ -11,18 +11,18 @@ const LONGEST_WAIT: Duration = Duration::from_millis(20);
 const MOST_EVENT_BYTES: usize = 64 << 10;
 
 #[derive(Default)]
-pub struct Leftovers {
-    /// One a line.
+pub struct Delayed {
+    /// One event on each line.
     events: Vec<u8>,
-    /// Word that results are stored, by the worker's incarnation.
+    /// The orders that say that results are stored, by the worker's incarnation.
     releases: BTreeMap<Option<Token>, Orders>,
     pub due: Option<Instant>,
 }
 
-impl Leftovers {
+impl Delayed {
     /// Keeps what can wait of one turn, and gives the orders that can't. A worker still gets all of
     /// its own in their order.
-    pub fn sift(&mut self, orders: Vec<Orders>, events: &[u8], now: Instant) -> Vec<Orders> {
+    pub fn split_off_urgent(&mut self, orders: Vec<Orders>, events: &[u8], now: Instant) -> Vec<Orders> {
         let mut urgent = Vec::new();
         for mut envelope in orders {
             if let Some(earlier) = self.releases.remove(&envelope.to) {
@@ -57,12 +57,12 @@ mod tests {
     fn releases_ride_with_a_workers_next_order_or_go_when_they_are_due() {
         let to = |worker, orders| Orders::new(1, Some(Token(worker)), 0, orders);
         let (release, now) = (|token| Order::Release(Token(token)), Instant::now());
-        let mut leftovers = Leftovers::default();
-        assert_eq!(leftovers.sift(vec![to(1, vec![release(7)]), to(2, vec![release(8)])], b"a\n", now), []);
-        let urgent = leftovers.sift(vec![to(1, vec![Order::Hello])], b"b\n", now + LONGEST_WAIT / 2);
+        let mut delayed = Delayed::default();
+        assert_eq!(delayed.split_off_urgent(vec![to(1, vec![release(7)]), to(2, vec![release(8)])], b"a\n", now), []);
+        let urgent = delayed.split_off_urgent(vec![to(1, vec![Order::Hello])], b"b\n", now + LONGEST_WAIT / 2);
         assert_eq!(urgent, [to(1, vec![release(7), Order::Hello])]);
-        assert_eq!(leftovers.due, Some(now + LONGEST_WAIT));
-        assert_eq!(leftovers.take(), (vec![to(2, vec![release(8)])], b"a\nb\n".to_vec()));
-        assert_eq!(leftovers.due, None);
+        assert_eq!(delayed.due, Some(now + LONGEST_WAIT));
+        assert_eq!(delayed.take(), (vec![to(2, vec![release(8)])], b"a\nb\n".to_vec()));
+        assert_eq!(delayed.due, None);
     }
 }
