@@ -18,7 +18,7 @@ pub enum Request {
     Rejected(Page),
     Summary,
     Workers(Page),
-    /// Paged by worker.
+    /// The page's limit counts workers.
     Bookings(Page),
     Users(Page),
     Queues,
@@ -83,9 +83,9 @@ pub enum JobOp {
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct LogQuery {
-    /// The job's first if `None`.
+    /// `None` means the job's first task.
     pub task: Option<u64>,
-    /// The latest if `None`.
+    /// `None` means the latest attempt.
     pub attempt: Option<u32>,
     pub stream: Stream,
     pub offset: u64,

@@ -68,21 +68,21 @@ pub struct Job {
     pub queue: String,
     pub state: State,
     pub priority: i32,
-    /// Held by `update`: no further task starts.
+    /// `update` has put the job on hold, so no further task starts.
     pub hold: bool,
-    /// It has tasks without end.
+    /// The job's array has no last task.
     #[serde(skip_serializing_if = "is_default")]
     pub endless: bool,
-    /// In seconds, for each attempt.
+    /// The seconds that each attempt may take.
     pub time_limit: Option<f64>,
     /// Cores for each task.
     pub cpus: f64,
-    /// In bytes, for each task.
+    /// The bytes of memory for each task.
     #[serde(skip_serializing_if = "is_default")]
     pub memory: Option<u64>,
     /// Cards for each task.
     pub gpus: u32,
-    /// In bytes, of each card.
+    /// The bytes that a task books on each of its cards.
     #[serde(skip_serializing_if = "is_default")]
     pub gpu_memory: Option<u64>,
     /// Lists of jobs leave out `gpu_model`, `resources`, `hosts`, `labels`, `max_parallel` and `nodes`.
@@ -107,7 +107,7 @@ pub struct Job {
     pub finished_at: Option<Timestamp>,
     pub reason: Option<Reason>,
     pub counts: Counts,
-    /// The first hundred. Lists of jobs leave them out.
+    /// The first hundred tasks. Lists of jobs leave them out.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub tasks: Vec<Task>,
 }
@@ -161,7 +161,7 @@ pub struct Task {
     /// While it runs: the seconds for which all its cards have been idle.
     #[serde(skip_serializing_if = "is_default")]
     pub gpu_idle: Option<f64>,
-    /// What it asked far too much of, once it has succeeded.
+    /// For a task that has succeeded, each resource of which it asked far too much.
     #[serde(skip_serializing_if = "is_default")]
     pub hints: Vec<Reason>,
     /// The end of its output, as lossy UTF-8. `logs` gives all of it.
@@ -220,8 +220,18 @@ pub struct Worker {
     pub functions: Vec<String>,
     pub resources: BTreeMap<String, Resource>,
     pub containers: bool,
-    /// How many it holds. A draining worker with none is drained.
+    /// How many allocations the worker holds. A draining worker with none is drained.
     pub allocations: u64,
+}
+
+impl Worker {
+    /// Makes its reasons, and those of its cards, fit for anyone to read.
+    pub fn hide_private_text(&mut self) {
+        let faults = self.gpus.iter_mut().filter_map(|card| card.fault.as_mut());
+        for reason in faults.chain(&mut self.reason) {
+            *reason = reason.public().into_owned();
+        }
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -233,7 +243,7 @@ pub struct Card {
     pub memory: u64,
     pub memory_allocated: u64,
     pub fake: bool,
-    /// It is this MIG instance of card `index`.
+    /// The number of this MIG instance within card `index`.
     #[serde(skip_serializing_if = "is_default")]
     pub instance: Option<u32>,
     /// The `index` of each card that NVLink joins it to.
@@ -243,7 +253,7 @@ pub struct Card {
     pub memory_outside: u64,
     /// Why it is withdrawn.
     pub fault: Option<Reason>,
-    /// Only in the answer to `workers`, since no event follows it.
+    /// Only the answer to `workers` has a reading, since no event reports its changes.
     #[serde(skip_serializing_if = "is_default")]
     pub reading: Option<CardReading>,
 }
@@ -259,7 +269,7 @@ pub struct CardReading {
     pub temperature: Option<u32>,
     /// In watts.
     pub power: Option<f64>,
-    /// The largest. `None` if the worker can't tell whose they are.
+    /// The processes that hold the most memory, unless the worker can't tell whose they are.
     pub processes: Option<Vec<CardProcess>>,
 }
 
@@ -281,7 +291,7 @@ pub struct CardProcess {
 pub struct Booking {
     pub worker: String,
     pub user: String,
-    /// None while it is being released.
+    /// A booking has no job while it is being released.
     pub job: Option<JobId>,
     pub cpus: f64,
     pub memory: u64,
@@ -300,7 +310,7 @@ pub struct Resource {
 pub struct User {
     pub name: String,
     pub group: Option<String>,
-    /// Decayed, in seconds of one card or its like in cores or memory.
+    /// Decayed usage, in seconds of one card or of as many cores or bytes as count for one.
     pub usage: f64,
     pub weight: f64,
     /// The part of the cluster that is due to this user when all the listed ones want it.
@@ -327,7 +337,7 @@ pub struct Summary {
     pub ignored_reports: u64,
 }
 
-/// Of workers that are not lost. A card is free only while a task could have all of it.
+/// The cards of workers that are not lost. A card is free only while a task could have all of it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct CardCounts {
@@ -336,9 +346,9 @@ pub struct CardCounts {
     pub in_use: u64,
     pub fake: u64,
     pub withdrawn: u64,
-    /// Those on which processes outside fairq hold memory that counts as taken.
+    /// The cards on which processes outside fairq hold memory that counts as taken.
     pub outside: u64,
-    /// Their utilisation added up, in cards, where any can be read.
+    /// The cards' utilisation added up, in cards, where any can be read.
     #[serde(skip_serializing_if = "is_default")]
     pub busy: Option<f64>,
 }
@@ -363,7 +373,7 @@ pub struct WorkerCounts {
 #[schemars(rename = "Outlook")]
 pub struct Why {
     pub state: State,
-    /// The main one first. None if no task waits, or if one can start now.
+    /// The main reason comes first. There is none if no task waits, or if one can start now.
     pub reasons: Vec<Reason>,
     /// Waiting jobs that want the same workers, and come first as things stand.
     pub ahead: u64,
@@ -405,4 +415,15 @@ pub struct Log {
     /// Why output is missing.
     #[serde(skip_serializing_if = "is_default")]
     pub note: Option<String>,
+}
+
+#[test]
+fn a_workers_private_reasons_are_hidden_and_its_public_ones_kept() {
+    use crate::reason::Code;
+    let card = |code| Card { fault: Some(Reason::new(code, "text")), ..Card::default() };
+    let reason = Some(Reason::new(Code::SpawnFailed, "text"));
+    let mut worker = Worker { reason, gpus: vec![card(Code::GpuXid), card(Code::CwdMissing)], ..Worker::default() };
+    worker.hide_private_text();
+    let is_kept = |reason: &Option<Reason>| reason.as_ref().unwrap().message == "text";
+    assert_eq!([&worker.reason, &worker.gpus[0].fault, &worker.gpus[1].fault].map(is_kept), [false, true, false]);
 }

@@ -12,6 +12,7 @@ mod bounds;
 mod cancel;
 mod cli;
 mod cli_run;
+mod client;
 mod configuration;
 mod containers;
 mod containers_engine;

@@ -23,9 +23,9 @@ use crate::amqp::SUBMIT_KEY;
 use crate::api::{self, answer, op};
 use crate::{Endpoint, Job, JobId, Json, Refusal};
 
-/// Long enough for a standby to take over.
+/// This is long enough for a standby to take over.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(6);
-/// For an answer that a scheduler known to be there may be slow to give.
+/// How long to wait for a scheduler that has just been heard from, and so is merely slow.
 const SLOW_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// A connection to a cluster. It is cheap to clone, and reconnects when it is next used.
@@ -131,7 +131,8 @@ impl Client {
         Ok(self.call(&op::Cancel { job: job.into(), tasks: None }).await?.job)
     }
 
-    /// Waits until the job is final. Once it has begun, it outlasts any outage.
+    /// Waits until the job is final. Once it has begun, it outlasts any outage, and asks again when
+    /// the scheduler is `busy`.
     pub async fn wait(&self, job: JobId) -> Result<Job, Error> {
         Ok(self.call(&op::Wait { job: job.into() }).await?.job)
     }

@@ -31,6 +31,8 @@ pub async fn answer(handle: &Handle, sender: Sender, request: Request) -> Result
             let mut workers: Vec<view::Worker> =
                 look(handle, sender, move |cluster| cluster.workers(after.as_deref()).take(limit + 1).collect())
                     .await?;
+            // Every account may list the workers.
+            workers.iter_mut().for_each(view::Worker::hide_private_text);
             let has_more = keep_one_page(&mut workers, limit);
             let next = workers.last().filter(|_| has_more).map(|worker| worker.name.clone());
             Ok(op::Workers::reply(&answer::Workers { workers, next }))

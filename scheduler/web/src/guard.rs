@@ -37,7 +37,7 @@ pub enum Reach {
 }
 
 pub async fn check(State(app): State<Arc<App>>, mut request: Request, next: Next) -> Response {
-    let mut response = match judge(app.is_on_loopback, request.method(), request.headers()) {
+    let mut response = match check_origin(app.is_on_loopback, request.method(), request.headers()) {
         Ok(reach) => {
             request.extensions_mut().insert(reach);
             next.run(request).await
@@ -50,7 +50,7 @@ pub async fn check(State(app): State<Arc<App>>, mut request: Request, next: Next
     response
 }
 
-fn judge(is_on_loopback: bool, method: &Method, headers: &HeaderMap) -> Result<Reach, &'static str> {
+fn check_origin(is_on_loopback: bool, method: &Method, headers: &HeaderMap) -> Result<Reach, &'static str> {
     let header = |name| headers.get(name).map(|value| value.to_str().unwrap_or_default());
     let is_local = is_on_loopback && !PROXY_HEADERS.iter().any(|name| headers.contains_key(*name));
     if is_local && !header("host").is_none_or(names_loopback) {
@@ -86,7 +86,7 @@ mod tests {
 
     fn on_loopback(method: Method, lines: &[&'static str]) -> Option<Reach> {
         let header = |line: &&'static str| line.split_once(": ").map(|(a, b)| (a.parse().unwrap(), b.parse().unwrap()));
-        judge(true, &method, &lines.iter().filter_map(header).collect()).ok()
+        check_origin(true, &method, &lines.iter().filter_map(header).collect()).ok()
     }
 
     #[test]
@@ -98,7 +98,7 @@ mod tests {
         for host in ["host: other.example", "host: localhost.example", "host: 127.0.0.1.example:1", "host: "] {
             assert_eq!(on_loopback(Method::GET, &[host]), None, "{host}");
         }
-        assert_eq!(judge(false, &Method::GET, &HeaderMap::new()), Ok(Reach::Remote));
+        assert_eq!(check_origin(false, &Method::GET, &HeaderMap::new()), Ok(Reach::Remote));
     }
 
     #[test]

@@ -5,14 +5,16 @@
 //! serves as well as the leader does. It has a thread of its own, and takes none from scheduling.
 
 mod api;
-mod ask;
+mod bounds;
+mod cache;
+mod errors;
 mod guard;
 mod listen;
 mod login;
 mod pages;
+mod privacy;
 mod probes;
 mod text;
-mod watch;
 
 use std::sync::Arc;
 
@@ -33,11 +35,12 @@ pub type Metrics = Box<dyn Fn() -> BoxFuture<'static, (String, bool)> + Send + S
 
 struct App {
     is_on_loopback: bool,
+    bounds: bounds::Bounds,
     logins: login::Logins,
-    watch: watch::Watch,
-    pacer: pages::Pacer,
+    cache: cache::ClusterCache,
+    refresh_limiter: pages::RefreshLimiter,
     metrics: Metrics,
-    /// The scheduler's own, whose health is the process's.
+    /// The scheduler's own runtime, which `/healthz` checks.
     scheduler_runtime: runtime::Handle,
 }
 
@@ -45,9 +48,10 @@ struct App {
 pub fn spawn(listener: Listener, endpoint: Endpoint, metrics: Metrics) -> std::io::Result<()> {
     let app = Arc::new(App {
         is_on_loopback: listener.address().ip().is_loopback(),
+        bounds: bounds::Bounds::new(),
         logins: login::Logins::new(endpoint.clone(), listener.address().port()),
-        watch: watch::Watch::new(endpoint),
-        pacer: pages::Pacer::default(),
+        cache: cache::ClusterCache::new(endpoint),
+        refresh_limiter: pages::RefreshLimiter::default(),
         metrics,
         scheduler_runtime: runtime::Handle::current(),
     });
@@ -59,11 +63,11 @@ pub fn spawn(listener: Listener, endpoint: Endpoint, metrics: Metrics) -> std::i
         .layer(middleware::from_fn_with_state(app.clone(), guard::check))
         .with_state(app.clone());
     let serve = async move {
-        tokio::join!(listener.serve(router), app.watch.keep_history(), app.logins.forget_the_idle());
+        tokio::join!(listener.serve(router), app.cache.keep_history(), app.logins.expire_periodically());
     };
     let runtime = runtime::Builder::new_current_thread().enable_all().build()?;
     let thread = std::thread::Builder::new().name("web".into()).spawn(move || {
-        // On Linux this is the calling thread's alone.
+        // On Linux, `nice` changes only the calling thread.
         rustix::process::nice(NICENESS).ok();
         runtime.block_on(serve);
     });

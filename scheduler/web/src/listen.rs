@@ -7,15 +7,24 @@ use std::time::Duration;
 
 use anyhow::Context;
 use axum::Router;
+use fairq_common::Refusal;
 use hyper::server::conn::http1;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
 use tokio::sync::Semaphore;
+use tokio::time::timeout;
 
-/// Tried in turn, so that a second scheduler on one host has an address that can be guessed too.
+use crate::api;
+
+/// These ports are tried in turn, so that a second scheduler on one host has an address that can be guessed too.
 const DEFAULT_PORTS: std::ops::Range<u16> = 7470..7480;
-/// Leaves the scheduler descriptors of its own under the usual limit of 1,024. Others wait.
+/// This leaves the scheduler descriptors of its own under the usual limit of 1,024.
 const CONNECTIONS: usize = 500;
+/// Further connections are told `busy`, this many at a time, and each is closed soon.
+const REFUSALS: usize = 50;
+const REFUSAL_TIMEOUT: Duration = Duration::from_secs(2);
+/// The kernel closes a connection whose peer takes none of what was sent for this long.
+const STALLED_MS: u32 = 60_000;
 /// A connection that asks nothing for this long is closed.
 const IDLE: Duration = Duration::from_secs(15);
 
@@ -86,23 +95,36 @@ impl Listener {
             Ok(socket) => socket,
             Err(error) => return tracing::error!(%error, "can't serve HTTP"),
         };
-        let places = Arc::new(Semaphore::new(CONNECTIONS));
-        while let Ok(place) = places.clone().acquire_owned().await {
+        let (places, refusals) = (Arc::new(Semaphore::new(CONNECTIONS)), Arc::new(Semaphore::new(REFUSALS)));
+        let refuser = Router::new().fallback(async || {
+            let message = format!("this scheduler has {CONNECTIONS} HTTP connections, which is the limit");
+            api::refuse(&Refusal::new("busy", message))
+        });
+        while let Ok(refusal_place) = refusals.clone().acquire_owned().await {
             let Ok((stream, _)) = socket.accept().await else {
-                // Out of descriptors, or the peer has already left.
+                // The process is out of descriptors, or the peer has already left.
                 tokio::time::sleep(Duration::from_millis(100)).await;
                 continue;
             };
             stream.set_nodelay(true).ok();
-            let service = TowerToHyperService::new(router.clone());
+            rustix::net::sockopt::set_tcp_user_timeout(&stream, STALLED_MS).ok();
+            let place = places.clone().try_acquire_owned().ok();
+            let service = TowerToHyperService::new(if place.is_some() { router.clone() } else { refuser.clone() });
             let connection = http1::Builder::new()
                 .timer(TokioTimer::new())
                 .header_read_timeout(IDLE)
+                .keep_alive(place.is_some())
                 .serve_connection(TokioIo::new(stream), service);
-            tokio::spawn(async move {
-                connection.await.ok();
-                drop(place);
-            });
+            match place {
+                Some(place) => tokio::spawn(async move {
+                    connection.await.ok();
+                    drop(place);
+                }),
+                None => tokio::spawn(async move {
+                    timeout(REFUSAL_TIMEOUT, connection).await.ok();
+                    drop(refusal_place);
+                }),
+            };
         }
     }
 }

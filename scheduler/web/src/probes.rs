@@ -53,7 +53,7 @@ async fn health(State(app): State<Arc<App>>) -> (StatusCode, &'static str) {
 }
 
 async fn readiness(State(app): State<Arc<App>>) -> (StatusCode, &'static str) {
-    match app.watch.is_answered().await {
+    match app.cache.has_leader().await {
         true => (StatusCode::OK, "ok\n"),
         false => (StatusCode::SERVICE_UNAVAILABLE, "no leader answers through the broker; the log says why\n"),
     }

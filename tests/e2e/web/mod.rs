@@ -2,10 +2,12 @@
 
 mod access;
 mod api;
+mod bounds;
 mod browser;
 mod http;
 mod monitoring;
 mod pages;
+mod privacy;
 
 pub use self::http::Http;
 use crate::harness::*;

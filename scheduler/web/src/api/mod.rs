@@ -1,5 +1,5 @@
 //! The HTTP API. A call becomes the message that an AMQP client would send, and the leader's answer
-//! is the body, byte for byte. Only the status is ours.
+//! is the body, byte for byte, unless private text has to be hidden. This module adds only the status.
 
 mod openapi;
 mod routes;
@@ -9,25 +9,26 @@ use std::time::Duration;
 
 use axum::Router;
 use axum::body::Bytes;
-use axum::extract::{FromRequest, FromRequestParts, Query, RawPathParams, Request, State};
+use axum::extract::{FromRequestParts, Query, RawPathParams, Request, State};
 use axum::http::{HeaderValue, StatusCode};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{MethodFilter, any, get, on};
 use fairq_common::amqp::SUBMIT_KEY;
 use fairq_common::api::{self, Description, Operation, Timing, answer, op};
 use fairq_common::spec::{self, Reply};
-use fairq_common::{Client, Refusal, limits, text, units};
+use fairq_common::{Refusal, limits, text, units};
 use serde_json::json;
 use serde_json::value::RawValue;
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, sleep};
 
 use self::routes::{PREFIX, ROUTES, Route};
 use crate::App;
-use crate::ask;
+use crate::errors;
 use crate::guard::Reach;
+use crate::login::Visitor;
+use crate::login::visitor::{read, unless_refused};
 
-/// How long a body may take to arrive, and a submission to be answered.
-const PATIENCE: Duration = Duration::from_secs(60);
+const SUBMIT_TIMEOUT: Duration = Duration::from_secs(60);
 const DEFAULT_WAIT_MS: u64 = 30_000;
 
 /// The names and values of a URL or a form.
@@ -56,54 +57,34 @@ async fn call(app: &App, route: &Route, request: Request) -> Result<Response, Re
     let (mut parts, body) = request.into_parts();
     let reach = parts.extensions.get().copied().unwrap_or(Reach::Remote);
     let visitor = app.logins.visitor(&parts.headers, reach).await?;
-    let client = if route.needs_login() { visitor.account()? } else { &visitor.client };
+    if route.needs_login() {
+        visitor.account()?;
+    }
 
     let in_path =
         RawPathParams::from_request_parts(&mut parts, &()).await.map_err(|fault| invalid(fault.body_text()))?;
     let mut arguments: Arguments = in_path.iter().map(|(name, value)| (name.into(), value.into())).collect();
     arguments.extend(Query::<Arguments>::try_from_uri(&parts.uri).map_err(|fault| invalid(fault.body_text()))?.0);
-    let body = read_body(Request::from_parts(parts, body)).await?;
+    let login = visitor.login.as_deref();
+    let (body, _place) = app.bounds.read_body(login, Request::from_parts(parts, body)).await?;
 
-    match route.operation {
-        None if !arguments.is_empty() => Err(invalid("a job's fields go in the body, not in the URL")),
-        None => submit(client, &body).await,
-        Some(operation) if operation.timing == Timing::AtTheEnd => wait(client, arguments).await,
-        Some(operation) => {
-            let answer = relay(client, operation, &message(operation, &arguments, &body)?).await?;
-            Ok(json_body(answer))
+    let Some(operation) = route.operation else {
+        if !arguments.is_empty() {
+            return Err(invalid("a job's fields go in the body, not in the URL"));
         }
+        return submit(app, &visitor, &body).await;
+    };
+    let is_long = matches!(operation.timing, Timing::LongPoll | Timing::AtTheEnd);
+    let _place = is_long.then(|| app.bounds.long_calls.take(login)).transpose()?;
+    match operation.timing {
+        Timing::AtTheEnd => wait(&visitor, arguments).await,
+        _ => Ok(json_body(visitor.relay(operation, &message(operation, &arguments, &body)?).await?)),
     }
-}
-
-/// Gives the leader's answer as it came, unless that is a refusal.
-pub async fn relay(client: &Client, operation: &Description, message: &[u8]) -> Result<Vec<u8>, Refusal> {
-    unless_refused(client.relay(operation, message).await)
-}
-
-fn unless_refused(answer: Result<Vec<u8>, fairq_common::Error>) -> Result<Vec<u8>, Refusal> {
-    let answer = answer.map_err(ask::refusal)?;
-    api::refusal_in(&answer).map_err(unreadable)?.map_or(Ok(answer), Err)
-}
-
-fn unreadable(error: serde_json::Error) -> Refusal {
-    Refusal::new("damaged", format!("the leader's answer can't be read: {error}"))
 }
 
 /// Removes the first argument of this name, and gives its value.
 pub fn take_argument(arguments: &mut Arguments, name: &str) -> Option<String> {
     arguments.iter().position(|(other, _)| other == name).map(|at| arguments.remove(at).1)
-}
-
-async fn read_body(request: Request) -> Result<Bytes, Refusal> {
-    match timeout(PATIENCE, Bytes::from_request(request, &())).await {
-        Ok(Ok(body)) => Ok(body),
-        Ok(Err(fault)) if fault.status() == StatusCode::PAYLOAD_TOO_LARGE => {
-            let limit = units::size(limits::MESSAGE_BYTES as u64);
-            Err(Refusal::new("too_large", format!("the message is over the limit of {limit}")))
-        }
-        Ok(Err(fault)) => Err(invalid(fault.body_text())),
-        Err(_) => Err(invalid("the body did not arrive within a minute")),
-    }
 }
 
 /// Joins `op`, the URL's arguments and the body's fields. Nothing is replaced, so the leader refuses
@@ -123,19 +104,21 @@ pub fn message(operation: &Description, arguments: &Arguments, body: &[u8]) -> R
     Ok(format!("{{{}}}", fields.join(",")).into_bytes())
 }
 
-async fn submit(client: &Client, body: &[u8]) -> Result<Response, Refusal> {
-    // One that can't be read goes to the leader too, which keeps it with the reason.
+async fn submit(app: &App, visitor: &Visitor, body: &[u8]) -> Result<Response, Refusal> {
+    // A submission that can't be read goes to the leader too, which keeps it with the reason.
     let jobs = spec::parse(body).map(|submission| submission.jobs).unwrap_or_default();
-    let patience = match jobs.iter().position(|(_, reply)| *reply == Reply::Finished) {
-        None => PATIENCE,
-        Some(_) if jobs.len() == 1 => Duration::from_millis(limits::DURATION_MS),
+    let (patience, _place) = match jobs.iter().position(|(_, reply)| *reply == Reply::Finished) {
+        None => (SUBMIT_TIMEOUT, None),
+        Some(_) if jobs.len() == 1 => {
+            (Duration::from_millis(limits::DURATION_MS), Some(app.bounds.long_calls.take(visitor.login.as_deref())?))
+        }
         at => {
             let message = "reply is \"finished\", which a list can't have over HTTP; wait for each job instead";
             return Err(Refusal::new("invalid_job", message).at("reply").in_list(at));
         }
     };
-    let answer = unless_refused(client.relay_once(SUBMIT_KEY, body, patience).await)?;
-    let answer::Accepted { id, duplicate, job, .. } = serde_json::from_slice(&answer).map_err(unreadable)?;
+    let answer = unless_refused(visitor.account()?.relay_once(SUBMIT_KEY, body, patience).await)?;
+    let answer::Accepted { id, duplicate, job, .. } = read(&answer)?;
     let status = if job.is_none() && !duplicate { StatusCode::CREATED } else { StatusCode::OK };
     let mut response = (status, json_body(answer)).into_response();
     let location = id.and_then(|id| HeaderValue::try_from(format!("{PREFIX}/jobs/{id}")).ok());
@@ -144,7 +127,7 @@ async fn submit(client: &Client, body: &[u8]) -> Result<Response, Refusal> {
 }
 
 /// This polls `status`, since the request `wait` is stored with the job, and a read must change nothing.
-async fn wait(client: &Client, mut arguments: Arguments) -> Result<Response, Refusal> {
+async fn wait(visitor: &Visitor, mut arguments: Arguments) -> Result<Response, Refusal> {
     let ms = match take_argument(&mut arguments, "timeout") {
         Some(given) => units::parse_duration(&given)
             .map_err(|cause| invalid(format!("timeout is {:?}, which {cause}", text::excerpt(&given))).at("timeout"))?,
@@ -153,8 +136,8 @@ async fn wait(client: &Client, mut arguments: Arguments) -> Result<Response, Ref
     let status = op::Status::DESCRIPTION;
     let (message, began, limit) = (message(status, &arguments, b"")?, Instant::now(), Duration::from_millis(ms));
     loop {
-        let answer = relay(client, status, &message).await?;
-        let answer::Status { job } = serde_json::from_slice(&answer).map_err(unreadable)?;
+        let answer = visitor.relay(status, &message).await?;
+        let answer::Status { job } = read(&answer)?;
         let left = limit.saturating_sub(began.elapsed());
         if job.state.is_final() {
             return Ok(json_body(answer));
@@ -166,11 +149,11 @@ async fn wait(client: &Client, mut arguments: Arguments) -> Result<Response, Ref
 }
 
 pub fn refuse(refusal: &Refusal) -> Response {
-    let advice = match ask::status_of(refusal) {
+    let advice = match errors::status_of(refusal) {
         StatusCode::UNAUTHORIZED => Some([("www-authenticate", r#"Basic realm="fairq", charset="UTF-8""#)]),
         _ => refusal.is_temporary().then_some([("retry-after", "2")]),
     };
-    (ask::status_of(refusal), advice, json_body(api::failure(refusal))).into_response()
+    (errors::status_of(refusal), advice, json_body(api::failure(refusal))).into_response()
 }
 
 fn json_body(body: impl Into<Bytes>) -> Response {

@@ -12,7 +12,7 @@ use serde::Deserialize;
 use tokio::sync::Semaphore;
 
 use crate::guard::Reach;
-use crate::{ask, lock};
+use crate::{errors, lock};
 
 /// The broker leaves connections open when a password changes, so it is asked again.
 const CHECK_EVERY: Duration = Duration::from_secs(60);
@@ -29,7 +29,7 @@ pub struct Credentials {
 
 pub struct Accounts {
     endpoint: Endpoint,
-    /// By a digest of the credentials, so that the time of a search says nothing of a password.
+    /// The key is a digest of the credentials, so that the time of a lookup says nothing of a password.
     open: Mutex<HashMap<Vec<u8>, Connection>>,
     checks: Semaphore,
 }
@@ -49,7 +49,7 @@ impl Accounts {
         if text::check_line(login, 255).is_err() || password.len() > PASSWORD_BYTES || password.contains('\0') {
             return Err(wrong());
         }
-        // RabbitMQ lets it in from the broker's own host alone, which is where we may be.
+        // RabbitMQ admits `guest` only from its own host, but can't see past this scheduler, which may be there.
         if login == "guest" && reach == Reach::Remote {
             return Err(Refusal::new("unauthenticated", "the account guest works only on loopback"));
         }
@@ -65,7 +65,7 @@ impl Accounts {
         }
         match (self.connect(credentials).await, known) {
             (Ok(client), _) => Ok(self.keep(key, client)),
-            // Metrics matter most during an outage of the broker.
+            // A known account stays logged in while the broker is away, which is when metrics matter most.
             (Err(refusal), Some((client, _))) if refusal.is_temporary() => Ok(client),
             (Err(refusal), _) => {
                 lock(&self.open).remove(&key);
@@ -81,12 +81,12 @@ impl Accounts {
                 tracing::info!("the broker refused a login over HTTP");
                 return Err(wrong());
             }
-            other => other.map_err(ask::refusal)?,
+            other => other.map_err(errors::refusal)?,
         };
         // A worker's account, or another namespace's, can connect too. No scheduler need answer.
         match client.relay_request(&to_bytes(&op::Ping {}), Duration::from_secs(2)).await {
             Ok(_) | Err(Error::NoScheduler(_)) => Ok(client),
-            Err(error) => Err(ask::refusal(error)),
+            Err(error) => Err(errors::refusal(error)),
         }
     }
 
@@ -102,7 +102,7 @@ impl Accounts {
         client
     }
 
-    pub async fn close_the_idle(&self) {
+    pub async fn close_idle(&self) {
         let idle: Vec<_> = lock(&self.open).extract_if(|_, known| known.checked_at.elapsed() > IDLE).collect();
         for (_, connection) in idle {
             connection.client.release().await;

@@ -2,6 +2,7 @@
 
 mod accounts;
 pub mod link;
+pub mod visitor;
 
 use std::collections::HashMap;
 use std::sync::Mutex;
@@ -15,34 +16,22 @@ use tokio::sync::OnceCell;
 
 use self::accounts::Accounts;
 pub use self::accounts::Credentials;
+pub use self::visitor::Visitor;
 use crate::guard::Reach;
-use crate::{ask, lock};
+use crate::{errors, lock};
 
 const SESSION_LIFE: Duration = Duration::from_secs(7 * 86_400);
 /// A further login ends the account's oldest.
 const SESSIONS_PER_ACCOUNT: usize = 100;
 
 pub struct Logins {
-    /// With the scheduler's own account.
+    /// The broker, with the scheduler's own account.
     endpoint: Endpoint,
     accounts: Accounts,
     anonymous: OnceCell<Client>,
     /// Browsers share a host's cookies among its ports, so the name has the port.
     cookie: String,
     sessions: Mutex<HashMap<String, (Credentials, Instant)>>,
-}
-
-#[derive(Clone)]
-pub struct Visitor {
-    pub login: Option<String>,
-    pub client: Client,
-}
-
-impl Visitor {
-    /// The client of a visitor who is logged in.
-    pub fn account(&self) -> Result<&Client, Refusal> {
-        self.login.as_ref().map(|_| &self.client).ok_or_else(login_needed)
-    }
 }
 
 pub fn login_needed() -> Refusal {
@@ -66,10 +55,10 @@ impl Logins {
             return Ok(visitor);
         }
         let client = self.anonymous.get_or_try_init(|| Client::connect_anonymously(&self.endpoint)).await;
-        Ok(Visitor { login: None, client: client.map_err(ask::refusal)?.clone() })
+        Ok(Visitor { login: None, client: client.map_err(errors::refusal)?.clone() })
     }
 
-    /// `None` for a local visitor who gives no account.
+    /// Gives `None` for a local visitor who gives no account.
     pub async fn identify(&self, headers: &HeaderMap, reach: Reach) -> Result<Option<Visitor>, Refusal> {
         let session = || {
             let sessions = lock(&self.sessions);
@@ -115,11 +104,11 @@ impl Logins {
         Ok(Credentials { login: self.endpoint.login().into(), password: self.endpoint.password().into() })
     }
 
-    pub async fn forget_the_idle(&self) {
+    pub async fn expire_periodically(&self) {
         loop {
             tokio::time::sleep(Duration::from_secs(60)).await;
             lock(&self.sessions).retain(|_, (_, since)| since.elapsed() < SESSION_LIFE);
-            self.accounts.close_the_idle().await;
+            self.accounts.close_idle().await;
         }
     }
 

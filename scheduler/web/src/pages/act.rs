@@ -17,19 +17,19 @@ const ALLOWED: [&Description; 6] = [
     op::SetResource::DESCRIPTION,
 ];
 
-pub(super) async fn carry_out(
+pub(super) async fn press(
     Extension(visit): Extension<Visit>,
     Form(mut arguments): Form<api::Arguments>,
 ) -> Result<Redirect, Problem> {
-    let client = visit.visitor.account()?;
+    visit.visitor.account()?;
     let name = api::take_argument(&mut arguments, "op").unwrap_or_default();
     let Some(operation) = ALLOWED.into_iter().find(|operation| operation.name == name) else {
         let names = ALLOWED.map(|operation| operation.name).join(", ");
         return Err(Refusal::new("unknown_op", format!("op is not one of {names}")).into());
     };
-    api::relay(client, operation, &api::message(operation, &arguments, b"")?).await?;
+    visit.visitor.relay(operation, &api::message(operation, &arguments, b"")?).await?;
     if arguments.iter().all(|(name, _)| name != "job") {
-        visit.app.watch.outdate();
+        visit.app.cache.invalidate();
     }
     Ok(Redirect::to(&visit.here))
 }

@@ -4,8 +4,8 @@ use std::fmt::Write;
 
 use askama::Template;
 
+use crate::cache::{Range, Sample};
 use crate::text::{self, Amount};
-use crate::watch::{Range, Sample};
 
 /// The drawing's own units.
 const WIDTH: f64 = 1000.0;

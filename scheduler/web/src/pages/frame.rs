@@ -1,4 +1,4 @@
-//! What is the same for every page.
+//! The middleware around every page: it finds out who is visiting, and adds the navigation.
 
 use std::sync::Arc;
 
@@ -7,14 +7,13 @@ use axum::extract::{Query, Request, State};
 use axum::http::{HeaderMap, Method, StatusCode, Uri};
 use axum::middleware::Next;
 use axum::response::{Html, IntoResponse, Response};
-use fairq_common::api::Operation;
 use fairq_common::{Refusal, text};
 
 use super::{Params, assets, login};
+use crate::cache::Totals;
 use crate::guard::Reach;
 use crate::login::Visitor;
-use crate::watch::Pulse;
-use crate::{App, ask};
+use crate::{App, errors};
 
 const SECTIONS: [(&str, &str); 5] =
     [("Overview", "/"), ("Jobs", "/jobs"), ("Workers", "/workers"), ("Users", "/users"), ("Queues", "/queues")];
@@ -24,7 +23,7 @@ const SECTIONS: [(&str, &str); 5] =
 pub(super) struct Visit {
     pub app: Arc<App>,
     pub visitor: Visitor,
-    pub pulse: Arc<Pulse>,
+    pub totals: Arc<Totals>,
     pub params: Params,
     /// The page's path and query.
     pub here: String,
@@ -36,7 +35,7 @@ pub(super) struct Page {
     title: String,
     html: String,
     pub status: StatusCode,
-    /// The script fetches it again as time passes.
+    /// The page's script fetches a live page again as time passes.
     pub is_live: bool,
 }
 
@@ -61,7 +60,7 @@ struct Explanation<'a> {
     back: &'a str,
 }
 
-pub async fn around(State(app): State<Arc<App>>, mut request: Request, next: Next) -> Response {
+pub async fn wrap(State(app): State<Arc<App>>, request: Request, next: Next) -> Response {
     let (headers, uri) = (request.headers().clone(), request.uri().clone());
     let is_read = request.method() == Method::GET;
     let here = if is_read { path_of(&uri) } else { came_from(&headers) };
@@ -70,11 +69,12 @@ pub async fn around(State(app): State<Arc<App>>, mut request: Request, next: Nex
     let handle = async {
         let visitor = app.logins.visitor(&headers, reach).await?;
         login.clone_from(&visitor.login);
-        let pulse = app.watch.pulse(&visitor).await?;
-        cluster.clone_from(&pulse.summary.name);
+        let totals = app.cache.totals(&visitor).await?;
+        cluster.clone_from(&totals.summary.name);
         let params = Query::try_from_uri(&uri).map_err(|fault| Refusal::new("invalid_request", fault.body_text()))?.0;
-        request.extensions_mut().insert(Visit { app: app.clone(), visitor, pulse, params, here: here.clone(), uri });
-        let _turn = if headers.contains_key("fairq-refresh") { Some(app.pacer.turn().await) } else { None };
+        let (mut request, _place) = app.bounds.buffer(visitor.login.as_deref(), request).await?;
+        request.extensions_mut().insert(Visit { app: app.clone(), visitor, totals, params, here: here.clone(), uri });
+        let _turn = if headers.contains_key("fairq-refresh") { Some(app.refresh_limiter.turn().await) } else { None };
         Ok(next.run(request).await)
     };
     let mut response = handle.await.unwrap_or_else(|refusal| Problem(refusal).into_response());
@@ -92,7 +92,7 @@ pub async fn around(State(app): State<Arc<App>>, mut request: Request, next: Nex
 }
 
 fn explain(refusal: &Refusal, here: &str, is_read: bool) -> Page {
-    let status = ask::status_of(refusal);
+    let status = errors::status_of(refusal);
     let title = match status {
         StatusCode::UNAUTHORIZED => return Page { status, ..login::form(here, "", None) },
         StatusCode::SERVICE_UNAVAILABLE => "The cluster doesn't answer",
@@ -114,23 +114,19 @@ fn came_from(headers: &HeaderMap) -> String {
     path_of(&uri.unwrap_or_default())
 }
 
-/// `path`, unless a browser would take it for another site's.
+/// Gives `path`, or `/` if a browser would take it for another site's.
 pub fn local(path: &str) -> &str {
     let is_plain = path.bytes().all(|byte| byte.is_ascii_graphic() && byte != b'\\');
     if is_plain && path.starts_with('/') && !path.starts_with("//") { path } else { "/" }
 }
 
 impl Visit {
-    pub async fn call<O: Operation>(&self, request: O) -> Result<O::Answer, Refusal> {
-        self.visitor.client.call(&request).await.map_err(ask::refusal)
-    }
-
     pub fn may_act(&self) -> bool {
         self.visitor.login.is_some()
     }
 
     pub fn colour(&self, user: &str) -> &'static str {
-        self.pulse.colours.class(user)
+        self.totals.colours.class(user)
     }
 
     /// This page with one parameter changed. That starts a list anew, and forgets a chosen attempt.
@@ -156,7 +152,7 @@ impl Page {
 }
 
 impl Frame<'_> {
-    /// Each with its path, and whether this page is in it.
+    /// Each section's name and path, and whether this page is in it.
     fn sections(&self) -> [(&'static str, &'static str, bool); SECTIONS.len()] {
         let first = self.here.split(['/', '?']).nth(1).map(|first| if first == "rejected" { "jobs" } else { first });
         SECTIONS.map(|(name, path)| (name, path, first == path.strip_prefix('/')))

@@ -9,11 +9,11 @@ use fairq_common::view::Why;
 use fairq_common::{Job, State, Task, Timestamp, text as words};
 
 use super::timeline::Timeline;
-use super::{Page, Params, Shown, Visit, argument};
+use super::{Page, PageResult, Params, Visit, argument};
 use crate::text::{self, Amount, Moment, percent};
 
 const GRID_TASKS: u64 = 500;
-/// Of an input or a result. The API has all of it.
+/// How much of an input or a result is shown. The API has all of it.
 const VALUE_BYTES: usize = 4000;
 
 #[derive(Template)]
@@ -27,7 +27,7 @@ struct JobPage<'a> {
     has_grid: bool,
     next: Option<String>,
     task: Option<&'a Task>,
-    /// The one whose output is shown, or 0.
+    /// The attempt whose output is shown, or 0.
     attempt: u32,
     timeline: Timeline,
 }
@@ -40,22 +40,24 @@ struct Use {
     percent: Option<f64>,
 }
 
-pub(super) async fn show(Extension(visit): Extension<Visit>, Path(id): Path<String>) -> Shown {
+pub(super) async fn show(Extension(visit): Extension<Visit>, Path(id): Path<String>) -> PageResult {
     let Params { state, cursor, task, attempt, .. } = &visit.params;
     let id = Number::parse("job", &id)?;
-    let job = visit.call(op::Status { job: id.into() }).await?.job;
+    let job = visit.visitor.call(op::Status { job: id.into() }).await?.job;
     let waits = !job.state.is_final() && (job.state == State::Pending || job.counts.pending > 0);
-    let why = if waits { Some(visit.call(op::Why { job: id.into() }).await?) } else { None };
+    let why = if waits { Some(visit.visitor.call(op::Why { job: id.into() }).await?) } else { None };
     let has_grid = job.tasks.len() > 1 || job.endless || job.task_count() > 1;
     let answer::Tasks { tasks: grid, next } = match has_grid {
         true => {
             let (state, cursor) = (argument::<StateName>("state", state)?, argument::<Label>("cursor", cursor)?);
-            visit.call(op::Tasks { job: id.into(), state, cursor, limit: Some(GRID_TASKS) }).await?
+            visit.visitor.call(op::Tasks { job: id.into(), state, cursor, limit: Some(GRID_TASKS) }).await?
         }
         false => answer::Tasks { tasks: Vec::new(), next: None },
     };
     let chosen = match argument::<Label>("cursor", task)? {
-        Some(index) => visit.call(op::Tasks { cursor: Some(index), limit: Some(1), ..op::Tasks::of(id) }).await?.tasks,
+        Some(index) => {
+            visit.visitor.call(op::Tasks { cursor: Some(index), limit: Some(1), ..op::Tasks::of(id) }).await?.tasks
+        }
         None => Vec::new(),
     };
     // The choice must not jump about as the tasks run, or the output would.
@@ -94,11 +96,11 @@ impl JobPage<'_> {
         uses
     }
 
-    /// The rest of its request.
-    fn wishes(&self) -> Vec<(&'static str, String)> {
+    /// The job's key, and what it asks for besides cores, memory and cards.
+    fn other_needs(&self) -> Vec<(&'static str, String)> {
         let job = self.job;
         let joined = |words: Vec<String>| Some(words.join(", ")).filter(|text| !text.is_empty());
-        let wishes = [
+        let other_needs = [
             ("Key", job.key.clone()),
             ("GPU model", job.gpu_model.clone()),
             ("Resources", joined(job.resources.iter().map(|(name, amount)| format!("{amount} {name}")).collect())),
@@ -107,7 +109,7 @@ impl JobPage<'_> {
             ("At once", job.max_parallel.map(|most| format!("at most {}", most.of("task")))),
             ("Gang", job.nodes.map(|nodes| u64::from(nodes).of("task"))),
         ];
-        wishes.into_iter().filter_map(|(name, value)| Some((name, value?))).collect()
+        other_needs.into_iter().filter_map(|(name, value)| Some((name, value?))).collect()
     }
 
     fn values(&self, task: &Task) -> Vec<(&'static str, String)> {
@@ -127,12 +129,12 @@ impl JobPage<'_> {
     }
 }
 
-/// Until now, if it has not ended.
+/// The milliseconds from `start` to `end`, or until now without an end.
 pub fn elapsed(start: Option<Timestamp>, end: Option<Timestamp>) -> Option<u64> {
     Some(end.map_or_else(text::now, |end| end.0).saturating_sub(start?.0))
 }
 
-/// What lists say of a job too.
+/// What both a job's page and the list of jobs say of a job.
 pub trait Facts {
     /// Each state with its tasks, and their part in percent.
     fn parts(&self) -> Vec<(&'static str, u64, f64)>;

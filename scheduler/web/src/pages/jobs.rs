@@ -10,8 +10,8 @@ use fairq_common::view::Rejected;
 use fairq_common::{Job, JobId};
 
 use super::job::Facts;
-use super::{Page, Params, ROWS, Shown, Visit, argument, given};
-use crate::ask;
+use super::{Page, PageResult, Params, ROWS, Visit, argument, non_blank};
+use crate::login::visitor::Rows;
 use crate::text::{Amount, Moment};
 
 /// The leader looks at a bounded number of jobs for each request. A search goes on for this long.
@@ -37,7 +37,7 @@ struct Rejections<'a> {
     next: Option<String>,
 }
 
-pub(super) async fn list(Extension(visit): Extension<Visit>) -> Shown {
+pub(super) async fn list(Extension(visit): Extension<Visit>) -> PageResult {
     let Params { user, state, queue, search, cursor, .. } = &visit.params;
     let request = op::Jobs {
         cursor: argument::<Label>("cursor", cursor)?,
@@ -48,18 +48,17 @@ pub(super) async fn list(Extension(visit): Extension<Visit>) -> Shown {
         search: argument::<Label>("search", search)?,
     };
     let began = Instant::now();
-    let list = visit.visitor.client.list_while(request, Some(ROWS as u64), || began.elapsed() < SEARCH_TIME);
-    let list = list.await.map_err(ask::refusal)?;
-    let (jobs, next) = (list.read().map_err(ask::refusal)?, list.next);
+    let Rows { items: jobs, next, requests } =
+        visit.visitor.list_while(request, ROWS as u64, || began.elapsed() < SEARCH_TIME).await?;
     let id = search.trim().trim_start_matches('#').parse().ok();
-    let is_filtered = [user, state, queue, search].iter().any(|text| given(text).is_some());
+    let is_filtered = [user, state, queue, search].iter().any(|text| non_blank(text).is_some());
     let mut page = Page::new("Jobs", &Jobs { visit: &visit, jobs, next, id, is_filtered });
-    page.is_live = list.pages == 1;
+    page.is_live = requests == 1;
     Ok(page)
 }
 
-pub(super) async fn rejected(Extension(visit): Extension<Visit>) -> Shown {
+pub(super) async fn rejected(Extension(visit): Extension<Visit>) -> PageResult {
     let request = op::Rejected { cursor: argument::<Label>("cursor", &visit.params.cursor)?, limit: Some(ROWS as u64) };
-    let answer::Rejections { rejected, next } = visit.call(request).await?;
+    let answer::Rejections { rejected, next } = visit.visitor.call(request).await?;
     Ok(Page::new("Refused submissions", &Rejections { visit: &visit, rejections: rejected, next }))
 }

@@ -15,7 +15,8 @@ use serde::Serialize;
 
 use super::live::UNBUFFERED;
 use super::{Problem, Visit, argument};
-use crate::ask;
+use crate::bounds::Place;
+use crate::errors;
 
 /// A page shows about this much of the end.
 const SHOWN_BYTES: u64 = 128 << 10;
@@ -40,26 +41,31 @@ pub(super) async fn follow(Extension(visit): Extension<Visit>, Path(job): Path<S
     let all = stream::select(updates_of(logs::Stream::Stdout)?, updates_of(logs::Stream::Stderr)?);
     let events = all.map(|update| Event::default().json_data(update));
     let events = events.chain(stream::iter([Event::default().json_data("end")]));
-    Ok(([UNBUFFERED], Sse::new(events).keep_alive(KeepAlive::default())).into_response())
+    Ok(([UNBUFFERED], Sse::new(take_place(&visit)?.held_by(events)).keep_alive(KeepAlive::default())).into_response())
 }
 
 /// Sends all that has been written so far.
 pub(super) async fn download(Extension(visit): Extension<Visit>, Path(job): Path<String>) -> Result<Response, Problem> {
     let mut reader = open(&visit, &job, argument::<StreamName>("stream", &visit.params.stream)?.unwrap_or_default())?;
+    let place = take_place(&visit)?;
     // The first read decides the status of the response.
-    let first = reader.next_written().await.map_err(ask::refusal)?;
+    let first = reader.next_written().await.map_err(errors::refusal)?;
     let rest = stream::try_unfold(reader, async |mut reader| {
         Ok::<_, fairq_common::Error>(reader.next_written().await?.map(|chunk| (chunk, reader)))
     });
     let bytes = stream::iter(first.map(Ok)).chain(rest).map(|chunk| chunk.map(with_note));
-    Ok(([("content-type", "text/plain; charset=utf-8")], Body::from_stream(bytes)).into_response())
+    Ok(([("content-type", "text/plain; charset=utf-8")], Body::from_stream(place.held_by(bytes))).into_response())
 }
 
 fn open(visit: &Visit, job: &str, stream: logs::Stream) -> Result<Reader, Refusal> {
     let (job, task) = (Number::parse("job", job)?, argument::<Number>("task", &visit.params.task)?);
-    let mut reader = Reader::new(&visit.visitor.client, job, task, stream);
+    let mut reader = visit.visitor.output(job, task, stream);
     reader.attempt = argument::<AttemptNumber>("attempt", &visit.params.attempt)?;
     Ok(reader)
+}
+
+fn take_place(visit: &Visit) -> Result<Place, Refusal> {
+    visit.app.bounds.long_calls.take(visit.visitor.login.as_deref())
 }
 
 fn with_note(chunk: Chunk) -> Vec<u8> {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use askama::Template;
-use axum::extract::{Query, State};
+use axum::extract::{FromRequest, Query, Request, State};
 use axum::http::HeaderMap;
 use axum::response::{Html, IntoResponse, Redirect, Response};
 use axum::{Extension, Form};
@@ -14,7 +14,7 @@ use super::Page;
 use super::frame::local;
 use crate::guard::Reach;
 use crate::login::Credentials;
-use crate::{App, ask};
+use crate::{App, api, errors};
 
 #[derive(Template)]
 #[template(path = "login.html")]
@@ -48,31 +48,34 @@ pub async fn show(
         return Html(form(local(&fields.next), "", None).framed(None, None, "/login")).into_response();
     }
     let cookie = async { app.logins.log_in(app.logins.follow_link(&fields.token, reach)?, reach, false).await };
-    conclude(cookie.await, &fields)
+    respond(cookie.await, &fields)
 }
 
-pub async fn log_in(
-    State(app): State<Arc<App>>,
-    Extension(reach): Extension<Reach>,
-    headers: HeaderMap,
-    Form(fields): Form<Fields>,
-) -> Response {
-    let is_secure = headers.get("origin").is_some_and(|origin| origin.as_bytes().starts_with(b"https:"));
+pub async fn log_in(State(app): State<Arc<App>>, Extension(reach): Extension<Reach>, request: Request) -> Response {
+    let is_secure = request.headers().get("origin").is_some_and(|origin| origin.as_bytes().starts_with(b"https:"));
+    let (request, _place) = match app.bounds.buffer(None, request).await {
+        Ok(buffered) => buffered,
+        Err(refusal) => return api::refuse(&refusal),
+    };
+    let fields: Fields = match Form::from_request(request, &()).await {
+        Ok(Form(fields)) => fields,
+        Err(fault) => return fault.into_response(),
+    };
     let credentials = Credentials { login: fields.login.trim().into(), password: fields.password.clone() };
-    conclude(app.logins.log_in(credentials, reach, is_secure).await, &fields)
+    respond(app.logins.log_in(credentials, reach, is_secure).await, &fields)
 }
 
 pub async fn log_out(State(app): State<Arc<App>>, headers: HeaderMap) -> impl IntoResponse {
     ([("set-cookie", app.logins.log_out(&headers))], Redirect::to("/"))
 }
 
-fn conclude(cookie: Result<String, Refusal>, fields: &Fields) -> Response {
+fn respond(cookie: Result<String, Refusal>, fields: &Fields) -> Response {
     let next = local(&fields.next);
     match cookie {
         Ok(cookie) => ([("set-cookie", cookie)], Redirect::to(next)).into_response(),
         Err(refusal) => {
             let html = form(next, &fields.login, Some(&refusal)).framed(None, None, "/login");
-            (ask::status_of(&refusal), Html(html)).into_response()
+            (errors::status_of(&refusal), Html(html)).into_response()
         }
     }
 }

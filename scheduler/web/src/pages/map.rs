@@ -3,8 +3,8 @@
 use askama::Template;
 use fairq_common::view::{Booking, Card, Worker, WorkerState};
 
+use crate::cache::{Colours, Fleet};
 use crate::text::{Amount, percent};
-use crate::watch::{Colours, Floor};
 
 /// The most workers that are drawn with their figures, and with their names.
 const ROOMY: usize = 48;
@@ -31,8 +31,8 @@ pub struct Fill {
 }
 
 impl<'a> Map<'a> {
-    pub fn new(floor: &'a Floor, colours: &'a Colours) -> Self {
-        let mut tiles: Vec<_> = floor.workers.iter().map(|worker| Tile::new(floor, worker, colours)).collect();
+    pub fn new(fleet: &'a Fleet, colours: &'a Colours) -> Self {
+        let mut tiles: Vec<_> = fleet.workers.iter().map(|worker| Tile::new(fleet, worker, colours)).collect();
         tiles.sort_by_key(|tile| std::cmp::Reverse(tile.worker.gpus.len()));
         let scale = match tiles.len() {
             ..=ROOMY => "roomy",
@@ -44,8 +44,8 @@ impl<'a> Map<'a> {
 }
 
 impl<'a> Tile<'a> {
-    pub fn new(floor: &'a Floor, worker: &'a Worker, colours: &'a Colours) -> Self {
-        Self { worker, bookings: floor.bookings_on(worker), colours }
+    pub fn new(fleet: &'a Fleet, worker: &'a Worker, colours: &'a Colours) -> Self {
+        Self { worker, bookings: fleet.bookings_on(worker), colours }
     }
 
     pub fn state(&self) -> &'static str {

@@ -27,13 +27,13 @@ use fairq_common::api::argument::Argument;
 use serde::Deserialize;
 
 use self::frame::{Page, Problem, Visit};
-pub use self::live::Pacer;
+pub use self::live::RefreshLimiter;
 use crate::App;
 
-/// Of a table.
+/// The most rows that a table shows on one page.
 const ROWS: usize = 50;
 
-type Shown = Result<Page, Problem>;
+type PageResult = Result<Page, Problem>;
 
 pub fn routes(app: Arc<App>) -> Router<Arc<App>> {
     Router::new()
@@ -48,9 +48,9 @@ pub fn routes(app: Arc<App>) -> Router<Arc<App>> {
         .route("/workers/{name}", get(workers::show))
         .route("/users", get(users::list))
         .route("/queues", get(queues::list))
-        .route("/act", post(act::carry_out))
+        .route("/act", post(act::press))
         .fallback(async || Problem(Refusal::new("not_found", "there is no such page")))
-        .layer(middleware::from_fn_with_state(app, frame::around))
+        .layer(middleware::from_fn_with_state(app, frame::wrap))
         .route("/login", get(login::show).post(login::log_in))
         .route("/logout", post(login::log_out))
         .route("/live", get(live::ticks))
@@ -72,14 +72,14 @@ struct Params {
     user: String,
 }
 
-/// An argument of a request, which a form sends even when it is blank.
-fn given(text: &str) -> Option<&str> {
+/// A form sends its fields even when they are blank, which means that they were left out.
+fn non_blank(text: &str) -> Option<&str> {
     Some(text.trim()).filter(|text| !text.is_empty())
 }
 
 /// Reads a parameter as an argument of this kind, unless it is blank.
 fn argument<A: Argument>(name: &str, text: &str) -> Result<Option<A::Value>, Refusal> {
-    <Option<A>>::parse(name, &given(text))
+    <Option<A>>::parse(name, &non_blank(text))
 }
 
 /// A page of a list that is in memory, and the cursor of the next.

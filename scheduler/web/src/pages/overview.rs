@@ -5,9 +5,9 @@ use fairq_common::view::{Summary, User};
 
 use super::chart::{Chart, Series};
 use super::map::{Map, Tile};
-use super::{Page, Shown, Visit};
+use super::{Page, PageResult, Visit};
+use crate::cache::Range;
 use crate::text::{Amount, percent};
-use crate::watch::Range;
 
 const NEXT_USERS: usize = 6;
 const TROUBLES: usize = 5;
@@ -24,45 +24,45 @@ struct Overview<'a> {
     finished: [u64; 3],
     workers: usize,
     map: &'a str,
-    /// Those who hold something and have a colour, and how many more do.
+    /// The users who hold something and have a colour, and how many more do.
     holders: Vec<&'a User>,
     other_holders: usize,
     next: Vec<&'a User>,
-    /// Each with its worker and its class.
+    /// Each trouble's worker, CSS class and text.
     troubles: Vec<(&'a str, &'static str, String)>,
     range: Range,
 }
 
-pub(super) async fn show(Extension(visit): Extension<Visit>) -> Shown {
-    let (pulse, floor) = (&visit.pulse, visit.app.watch.floor(&visit.visitor).await?);
+pub(super) async fn show(Extension(visit): Extension<Visit>) -> PageResult {
+    let (totals, fleet) = (&visit.totals, visit.app.cache.fleet(&visit.visitor).await?);
     let (mut holders, others): (Vec<_>, Vec<_>) =
-        pulse.users.iter().filter(|user| user.cpus > 0.0).partition(|user| pulse.colours.slot(&user.name).is_some());
+        totals.users.iter().filter(|user| user.cpus > 0.0).partition(|user| totals.colours.slot(&user.name).is_some());
     holders.sort_by_key(|user| &user.name);
     let troubles_of = |worker| {
-        let tile = Tile::new(&floor, worker, &pulse.colours);
+        let tile = Tile::new(&fleet, worker, &totals.colours);
         tile.troubles().into_iter().map(move |(class, text)| (tile.worker.name.as_str(), class, text))
     };
-    let mut troubles: Vec<_> = floor.workers.iter().flat_map(troubles_of).collect();
+    let mut troubles: Vec<_> = fleet.workers.iter().flat_map(troubles_of).collect();
     troubles.sort_by_key(|(_, class, _)| *class != "lost");
     let overview = Overview {
         visit: &visit,
-        summary: &pulse.summary,
-        pending: pulse.jobs(&[State::Pending]),
-        running: pulse.jobs(&[State::Starting, State::Running]),
-        finished: [State::Succeeded, State::Failed, State::Cancelled].map(|state| pulse.jobs(&[state])),
-        workers: floor.workers.len(),
-        map: floor.map.get_or_init(|| Map::new(&floor, &pulse.colours).to_string()),
+        summary: &totals.summary,
+        pending: totals.jobs(&[State::Pending]),
+        running: totals.jobs(&[State::Starting, State::Running]),
+        finished: [State::Succeeded, State::Failed, State::Cancelled].map(|state| totals.jobs(&[state])),
+        workers: fleet.workers.len(),
+        map: fleet.map.get_or_init(|| Map::new(&fleet, &totals.colours).to_string()),
         holders,
         other_holders: others.len(),
-        next: pulse.users.iter().filter(|user| user.pending_jobs + user.running_jobs > 0).take(NEXT_USERS).collect(),
+        next: totals.users.iter().filter(|user| user.pending_jobs + user.running_jobs > 0).take(NEXT_USERS).collect(),
         troubles,
-        range: visit.app.watch.history(&visit.params.range),
+        range: visit.app.cache.history(&visit.params.range),
     };
     Ok(Page::new("Overview", &overview))
 }
 
 impl Overview<'_> {
-    /// The charts then fill the room under the map.
+    /// In a small cluster the charts fill the room under the map.
     fn is_small(&self) -> bool {
         self.workers <= SMALL_CLUSTER
     }

@@ -8,7 +8,7 @@ use fairq_common::api::answer::Queue;
 use fairq_common::api::op;
 use fairq_common::view::{Resource, WorkerState};
 
-use super::{Page, Shown, Visit};
+use super::{Page, PageResult, Visit};
 use crate::text::{Amount, percent};
 
 #[derive(Template)]
@@ -16,22 +16,22 @@ use crate::text::{Amount, percent};
 struct Queues<'a> {
     visit: &'a Visit,
     queues: Vec<Queue>,
-    /// Each with the number of workers that count it, which is 0 for one of the whole cluster.
+    /// Each resource with the number of workers that count it, which is 0 for one of the whole cluster.
     resources: Vec<(&'a str, Resource, u64)>,
 }
 
-pub(super) async fn list(Extension(visit): Extension<Visit>) -> Shown {
-    let mut queues = visit.call(op::Queues {}).await?.queues;
+pub(super) async fn list(Extension(visit): Extension<Visit>) -> PageResult {
+    let mut queues = visit.visitor.call(op::Queues {}).await?.queues;
     queues.sort_by_key(|queue| std::cmp::Reverse(queue.rank));
-    let floor = visit.app.watch.floor(&visit.visitor).await?;
+    let fleet = visit.app.cache.fleet(&visit.visitor).await?;
     let mut local: BTreeMap<&str, (Resource, u64)> = BTreeMap::new();
-    let present = floor.workers.iter().filter(|worker| worker.state != WorkerState::Lost);
+    let present = fleet.workers.iter().filter(|worker| worker.state != WorkerState::Lost);
     for (name, resource) in present.flat_map(|worker| &worker.resources) {
         let (sum, workers) = local.entry(name).or_default();
         (sum.total, sum.allocated, *workers) =
             (sum.total + resource.total, sum.allocated + resource.allocated, *workers + 1);
     }
-    let shared = visit.pulse.summary.resources.iter().map(|(name, resource)| (name.as_str(), *resource, 0));
+    let shared = visit.totals.summary.resources.iter().map(|(name, resource)| (name.as_str(), *resource, 0));
     let resources = shared.chain(local.into_iter().map(|(name, (sum, workers))| (name, sum, workers))).collect();
     Ok(Page::new("Queues", &Queues { visit: &visit, queues, resources }))
 }

@@ -24,7 +24,7 @@ struct Row {
     label: String,
     link: Option<String>,
     note: String,
-    /// Each with its start and its width in percent.
+    /// Each bar's state, with its start and its width in percent.
     bars: Vec<(State, f64, f64)>,
 }
 

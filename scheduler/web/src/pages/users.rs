@@ -3,18 +3,18 @@ use axum::Extension;
 use fairq_common::view::User;
 
 use super::chart::{Chart, Series};
-use super::{Page, Shown, Visit, slice};
+use super::{Page, PageResult, Visit, slice};
+use crate::cache::{Range, Sample};
 use crate::text::{Amount, percent};
-use crate::watch::{Range, Sample};
 
-/// Those with the most usage have one.
+/// This many users have a chart: those with the most usage.
 const CHARTS: usize = 8;
 
 #[derive(Template)]
 #[template(path = "users.html")]
 struct Users<'a> {
     visit: &'a Visit,
-    /// Each with their turn, from 1.
+    /// Each user with their turn, from 1.
     rows: Vec<(usize, &'a User)>,
     next: Option<String>,
     charted: Vec<&'a User>,
@@ -24,22 +24,22 @@ struct Users<'a> {
     scale: f64,
 }
 
-pub(super) async fn list(Extension(visit): Extension<Visit>) -> Shown {
-    let (pulse, search) = (&visit.pulse, visit.params.search.trim().to_lowercase());
+pub(super) async fn list(Extension(visit): Extension<Visit>) -> PageResult {
+    let (totals, search) = (&visit.totals, visit.params.search.trim().to_lowercase());
     let is_wanted =
         |user: &User| user.group.iter().chain([&user.name]).any(|name| name.to_lowercase().contains(&search));
     let (rows, next) =
-        slice((1..).zip(&pulse.users).filter(|(_, user)| is_wanted(user)).collect(), &visit.params.cursor);
-    let charted = pulse.users_by_usage().into_iter().filter(|user| user.usage > 0.0 && is_wanted(user));
-    let all_usage = pulse.all_usage().max(f64::MIN_POSITIVE);
+        slice((1..).zip(&totals.users).filter(|(_, user)| is_wanted(user)).collect(), &visit.params.cursor);
+    let charted = totals.users_by_usage().into_iter().filter(|user| user.usage > 0.0 && is_wanted(user));
+    let all_usage = totals.all_usage().max(f64::MIN_POSITIVE);
     let users = Users {
         visit: &visit,
         rows,
         next,
         charted: charted.take(CHARTS).collect(),
-        range: visit.app.watch.history(&visit.params.range),
+        range: visit.app.cache.history(&visit.params.range),
         all_usage,
-        scale: pulse.users.iter().map(|user| user.share.max(user.usage / all_usage)).fold(0.0, f64::max),
+        scale: totals.users.iter().map(|user| user.share.max(user.usage / all_usage)).fold(0.0, f64::max),
     };
     Ok(Page::new("Users", &users))
 }

@@ -7,7 +7,7 @@ use fairq_common::view::{Card, Worker, WorkerState};
 use fairq_common::{Refusal, text};
 
 use super::map::Tile;
-use super::{Page, Shown, Visit, slice};
+use super::{Page, PageResult, Visit, slice};
 use crate::text::{Amount, percent};
 
 #[derive(Template)]
@@ -28,8 +28,8 @@ struct WorkerPage<'a> {
     is_measured: bool,
 }
 
-pub(super) async fn list(Extension(visit): Extension<Visit>) -> Shown {
-    let floor = visit.app.watch.floor(&visit.visitor).await?;
+pub(super) async fn list(Extension(visit): Extension<Visit>) -> PageResult {
+    let fleet = visit.app.cache.fleet(&visit.visitor).await?;
     let (search, state) = (visit.params.search.trim().to_lowercase(), visit.params.state.as_str());
     let is_wanted = |tile: &Tile| {
         let Worker { name, gpus, labels, .. } = tile.worker;
@@ -41,21 +41,21 @@ pub(super) async fn list(Extension(visit): Extension<Visit>) -> Shown {
                 _ => tile.worker.state.to_string() == state,
             }
     };
-    let tiles = floor.workers.iter().map(|worker| Tile::new(&floor, worker, &visit.pulse.colours));
+    let tiles = fleet.workers.iter().map(|worker| Tile::new(&fleet, worker, &visit.totals.colours));
     let tiles: Vec<_> = tiles.filter(is_wanted).collect();
     let matching = tiles.len();
     let (tiles, next) = slice(tiles, &visit.params.cursor);
-    Ok(Page::new("Workers", &Workers { visit: &visit, tiles, next, all: floor.workers.len(), matching }))
+    Ok(Page::new("Workers", &Workers { visit: &visit, tiles, next, all: fleet.workers.len(), matching }))
 }
 
-pub(super) async fn show(Extension(visit): Extension<Visit>, Path(name): Path<String>) -> Shown {
-    let floor = visit.app.watch.floor(&visit.visitor).await?;
+pub(super) async fn show(Extension(visit): Extension<Visit>, Path(name): Path<String>) -> PageResult {
+    let fleet = visit.app.cache.fleet(&visit.visitor).await?;
     let missing = || Refusal::new("not_found", format!("there is no worker {:?}", text::excerpt(&name)));
-    let worker = floor.workers.iter().find(|worker| worker.name == name).ok_or_else(missing)?;
+    let worker = fleet.workers.iter().find(|worker| worker.name == name).ok_or_else(missing)?;
     let is_measured = worker.gpus.iter().any(|card| card.reading.is_some());
     Ok(Page::new(
         &name,
-        &WorkerPage { visit: &visit, is_measured, tile: Tile::new(&floor, worker, &visit.pulse.colours) },
+        &WorkerPage { visit: &visit, is_measured, tile: Tile::new(&fleet, worker, &visit.totals.colours) },
     ))
 }
 

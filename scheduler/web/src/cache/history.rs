@@ -6,14 +6,14 @@ use std::sync::Arc;
 use fairq_common::State;
 use fairq_common::time::{DAY_MS, Millis};
 
-use super::Pulse;
+use super::Totals;
 use crate::text::percent;
 
 pub const SAMPLE_MS: u64 = 5000;
 /// The ranges that can be shown, each with the time between its samples.
 const RANGES: [(&str, u64, u64); 3] =
     [("hour", 3_600_000, SAMPLE_MS), ("day", DAY_MS, 180_000), ("week", 7 * DAY_MS, 1_200_000)];
-/// Those with the most usage.
+/// A sample has this many users: those with the most usage.
 const USERS: usize = 24;
 
 pub struct Sample {
@@ -24,7 +24,7 @@ pub struct Sample {
     pub cpus_booked: f64,
     pub pending: f64,
     pub running: f64,
-    /// Each with their part of all usage and their share, in percent.
+    /// Each user with their part of all usage and their share, in percent.
     pub users: Vec<(String, f64, f64)>,
 }
 
@@ -39,17 +39,17 @@ pub struct Range {
 }
 
 impl Sample {
-    pub fn of(pulse: &Pulse, at: Millis) -> Self {
-        let (summary, all_usage) = (&pulse.summary, pulse.all_usage());
+    pub fn of(totals: &Totals, at: Millis) -> Self {
+        let (summary, all_usage) = (&totals.summary, totals.all_usage());
         let cards = summary.gpus.total as f64;
-        let users = pulse.users_by_usage().into_iter().take(USERS);
+        let users = totals.users_by_usage().into_iter().take(USERS);
         Self {
             at,
-            gpus_booked: percent(pulse.gpus_booked(), cards),
+            gpus_booked: percent(totals.gpus_booked(), cards),
             gpus_used: summary.gpus.busy.map(|busy| percent(busy, cards)),
             cpus_booked: percent(summary.cpus.in_use, summary.cpus.total),
-            pending: pulse.jobs(&[State::Pending]) as f64,
-            running: pulse.jobs(&[State::Starting, State::Running]) as f64,
+            pending: totals.jobs(&[State::Pending]) as f64,
+            running: totals.jobs(&[State::Starting, State::Running]) as f64,
             users: users
                 .map(|user| (user.name.clone(), percent(user.usage, all_usage), percent(user.share, 1.0)))
                 .collect(),
@@ -70,7 +70,7 @@ impl History {
         }
     }
 
-    /// The shortest, unless another is named.
+    /// The range of this name, or else the shortest.
     pub fn range(&self, name: &str) -> Range {
         let at = RANGES.iter().position(|(known, ..)| *known == name).unwrap_or(0);
         Range { name: RANGES[at].0, step_ms: RANGES[at].2, samples: self.0[at].iter().cloned().collect() }
@@ -85,8 +85,8 @@ impl Range {
 
 #[test]
 fn each_range_stays_bounded_and_ends_with_the_latest_sample() {
-    let (mut history, pulse, end) = (History::default(), Pulse::default(), 8 * DAY_MS);
-    (0..=end).step_by(60_000).for_each(|at| history.add(Sample::of(&pulse, at)));
+    let (mut history, totals, end) = (History::default(), Totals::default(), 8 * DAY_MS);
+    (0..=end).step_by(60_000).for_each(|at| history.add(Sample::of(&totals, at)));
     for (name, length_ms, step_ms) in RANGES {
         let samples = history.range(name).samples;
         assert!(samples.len() < 800 && samples.last().unwrap().at == end, "{name} has {}", samples.len());

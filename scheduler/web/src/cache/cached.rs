@@ -18,12 +18,12 @@ type Fetched<T> = Result<Arc<T>, Refusal>;
 pub struct Cached<T> {
     /// With the time until which it holds.
     latest: Mutex<Option<(Fetched<T>, Instant)>>,
-    is_outdated: AtomicBool,
+    is_invalidated: AtomicBool,
 }
 
 impl<T> Default for Cached<T> {
     fn default() -> Self {
-        Self { latest: Mutex::new(None), is_outdated: AtomicBool::new(false) }
+        Self { latest: Mutex::new(None), is_invalidated: AtomicBool::new(false) }
     }
 }
 
@@ -31,7 +31,7 @@ impl<T> Cached<T> {
     /// Those who come during a fetch wait for it. A failure is shared too.
     pub async fn get(&self, fetch: impl Future<Output = Result<T, Refusal>>) -> Fetched<T> {
         let mut latest = self.latest.lock().await;
-        if self.is_outdated.swap(false, Ordering::Relaxed) {
+        if self.is_invalidated.swap(false, Ordering::Relaxed) {
             *latest = None;
         }
         if let Some((value, _)) = latest.as_ref().filter(|(_, until)| Instant::now() < *until) {
@@ -44,13 +44,13 @@ impl<T> Cached<T> {
         value
     }
 
-    pub fn outdate(&self) {
-        self.is_outdated.store(true, Ordering::Relaxed);
+    pub fn invalidate(&self) {
+        self.is_invalidated.store(true, Ordering::Relaxed);
     }
 }
 
 #[tokio::test]
-async fn many_visitors_cause_one_fetch_until_it_is_outdated() {
+async fn many_visitors_cause_one_fetch_until_it_is_invalidated() {
     let (cached, fetches) = (Cached::default(), std::sync::atomic::AtomicU32::new(0));
     let fetch = async || {
         tokio::task::yield_now().await;
@@ -58,6 +58,6 @@ async fn many_visitors_cause_one_fetch_until_it_is_outdated() {
     };
     let seen = futures_util::future::join_all((0..50).map(|_| cached.get(fetch()))).await;
     assert!(seen.into_iter().all(|value| *value.unwrap() == 0));
-    cached.outdate();
+    cached.invalidate();
     assert_eq!(*cached.get(fetch()).await.unwrap(), 1);
 }

@@ -21,7 +21,7 @@ pub fn status_of(refusal: &Refusal) -> StatusCode {
         "gone" => StatusCode::GONE,
         "too_large" => StatusCode::PAYLOAD_TOO_LARGE,
         "busy" => StatusCode::TOO_MANY_REQUESTS,
-        "damaged" | "undeliverable" => StatusCode::INTERNAL_SERVER_ERROR,
+        "damaged" | "undeliverable" | "internal" => StatusCode::INTERNAL_SERVER_ERROR,
         "unavailable" => StatusCode::SERVICE_UNAVAILABLE,
         "unanswered" => StatusCode::GATEWAY_TIMEOUT,
         _ => StatusCode::BAD_REQUEST,

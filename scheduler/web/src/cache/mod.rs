@@ -21,63 +21,63 @@ use self::cached::Cached;
 pub use self::colours::Colours;
 use self::history::History;
 pub use self::history::{Range, Sample};
-use crate::ask;
+use crate::errors;
 use crate::login::{Visitor, login_needed};
 use crate::{lock, text};
 
-/// Each page is one short stop of the scheduling loop.
+/// A small page keeps each request to one short stop of the scheduling loop.
 const WORKERS_PER_PAGE: u64 = 100;
 const READY_WITHIN: Duration = Duration::from_secs(2);
 
-pub struct Watch {
+pub struct ClusterCache {
     endpoint: Endpoint,
     client: OnceCell<Client>,
-    answered: Cached<()>,
-    pulse: Cached<Pulse>,
-    floor: Cached<Floor>,
+    leader_check: Cached<()>,
+    totals: Cached<Totals>,
+    fleet: Cached<Fleet>,
     colours: Mutex<Colours>,
     history: Mutex<History>,
 }
 
-/// What is cheap to ask for, however large the cluster.
+/// The summary and the users, which are cheap to ask for however large the cluster is.
 #[derive(Default)]
-pub struct Pulse {
+pub struct Totals {
     pub summary: Summary,
-    /// In order of who is next.
+    /// The users, in order of who is next.
     pub users: Vec<User>,
     pub colours: Colours,
     is_private: bool,
 }
 
 /// Every worker, and who holds what on it.
-pub struct Floor {
+pub struct Fleet {
     pub workers: Vec<Worker>,
     bookings: HashMap<String, Vec<Booking>>,
-    /// Drawn by the first page that shows it.
+    /// The map's HTML, drawn by the first page that shows it.
     pub map: OnceLock<String>,
     is_private: bool,
 }
 
-impl Watch {
+impl ClusterCache {
     pub fn new(endpoint: Endpoint) -> Self {
-        let (client, answered, pulse, floor, colours, history) = Default::default();
-        Self { endpoint, client, answered, pulse, floor, colours, history }
+        let (client, leader_check, totals, fleet, colours, history) = Default::default();
+        Self { endpoint, client, leader_check, totals, fleet, colours, history }
     }
 
-    pub async fn pulse(&self, visitor: &Visitor) -> Result<Arc<Pulse>, Refusal> {
-        let pulse = self.pulse.get(self.fetch_pulse()).await?;
-        if pulse.is_private && visitor.login.is_none() { Err(login_needed()) } else { Ok(pulse) }
+    pub async fn totals(&self, visitor: &Visitor) -> Result<Arc<Totals>, Refusal> {
+        let totals = self.totals.get(self.fetch_totals()).await?;
+        if totals.is_private && visitor.login.is_none() { Err(login_needed()) } else { Ok(totals) }
     }
 
-    pub async fn floor(&self, visitor: &Visitor) -> Result<Arc<Floor>, Refusal> {
-        let floor = self.floor.get(self.fetch_floor()).await?;
-        if floor.is_private && visitor.login.is_none() { Err(login_needed()) } else { Ok(floor) }
+    pub async fn fleet(&self, visitor: &Visitor) -> Result<Arc<Fleet>, Refusal> {
+        let fleet = self.fleet.get(self.fetch_fleet()).await?;
+        if fleet.is_private && visitor.login.is_none() { Err(login_needed()) } else { Ok(fleet) }
     }
 
     /// Call after a visitor has changed something, so that their next page shows it.
-    pub fn outdate(&self) {
-        self.pulse.outdate();
-        self.floor.outdate();
+    pub fn invalidate(&self) {
+        self.totals.invalidate();
+        self.fleet.invalidate();
     }
 
     pub fn history(&self, range: &str) -> Range {
@@ -85,12 +85,12 @@ impl Watch {
     }
 
     /// Whether a leader answers, which it does only after a word with Redis.
-    pub async fn is_answered(&self) -> bool {
+    pub async fn has_leader(&self) -> bool {
         let ping = async {
             let answer = timeout(READY_WITHIN, async { requires_identity(self.client().await?).await }).await;
             answer.unwrap_or_else(|_| Err(Refusal::new("unavailable", "no answer"))).map(drop)
         };
-        self.answered.get(ping).await.is_ok()
+        self.leader_check.get(ping).await.is_ok()
     }
 
     pub async fn keep_history(&self) {
@@ -100,41 +100,41 @@ impl Watch {
         ticks.tick().await;
         loop {
             ticks.tick().await;
-            if let Ok(pulse) = self.pulse.get(self.fetch_pulse()).await {
-                lock(&self.history).add(Sample::of(&pulse, text::now()));
+            if let Ok(totals) = self.totals.get(self.fetch_totals()).await {
+                lock(&self.history).add(Sample::of(&totals, text::now()));
             }
         }
     }
 
     async fn client(&self) -> Result<&Client, Refusal> {
-        self.client.get_or_try_init(|| Client::connect(&self.endpoint)).await.map_err(ask::refusal)
+        self.client.get_or_try_init(|| Client::connect(&self.endpoint)).await.map_err(errors::refusal)
     }
 
-    async fn fetch_pulse(&self) -> Result<Pulse, Refusal> {
+    async fn fetch_totals(&self) -> Result<Totals, Refusal> {
         let client = self.client().await?;
-        let summary = client.call(&op::Summary {}).await.map_err(ask::refusal)?;
-        let users = client.all(op::Users::default()).await.map_err(ask::refusal)?;
+        let summary = client.call(&op::Summary {}).await.map_err(errors::refusal)?;
+        let users = client.all(op::Users::default()).await.map_err(errors::refusal)?;
         let is_private = requires_identity(client).await?;
         let mut colours = lock(&self.colours);
         colours.update(&users);
-        Ok(Pulse { summary, users, colours: colours.clone(), is_private })
+        Ok(Totals { summary, users, colours: colours.clone(), is_private })
     }
 
-    async fn fetch_floor(&self) -> Result<Floor, Refusal> {
+    async fn fetch_fleet(&self) -> Result<Fleet, Refusal> {
         let client = self.client().await?;
         let limit = Some(WORKERS_PER_PAGE);
-        let mut workers = client.all(op::Workers { cursor: None, limit }).await.map_err(ask::refusal)?;
+        let mut workers = client.all(op::Workers { cursor: None, limit }).await.map_err(errors::refusal)?;
         workers.sort_by_cached_key(|worker| natural(&worker.name));
         let mut bookings: HashMap<_, Vec<_>> = HashMap::new();
-        for booking in client.all(op::Bookings { cursor: None, limit }).await.map_err(ask::refusal)? {
+        for booking in client.all(op::Bookings { cursor: None, limit }).await.map_err(errors::refusal)? {
             bookings.entry(booking.worker.clone()).or_default().push(booking);
         }
-        Ok(Floor { workers, bookings, map: OnceLock::new(), is_private: requires_identity(client).await? })
+        Ok(Fleet { workers, bookings, map: OnceLock::new(), is_private: requires_identity(client).await? })
     }
 }
 
 async fn requires_identity(client: &Client) -> Result<bool, Refusal> {
-    Ok(client.call(&op::Ping {}).await.map_err(ask::refusal)?.require_identity)
+    Ok(client.call(&op::Ping {}).await.map_err(errors::refusal)?.require_identity)
 }
 
 /// Sorts `node-2` before `node-10`.
@@ -143,7 +143,7 @@ fn natural(name: &str) -> Vec<(usize, Vec<u8>)> {
     runs.map(|run| (if run[0].is_ascii_digit() { run.len() } else { 0 }, run.to_vec())).collect()
 }
 
-impl Pulse {
+impl Totals {
     pub fn jobs(&self, states: &[State]) -> u64 {
         states.iter().filter_map(|state| self.summary.jobs.get(state)).sum()
     }
@@ -157,7 +157,7 @@ impl Pulse {
         self.users.iter().map(|user| user.usage).sum()
     }
 
-    /// The most first.
+    /// The user with the most usage comes first.
     pub fn users_by_usage(&self) -> Vec<&User> {
         let mut users: Vec<&User> = self.users.iter().collect();
         users.sort_by(|a, b| b.usage.total_cmp(&a.usage));
@@ -165,8 +165,8 @@ impl Pulse {
     }
 }
 
-impl Floor {
-    /// In order of their users.
+impl Fleet {
+    /// A worker's bookings, in order of their users.
     pub fn bookings_on(&self, worker: &Worker) -> &[Booking] {
         self.bookings.get(&worker.name).map_or(&[], Vec::as_slice)
     }
