@@ -1,10 +1,10 @@
 //! `fairq dev`: RabbitMQ, Redis, a scheduler and workers, as children of one process.
 //!
-//! A part that ends before the cluster is ready is an error. Later it is started again.
+//! A process that ends before the cluster is ready is an error. Later it is started again.
 
-mod advert;
-mod opening;
-mod parts;
+mod announcement;
+mod processes;
+mod tls_port;
 mod worker_flags;
 
 use std::fs::{DirBuilder, File, TryLockError};
@@ -21,8 +21,8 @@ use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::time::sleep;
 use tracing::{info, warn};
 
-use self::advert::Advert;
-use self::parts::Parts;
+use self::announcement::Announcement;
+use self::processes::Processes;
 use self::worker_flags::WorkerFlags;
 use crate::Globals;
 use crate::secrets::Address;
@@ -65,32 +65,32 @@ pub async fn run(args: Args, globals: &Globals) -> Result<()> {
     let dir = std::path::absolute(args.dir.clone().unwrap_or_else(|| endpoint::state_dir().join("dev")))?;
     let _lock = lock(&dir)?;
     let mut stop = Stop::listen()?;
-    let mut parts = Parts::new(&dir, &args, globals.namespace.as_deref())?;
+    let mut processes = Processes::new(&dir, &args, globals.namespace.as_deref())?;
     let result = tokio::select! {
-        result = serve(&mut parts, &dir) => result,
+        result = serve(&mut processes, &dir) => result,
         () = stop.asked() => Ok(()),
     };
     info!("stopping; Ctrl-C again kills the tasks at once");
-    parts.stop(stop.asked()).await;
+    processes.stop(stop.asked()).await;
     result
 }
 
-async fn serve(parts: &mut Parts, dir: &Path) -> Result<()> {
+async fn serve(processes: &mut Processes, dir: &Path) -> Result<()> {
     info!("starting RabbitMQ and Redis in {}", dir.display());
-    parts.start_servers()?;
-    while !parts.servers_are_ready()? {
+    processes.start_servers()?;
+    while !processes.servers_are_ready()? {
         sleep(POLL).await;
     }
-    parts.start_daemons()?;
-    while !workers_are_ready(&parts.endpoint, &parts.worker_names).await {
-        parts.check_daemons()?;
+    processes.start_daemons()?;
+    while !workers_are_ready(&processes.endpoint, &processes.worker_names).await {
+        processes.check_daemons()?;
         sleep(POLL).await;
     }
-    parts.check_daemons()?;
-    let _advert = Advert::publish(dir, parts, dashboard_of(&parts.endpoint).await?)?;
+    processes.check_daemons()?;
+    let _announcement = Announcement::publish(dir, processes, dashboard_of(&processes.endpoint).await?)?;
     loop {
         sleep(SUPERVISION_PERIOD).await;
-        parts.restart_the_dead();
+        processes.restart_the_dead();
     }
 }
 

@@ -13,16 +13,16 @@ use rustix::process::{Pid, Signal, WaitOptions, getpid, kill_process, set_child_
 use tokio::time::sleep;
 use tracing::{info, warn};
 
-use super::opening::Opening;
+use super::tls_port::TlsPort;
 use super::{Args, POLL};
 
-/// A part that keeps failing is started no more often than this.
+/// A process that keeps failing is started no more often than this.
 const RESTART_PAUSE: Duration = Duration::from_secs(2);
 /// More than a task's default grace.
 const WORKER_STOP_TIMEOUT: Duration = Duration::from_secs(40);
 const SCHEDULER_STOP_TIMEOUT: Duration = Duration::from_secs(5);
 
-pub struct Parts {
+pub struct Processes {
     pub endpoint: Endpoint,
     /// What other commands need to reach it, and to manage it.
     pub settings: Settings,
@@ -34,10 +34,10 @@ pub struct Parts {
     last_restart: Instant,
 }
 
-impl Parts {
+impl Processes {
     pub fn new(dir: &Path, args: &Args, namespace: Option<&str>) -> Result<Self> {
-        let opening = args.listen.as_ref().map(|address| Opening::prepare(dir, address)).transpose()?;
-        let broker_config = opening.as_ref().map_or("", |opening| &opening.broker_config);
+        let tls_port = args.listen.as_ref().map(|address| TlsPort::prepare(dir, address)).transpose()?;
+        let broker_config = tls_port.as_ref().map_or("", |tls_port| &tls_port.broker_config);
         let mut broker = Server::new(Kind::RabbitMq, &dir.join("rabbitmq"), broker_config)?;
         let redis = Server::new(Kind::Redis, &dir.join("redis"), "")?;
         let endpoint = Endpoint::find(Some(&broker.url()), namespace)?;
@@ -45,11 +45,11 @@ impl Parts {
             amqp: Some(broker.url()),
             namespace: Some(endpoint.namespace().into()),
             redis: Some(redis.url()),
-            management: opening.as_ref().map(|_| broker.enable_management()),
-            public_amqp: opening.as_ref().map(|opening| opening.url.clone()),
+            management: tls_port.as_ref().map(|_| broker.enable_management()),
+            public_amqp: tls_port.as_ref().map(|tls_port| tls_port.url.clone()),
         };
-        let config = match (&args.config, opening) {
-            (None, Some(_)) => Some(Opening::default_config(dir, endpoint.login())?),
+        let config = match (&args.config, tls_port) {
+            (None, Some(_)) => Some(TlsPort::default_config(dir, endpoint.login())?),
             (given, _) => given.clone(),
         };
         let program = env::current_exe().context("can't find the fairq program")?;

@@ -9,29 +9,29 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use fairq_common::{Endpoint, endpoint, text};
 
-use super::Parts;
+use super::processes::Processes;
 use crate::output::print_line;
 
 const LINK_LIFE: Duration = Duration::from_secs(30 * 86_400);
 const LOGGED_LINK_LIFE: Duration = Duration::from_secs(600);
 
 /// Other commands find the cluster for as long as this lives.
-pub struct Advert {
+pub struct Announcement {
     _locked: Option<File>,
 }
 
-impl Advert {
-    pub fn publish(dir: &Path, parts: &Parts, dashboard: Option<String>) -> Result<Self> {
-        let (url, namespace) = (parts.amqp_url(), parts.endpoint.namespace());
+impl Announcement {
+    pub fn publish(dir: &Path, processes: &Processes, dashboard: Option<String>) -> Result<Self> {
+        let (url, namespace) = (processes.amqp_url(), processes.endpoint.namespace());
         let env_file = dir.join("env");
         let variables = format!("export FAIRQ_AMQP={url}\nexport FAIRQ_NAMESPACE={namespace}\n");
         open_private(&env_file).and_then(|file| replace(&file, &variables)).context(env_file.display().to_string())?;
 
-        let settings = toml::to_string(&parts.settings)?;
+        let settings = toml::to_string(&processes.settings)?;
         let locked = claim(&endpoint::dev_file(), &settings).context(endpoint::dev_file().display().to_string())?;
 
         let is_found =
-            Endpoint::find(None, None).is_ok_and(|found| format!("{found:?}") == format!("{:?}", parts.endpoint));
+            Endpoint::find(None, None).is_ok_and(|found| format!("{found:?}") == format!("{:?}", processes.endpoint));
         let source = format!(". '{}'", env_file.display());
         let first = match is_found {
             true => String::new(),
@@ -41,19 +41,20 @@ impl Advert {
         let url = if io::stdout().is_terminal() {
             url
         } else {
-            format!("{}, with the password in that file", parts.endpoint)
+            format!("{}, with the password in that file", processes.endpoint)
         };
-        let others = match parts.settings.public_amqp {
+        let others = match processes.settings.public_amqp {
             Some(_) => "\n  fairq accounts add-user NAME\n  fairq accounts add-host NAME",
             None => "",
         };
-        let dashboard = dashboard.map(|url| invitation(dir, &url, &parts.endpoint)).transpose()?.unwrap_or_default();
+        let dashboard =
+            dashboard.map(|url| dashboard_lines(dir, &url, &processes.endpoint)).transpose()?.unwrap_or_default();
         print_line(format_args!(
             "fairq is ready, with {}. In another terminal:\n\n  {first}fairq run -- hostname{others}\n\n{dashboard}\
              Other AMQP clients publish to the exchange {namespace:?} with the routing key \"submit\".\n  \
              Variables  {source}\n  Broker     {url}\n  Refusals   fairq jobs --rejected\n  Logs       {}\n\n\
              Ctrl-C stops everything.",
-            text::count(parts.worker_names.len() as u64, "worker"),
+            text::count(processes.worker_names.len() as u64, "worker"),
             dir.display(),
         ))?;
         Ok(Self { _locked: locked })
@@ -61,7 +62,7 @@ impl Advert {
 }
 
 /// A link that logs in is as good as the password, so one that goes to a log is short-lived.
-fn invitation(dir: &Path, url: &str, endpoint: &Endpoint) -> Result<String> {
+fn dashboard_lines(dir: &Path, url: &str, endpoint: &Endpoint) -> Result<String> {
     if !["http://127.", "http://[::1]"].iter().any(|loopback| url.starts_with(loopback)) {
         return Ok(format!("The dashboard is at {url}. Log in with a broker account.\n\n"));
     }
@@ -76,7 +77,7 @@ fn invitation(dir: &Path, url: &str, endpoint: &Endpoint) -> Result<String> {
     ))
 }
 
-/// `None` if another `fairq dev` has the file.
+/// Locks the file and writes the settings into it. Gives `None` if another `fairq dev` has it.
 fn claim(path: &Path, settings: &str) -> io::Result<Option<File>> {
     path.parent().map(fs::create_dir_all).transpose()?;
     let file = open_private(path)?;

@@ -7,14 +7,14 @@ use anyhow::{Context, Result};
 
 use crate::secrets::{Address, Authority, Vault};
 
-pub struct Opening {
+pub struct TlsPort {
     /// Lines for rabbitmq.conf.
     pub broker_config: String,
-    /// Without an account.
+    /// The URL for other hosts, without an account.
     pub url: String,
 }
 
-impl Opening {
+impl TlsPort {
     pub fn prepare(dir: &Path, address: &Address) -> Result<Self> {
         // A name often resolves to loopback on its own host, so it can't choose the interface.
         let (ip, port) = (address.host.parse::<IpAddr>().unwrap_or(Ipv4Addr::UNSPECIFIED.into()), address.port);
