@@ -9,7 +9,8 @@ use serde::{Deserialize, Serialize};
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Capability {
-    /// It reads orders in which what several assignments share is sent once.
+    /// It reads orders in which what several assignments share is sent once, and remembers the large
+    /// parts between messages.
     SharedParts,
     /// A capability of a later release, by its name.
     #[serde(untagged)]

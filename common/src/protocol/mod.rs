@@ -10,6 +10,7 @@ mod encoding;
 mod heartbeat;
 mod orders;
 mod output;
+mod remembered;
 mod reports;
 
 use std::fmt;
@@ -18,6 +19,7 @@ use serde::{Deserialize, Serialize};
 
 pub use self::capability::*;
 pub use self::cards::*;
+pub use self::encoding::{Decoder, Encoder};
 pub use self::heartbeat::*;
 pub use self::orders::*;
 pub use self::output::*;

@@ -12,7 +12,7 @@ use crate::spec::TaskSpec;
 use crate::time::Millis;
 use crate::{JobId, Json, Reason};
 
-/// Any number of orders for one worker, or for all. [`Orders::encode`] makes messages of them.
+/// Any number of orders for one worker, or for all. An [`super::Encoder`] makes messages of them.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Orders {
     pub epoch: u64,

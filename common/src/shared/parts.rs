@@ -11,6 +11,7 @@ use std::collections::HashMap;
 use std::fmt;
 use std::marker::PhantomData;
 use std::rc::Rc;
+use std::sync::Arc;
 use std::thread::LocalKey;
 
 use serde::de::value::{MapAccessDeserializer, SeqAccessDeserializer, StrDeserializer};
@@ -31,8 +32,8 @@ pub(super) fn is_large(weight: usize) -> bool {
 /// Collects the parts of one message or record.
 #[derive(Default)]
 pub struct Writer {
-    texts: Vec<Rc<str>>,
-    by_text: HashMap<Rc<str>, usize>,
+    texts: Vec<Arc<str>>,
+    by_text: HashMap<Arc<str>, usize>,
     /// Saves serialising a value again to find its text.
     by_address: HashMap<usize, usize>,
     bytes: usize,
@@ -54,17 +55,12 @@ impl Writer {
         self.bytes
     }
 
-    /// Appends the first `count` parts to `out`, as a JSON list.
-    pub fn finish(self, out: &mut Vec<u8>, count: usize) {
-        out.push(b'[');
-        for (at, text) in self.texts.iter().take(count).enumerate() {
-            out.extend((at > 0).then_some(b','));
-            out.extend_from_slice(text.as_bytes());
-        }
-        out.push(b']');
+    /// The parts as JSON, by their numbers.
+    pub fn finish(self) -> Vec<Arc<str>> {
+        self.texts
     }
 
-    fn add(&mut self, address: usize, text: Rc<str>) -> usize {
+    fn add(&mut self, address: usize, text: Arc<str>) -> usize {
         let number = *self.by_text.entry(text).or_insert_with_key(|text| {
             self.bytes += text.len() + 1;
             self.texts.push(text.clone());
@@ -73,6 +69,16 @@ impl Writer {
         self.by_address.insert(address, number);
         number
     }
+}
+
+/// Appends `,"parts":[…]` to an object that is still open.
+pub fn append(out: &mut Vec<u8>, parts: &[Arc<str>]) {
+    out.extend_from_slice(br#","parts":["#);
+    for (at, text) in parts.iter().enumerate() {
+        out.extend((at > 0).then_some(b','));
+        out.extend_from_slice(text.as_bytes());
+    }
+    out.push(b']');
 }
 
 /// The number of the part that holds `value`, if parts are being written and it is worth one.

@@ -88,9 +88,7 @@ impl Serialize for JobSpec {
         }
         let (mut out, mut parts) = (Vec::from(PACKED), parts::Writer::default());
         parts.write(&mut out, &Plain(self));
-        out.extend_from_slice(br#","parts":"#);
-        let count = parts.count();
-        parts.finish(&mut out, count);
+        parts::append(&mut out, &parts.finish());
         out.push(b'}');
         serde_json::from_slice::<&RawValue>(&out).map_err(ser::Error::custom)?.serialize(serializer)
     }

@@ -4,7 +4,9 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use fairq_common::json::to_bytes;
-use fairq_common::protocol::{Assignment, Call, Capability, Gang, Leg, Order, Orders, Peer, Serial, Token};
+use fairq_common::protocol::{
+    Assignment, Call, Capability, Decoder, Encoder, Gang, Leg, Order, Orders, Peer, Serial, Token,
+};
 use fairq_common::shared::SharedMap;
 use fairq_common::spec::{self, JobSpec, Program, TaskSpec};
 use fairq_common::{Json, text};
@@ -121,6 +123,10 @@ fn assignments(spec: &JobSpec) -> Orders {
     Orders::new(1, Some(Token(u64::MAX)), 5, (0..spec.task_count()).map(assign).collect())
 }
 
+fn encode(orders: &Orders) -> Vec<Vec<u8>> {
+    Encoder::new(1).encode(orders).collect()
+}
+
 fn assignment(order: &Order) -> &Assignment {
     let Order::Assign(assignment) = order else { panic!("{order:?}") };
     assignment
@@ -130,9 +136,9 @@ fn assignment(order: &Order) -> &Assignment {
 fn a_worker_gets_what_its_assignments_share_once() {
     let job = gang(1024, 600 * KIB);
     let sent = assignments(&parse(&job)).for_worker(&[Capability::SharedParts].into());
-    let [body] = &Vec::from_iter(sent.encode())[..] else { panic!("more than one message") };
+    let [body] = &encode(&sent)[..] else { panic!("more than one message") };
     assert!(body.len() < to_bytes(&job).len() + 1024 * 500, "{} bytes", body.len());
-    let got = Orders::decode(body).unwrap();
+    let got = Decoder::default().decode(body).unwrap();
     assert_eq!((got.epoch, got.to, got.sent_at, got.orders.len()), (1, sent.to, 5, 1024));
     let (first, last) = (assignment(&got.orders[0]), assignment(&got.orders[1023]));
     assert!(last == assignment(&sent.orders[1023]));
@@ -148,7 +154,7 @@ fn a_worker_gets_what_its_assignments_share_once() {
 #[test]
 fn a_worker_of_release_1_gets_plain_orders_in_messages_of_a_bounded_size() {
     let sent = assignments(&parse(&gang(12, 600 * KIB)));
-    let bodies = Vec::from_iter(sent.encode());
+    let bodies = encode(&sent);
     assert_eq!(bodies.len(), 2);
     let mut orders = Vec::new();
     for body in bodies {
@@ -168,9 +174,70 @@ fn each_message_of_several_has_its_own_parts_and_no_others() {
         assignment.legs[0].calls =
             vec![Call(0, 1, Some(input.clone())), Call(1, 1, Some(input)), Call(2, 1, Some(Json::of(&0)))];
     }
-    let bodies = Vec::from_iter(sent.encode());
+    let bodies = encode(&sent);
     assert_eq!(Vec::from_iter(bodies.iter().map(|body| body.len() >> 20)), [6, 3]);
-    assert!(bodies.iter().flat_map(|body| Orders::decode(body).unwrap().orders).eq(sent.orders));
+    let mut decoder = Decoder::default();
+    assert!(bodies.iter().flat_map(|body| decoder.decode(body).unwrap().orders).eq(sent.orders));
+}
+
+/// One task of an array, as the assignment with this serial number.
+fn task_of(array: &JobSpec, worker: u64, number: u64) -> Orders {
+    let calls = vec![Call(number, 1, array.input_at(number))];
+    let legs = vec![Leg { job: 1, spec: array.task.clone(), time_limit_ms: None, grace_ms: 0, calls }];
+    let assignment = Assignment { serial: Serial { epoch: 1, number }, legs, ..Assignment::default() };
+    Orders::new(1, Some(Token(worker)), 0, vec![Order::Assign(Box::new(assignment))])
+        .for_worker(&[Capability::SharedParts].into())
+}
+
+fn array(script: &str) -> JobSpec {
+    let (env, input) = (json!({"BIG": "e".repeat(10 * KIB)}), "i".repeat(10 * KIB));
+    parse(&json!({"script": script, "env": env, "input": input, "array": "0-99"}))
+}
+
+/// Sends one message to a worker that can read it, and gives its size.
+#[track_caller]
+fn deliver(encoder: &mut Encoder, decoder: &mut Decoder, orders: &Orders) -> usize {
+    let body = encoder.encode(orders).next().unwrap();
+    assert!(decoder.decode(&body).unwrap().orders == orders.orders);
+    body.len()
+}
+
+#[test]
+fn each_worker_gets_an_arrays_script_variables_and_input_once() {
+    let (array, mut encoder) = (array(&"x".repeat(100 * KIB)), Encoder::new(1));
+    let mut decoders = [Decoder::default(), Decoder::default()];
+    for number in 1..=10 {
+        for (worker, decoder) in (1..).zip(&mut decoders) {
+            let bytes = deliver(&mut encoder, decoder, &task_of(&array, worker, number));
+            assert_eq!(bytes / KIB, if number == 1 { 120 } else { 0 }, "{number}");
+        }
+    }
+}
+
+#[test]
+fn after_a_lost_message_an_assignment_that_is_sent_again_is_whole() {
+    let (array, mut encoder, mut decoder) = (array(&"x".repeat(100 * KIB)), Encoder::new(1), Decoder::default());
+    assert_eq!(encoder.encode(&task_of(&array, 1, 1)).count(), 1);
+    let second = encoder.encode(&task_of(&array, 1, 2)).next().unwrap();
+    assert_eq!(decoder.decode(&second).unwrap().orders, [Order::Hello]);
+    let sizes = [2, 3].map(|number| deliver(&mut encoder, &mut decoder, &task_of(&array, 1, number)) / KIB);
+    assert_eq!(sizes, [120, 0]);
+}
+
+#[test]
+fn what_is_remembered_has_a_bound_and_is_never_taken_for_another_leaders() {
+    let (mut encoder, mut decoder) = (Encoder::new(1), Decoder::default());
+    let script = |letter: u64| char::from(b'a' + letter as u8).to_string().repeat(3 << 20);
+    for number in 1..=7 {
+        deliver(&mut encoder, &mut decoder, &task_of(&array(&script(number)), 1, number));
+    }
+    assert!(deliver(&mut encoder, &mut decoder, &task_of(&array(&script(7)), 1, 8)) < KIB);
+    assert!(deliver(&mut encoder, &mut decoder, &task_of(&array(&script(1)), 1, 9)) > 3 << 20, "it is forgotten");
+
+    let (other, mut next_leader) = (array(&"y".repeat(10 * KIB)), Encoder::new(1000));
+    assert_eq!(next_leader.encode(&task_of(&other, 1, 1)).count(), 1);
+    let after_a_lost_one = next_leader.encode(&task_of(&other, 1, 2)).next().unwrap();
+    assert_eq!(decoder.decode(&after_a_lost_one).unwrap().orders, [Order::Hello]);
 }
 
 #[test]
@@ -182,7 +249,9 @@ fn an_order_that_cannot_be_read_costs_only_itself() {
     let programs = [json!({"wasm": "x"}), json!({"shell": 9}), json!({"shell": 0}), json!({"shell": "true"})];
     let mut orders = Vec::from_iter((0..).zip(programs).map(|(token, program)| assign(token, program)));
     orders.extend([json!({"dance": 1}), json!("hello")]);
-    let got = Orders::decode(&to_bytes(&json!({"epoch": 1, "sent_at": 0, "orders": orders, "parts": [0]}))).unwrap();
+    let got = Decoder::default()
+        .decode(&to_bytes(&json!({"epoch": 1, "sent_at": 0, "orders": orders, "parts": [0]})))
+        .unwrap();
     let refused = |number| Order::Unreadable { assignment: Some((Token(number), Serial { epoch: 1, number })) };
     assert_eq!(got.orders[..3], [0, 1, 2].map(refused));
     assert_eq!(assignment(&got.orders[3]).legs[0].spec.program, Program::Shell("true".into()));

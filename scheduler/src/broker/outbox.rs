@@ -7,7 +7,7 @@
 use std::sync::{Arc, Mutex};
 
 use fairq_common::amqp::{ALL_WORKERS_KEY, Link, Names};
-use fairq_common::protocol::Orders;
+use fairq_common::protocol::{Encoder, Orders};
 use fairq_common::{Endpoint, Error, limits};
 use fairq_core::Caller;
 use futures_util::future::try_join_all;
@@ -148,6 +148,7 @@ async fn publish(
     mut turns: mpsc::Receiver<(Vec<Orders>, Vec<u8>)>,
 ) -> anyhow::Result<()> {
     let mut delayed = Delayed::default();
+    let mut encoder = Encoder::new(fastrand::u64(..));
     loop {
         let next = match delayed.due {
             Some(due) if due <= Instant::now() => None,
@@ -162,7 +163,7 @@ async fn publish(
         let mut unsent = Unsent::default();
         for orders in &orders {
             let key = orders.to.map_or(ALL_WORKERS_KEY.into(), |incarnation| incarnation.to_string());
-            for body in orders.encode() {
+            for body in encoder.encode(orders) {
                 unsent.add(&link, &names.orders, key.clone(), body).await?;
             }
         }

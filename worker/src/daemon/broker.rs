@@ -4,7 +4,7 @@
 //! batches grow under load and nothing piles up during an outage.
 
 use fairq_common::amqp::{ALL_WORKERS_KEY, Backoff, Exposure, LOG_KEY, Link, Names, REPORT_KEY};
-use fairq_common::protocol::{FromWorker, LogChunk, Orders, Token};
+use fairq_common::protocol::{Decoder, FromWorker, LogChunk, Orders, Token};
 use fairq_common::{Endpoint, Error, json};
 use futures_util::{FutureExt, StreamExt};
 use lapin::Consumer;
@@ -71,14 +71,14 @@ impl Broker {
 
 impl Task {
     async fn run(self, mut outgoing: Outgoing) {
-        let mut backoff = Backoff::default();
+        let (mut backoff, mut decoder) = (Backoff::default(), Decoder::default());
         loop {
             let began_at = clock::now();
             let error = match self.connect().await {
                 Ok((link, consumer)) => {
                     let _ = self.events.send(Event::Connected(true));
                     let ended = tokio::select! {
-                        error = self.receive(consumer) => Err(error),
+                        error = self.receive(consumer, &mut decoder) => Err(error),
                         ended = self.publish(&link, &mut outgoing) => ended,
                     };
                     let Err(error) = ended else { return link.close().await };
@@ -105,12 +105,12 @@ impl Task {
         Ok((link, consumer))
     }
 
-    async fn receive(&self, mut consumer: Consumer) -> Error {
+    async fn receive(&self, mut consumer: Consumer, decoder: &mut Decoder) -> Error {
         loop {
             let mut batch = Vec::new();
             let mut next = Some(consumer.next().await);
             while let Some(Some(Ok(delivery))) = &next {
-                batch.extend(self.read(delivery));
+                batch.extend(self.read(delivery, decoder));
                 next = consumer.next().now_or_never();
             }
             let _ = self.events.send(Event::Orders(batch));
@@ -123,13 +123,13 @@ impl Task {
     }
 
     /// Only schedulers may write to the exchange. Anything else reached the queue by its name.
-    fn read(&self, delivery: &Delivery) -> Option<Orders> {
+    fn read(&self, delivery: &Delivery, decoder: &mut Decoder) -> Option<Orders> {
         if delivery.exchange.as_str() != self.names.orders || delivery.properties.user_id().is_none() {
             tracing::debug!("ignoring a message that is not from a scheduler");
             return None;
         }
         let unreadable = |error: &_| tracing::warn!("ignoring orders that this version can't read: {error}");
-        Orders::decode(&delivery.data).inspect_err(unreadable).ok()
+        decoder.decode(&delivery.data).inspect_err(unreadable).ok()
     }
 
     /// Returns `Ok` when the daemon has no more to say.
