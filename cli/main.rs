@@ -21,7 +21,7 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::{Parser, Subcommand};
-use fairq_common::{Endpoint, Error, Refusal};
+use fairq_common::{Endpoint, Error, Refusal, passwords};
 use fairq_worker::Worker;
 use serde_json::json;
 use tokio::runtime;
@@ -134,7 +134,7 @@ enum Command {
     /// Run a scheduler; one leads, and others stand by
     Scheduler(scheduler::Args),
     /// Offer this machine to the cluster
-    Worker(fairq_worker::Options),
+    Worker(Box<fairq_worker::Options>),
     /// Print the JSON Schema of a job, for editors
     Schema,
     /// Print a shell's completion script
@@ -144,17 +144,34 @@ enum Command {
 fn main() -> ExitCode {
     let worker = Worker::new();
     worker.serve_if_helper();
-    let Cli { command, globals } = Cli::parse();
+    let Cli { command, globals } = Cli::try_parse().unwrap_or_else(|error| refuse_flags(&error));
     let is_daemon = matches!(command, Command::Scheduler(_) | Command::Worker(_) | Command::Dev(_) | Command::Spool(_));
     logging::start(globals.log_format, is_daemon);
     let result = match command {
-        Command::Worker(options) => globals.endpoint().map_err(Into::into).and_then(|at| done(worker.run(options, at))),
+        Command::Worker(options) => {
+            globals.endpoint().map_err(Into::into).and_then(|at| done(worker.run(*options, at)))
+        }
         command => on_runtime(command, &globals),
     };
     result.unwrap_or_else(|error| report(&error, &globals, is_daemon))
 }
 
+/// clap quotes the argument at fault, which may be a URL with a password.
+fn refuse_flags(error: &clap::Error) -> ! {
+    let message = error.to_string();
+    let blanked = passwords::blanked(&message);
+    if blanked == message {
+        error.exit();
+    }
+    output::eprint_bytes(blanked.as_bytes());
+    std::process::exit(error.exit_code())
+}
+
 fn on_runtime(command: Command, globals: &Globals) -> Result<ExitCode> {
+    // A worker does this itself, once it has kept its arguments for a restart.
+    if let Err(error) = passwords::blank_in_arguments() {
+        tracing::warn!("can't hide the password in this process's arguments; prefer a variable to a flag: {error}");
+    }
     let threads = if matches!(command, Command::Scheduler(_)) { 2 } else { 1 };
     let runtime = runtime::Builder::new_multi_thread().worker_threads(threads).enable_all().build()?;
     let result = runtime.block_on(dispatch(command, globals));
@@ -212,18 +229,19 @@ fn report(error: &anyhow::Error, globals: &Globals, is_daemon: bool) -> ExitCode
     if error.is::<ClosedPipe>() {
         return ExitCode::from(ClosedPipe::EXIT_CODE);
     }
+    let message = passwords::blanked(&format!("{error:#}"));
     if globals.json {
         let refusal = match (error.downcast_ref::<Error>(), error.downcast_ref::<Refusal>()) {
             (Some(Error::Refused(refusal)), _) | (_, Some(refusal)) => refusal.clone(),
             (Some(Error::Broker(cause) | Error::NoScheduler(cause)), _) => Refusal::new("unavailable", cause),
-            _ => Refusal::new("client_error", format!("{error:#}")),
+            _ => Refusal::new("client_error", &message),
         };
         print_json(&json!({"ok": false, "error": refusal})).ok();
     }
     if is_daemon && globals.log_format == logging::Format::Json {
-        tracing::error!("{error:#}");
+        tracing::error!("{message}");
     } else {
-        note(format_args!("{error:#}"));
+        note(message);
     }
     ExitCode::FAILURE
 }

@@ -5,15 +5,15 @@ use std::path::Path;
 use anyhow::{Result, anyhow, ensure};
 use fairq_common::{Json, text};
 
-use super::file;
+use super::source;
 
 /// The items of a JSON list, or one value for each line that isn't blank: its text, or in a JSON
 /// Lines file its JSON.
 pub fn read(path: &Path) -> Result<Vec<Json>> {
-    let text = text::unix_lines(&file::text(path)?);
-    let values = match file::extension(path).as_str() {
+    let text = text::unix_lines(&source::text(path)?);
+    let values = match source::extension(path).as_str() {
         "json" if text.trim_start().starts_with('[') => {
-            serde_json::from_str(&text).map_err(|error| file::fault(&text, error.line(), error))?
+            serde_json::from_str(&text).map_err(|error| source::fault(&text, error.line(), error))?
         }
         "json" | "jsonl" | "ndjson" => lines(&text).map(json_line).collect::<Result<_>>()?,
         _ => lines(&text).map(|(_, line)| Json::of(&line)).collect::<Vec<_>>(),

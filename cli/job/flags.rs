@@ -1,167 +1,149 @@
-//! Job fields as flags.
+//! The job fields as flags. [`FIELDS`] declares each, with its help and how its text is read.
 
 use std::collections::BTreeMap;
+use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, anyhow, bail};
+use clap::parser::ValueSource;
+use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches, value_parser};
+use fairq_common::spec::{FIELDS, Flag, Syntax};
 use fairq_common::{Json, text};
-use serde::Serialize;
 use serde_json::{Value, json};
 
+use super::draft::Draft;
 use super::surroundings::Export;
-use super::{Draft, each, file};
+use super::{each, script, source};
 
-#[derive(clap::Args)]
+/// The one flag that is not a field.
+const EXPORT: &str = "export";
+
 pub struct Flags {
-    /// A line for `sh -c`, in place of a command after --
-    #[arg(long = "command", short = 'c', value_name = "LINE", help_heading = "What to run")]
-    shell: Option<String>,
-    /// A script, sent as it is now and run by its #! line
-    #[arg(long, value_name = "FILE", help_heading = "What to run")]
-    script: Option<PathBuf>,
-    /// A function that workers offer
-    #[arg(long, value_name = "NAME", help_heading = "What to run")]
-    function: Option<String>,
-    /// The function's input, or a command's $FAIRQ_INPUT: JSON, or else a string
-    #[arg(long, value_name = "VALUE", allow_negative_numbers = true, help_heading = "What to run")]
-    input: Option<String>,
-    /// Set a variable; without a value, pass on your own
-    #[arg(long, short, value_name = "NAME[=VALUE]", help_heading = "What to run")]
-    env: Vec<String>,
-    /// Which of your variables to pass on [default: PATH, and those of a virtualenv or conda]
-    #[arg(long, help_heading = "What to run")]
-    pub(super) export: Option<Export>,
-    /// Where to run [default: the current directory, or scratch on a worker that lacks it]
-    #[arg(long, value_name = "DIR", help_heading = "What to run")]
-    cwd: Option<PathBuf>,
-    /// Run in scratch on a worker that lacks --cwd
-    #[arg(long, requires = "cwd", help_heading = "What to run")]
-    cwd_optional: bool,
-
-    /// A named amount, such as a licence
-    #[arg(long, visible_alias = "resource", value_name = "NAME=N", value_delimiter = ',', help_heading = "Needs")]
-    resources: Vec<String>,
-    /// A label that the worker must have
-    #[arg(long, visible_alias = "label", value_name = "KEY=VALUE", help_heading = "Needs")]
-    labels: Vec<String>,
-
-    /// One task for each line, which is its input; a .jsonl file has JSON lines, and a .json file a list
-    #[arg(long, value_name = "FILE", help_heading = "Many tasks")]
-    each: Option<PathBuf>,
-
-    /// Ids or keys of jobs that must succeed first
-    #[arg(long, value_name = "JOB", value_delimiter = ',', help_heading = "When")]
-    after: Vec<String>,
-
-    #[command(flatten)]
-    verbatim: Verbatim,
+    given: Vec<Given>,
+    export: Option<Export>,
 }
 
-/// The flags whose text is the field's value.
-#[derive(clap::Args, Serialize)]
-struct Verbatim {
-    /// Run the command in this container image
-    #[arg(long, value_name = "IMAGE", help_heading = "What to run")]
-    image: Option<String>,
-
-    /// Cores to book for each task; may be fractional [default: 1]
-    #[arg(long, value_name = "N", allow_negative_numbers = true, help_heading = "Needs")]
-    cpus: Option<String>,
-    /// Memory for each task, such as 16GiB; using more fails it
-    #[arg(long, value_name = "SIZE", help_heading = "Needs")]
-    memory: Option<String>,
-    /// Cards for each task
-    #[arg(long, value_name = "N", allow_negative_numbers = true, help_heading = "Needs")]
-    gpus: Option<String>,
-    /// Book only this much of each card, and share the rest
-    #[arg(long, value_name = "SIZE", help_heading = "Needs")]
-    gpu_memory: Option<String>,
-    /// The kind of card, such as A100
-    #[arg(long, value_name = "MODEL", help_heading = "Needs")]
-    gpu_model: Option<String>,
-    /// Allowed workers or host groups
-    #[arg(long, value_name = "NAME", value_delimiter = ',', help_heading = "Needs")]
-    hosts: Vec<String>,
-
-    /// Task indices: 0-99, or 1,5,10-20:2, or 0- for no end
-    #[arg(long, value_name = "INDICES", help_heading = "Many tasks")]
-    array: Option<String>,
-    /// Start this many tasks together, each on another worker
-    #[arg(long, value_name = "N", help_heading = "Many tasks")]
-    nodes: Option<String>,
-    /// Most tasks at once
-    #[arg(long, value_name = "N", help_heading = "Many tasks")]
-    max_parallel: Option<String>,
-
-    /// [default: default]
-    #[arg(long, value_name = "NAME", help_heading = "When")]
-    queue: Option<String>,
-    /// Higher starts first [default: 0]
-    #[arg(long, value_name = "N", allow_negative_numbers = true, help_heading = "When")]
-    priority: Option<String>,
-    /// A delay such as 2h, or a time such as 2026-12-25T10:00:00Z
-    #[arg(long, value_name = "TIME", help_heading = "When")]
-    not_before: Option<String>,
-    /// Stop an attempt after this long, such as 90m or 2d
-    #[arg(long, value_name = "DURATION", help_heading = "When")]
-    time_limit: Option<String>,
-    /// Time between TERM and KILL [default: 30s]
-    #[arg(long, value_name = "DURATION", help_heading = "When")]
-    grace: Option<String>,
-    /// Further attempts after a failure [default: 0]
-    #[arg(long, value_name = "N", help_heading = "When")]
-    retries: Option<String>,
-    /// Further attempts after losing the worker; 0 never runs a task twice [default: 10]
-    #[arg(long, value_name = "N", help_heading = "When")]
-    max_lost: Option<String>,
-
-    /// A label for lists [default: from the command]
-    #[arg(long, help_heading = "Names")]
-    name: Option<String>,
-    /// Makes submission exactly-once: a repeat gives the first job
-    #[arg(long, help_heading = "Names")]
-    key: Option<String>,
-    /// Whose share pays [default: your login name]
-    #[arg(long, value_name = "NAME", help_heading = "Names")]
-    user: Option<String>,
+struct Given {
+    field: &'static str,
+    flag: &'static Flag,
+    /// There is at least one, and only paths can be other than UTF-8.
+    values: Vec<OsString>,
 }
 
 impl Flags {
-    pub fn has_cwd(&self) -> bool {
-        self.cwd.is_some()
+    pub fn has(&self, field: &str) -> bool {
+        self.given.iter().any(|given| given.field == field)
+    }
+
+    pub(super) fn export(&self) -> Option<Export> {
+        self.export
     }
 
     /// The fields that were given. `words` are the arguments after `--`.
-    pub(super) fn fields(&self, words: &[String]) -> Result<Draft> {
+    pub(super) fn draft(&self, words: &[String]) -> Result<Draft> {
         let mut job = Draft::default();
-        for (field, value) in Json::of(&self.verbatim).parse::<Draft>()?.0 {
-            job.set(&field, &value);
-        }
-        match words {
-            [_, ..] if self.shell.is_some() => {
-                bail!("-c (--command) is a shell line, so no other command may follow; for cores, use --cpus")
+        if !words.is_empty() {
+            if self.has("command") {
+                bail!("-c (--command) is a shell line, so no other command may follow; for cores, use --cpus");
             }
-            [] => job.set("command", &self.shell),
-            words => job.set("command", &command_of(words)),
+            job.set("command", &command_of(words));
         }
-        if let Some(path) = &self.script {
-            file::add_script(&mut job, path, &file::text(path).with_context(|| file::label(path))?);
+        for given in &self.given {
+            given.add_to(&mut job)?;
+            // A switch is about the flag that it requires, so a file's value for it no longer holds.
+            let requires_this =
+                |flag: &Flag| flag.syntax == Syntax::Switch && flag.requires == Some(given.flag.name.as_str());
+            for (field, _) in declared().filter(|(_, flag)| requires_this(flag)) {
+                job.set_default(field, &false);
+            }
         }
-        if let Some(path) = &self.each {
-            job.set("each", &each::read(path).with_context(|| file::label(path))?);
-        }
-        if let Some(dir) = &self.cwd {
-            let dir = std::path::absolute(dir).context("--cwd")?;
-            job.set("cwd", &dir.to_str().context("--cwd is not UTF-8")?);
-            job.set("cwd_optional", &self.cwd_optional);
-        }
-        job.set("function", &self.function);
-        job.set("input", &self.input.as_deref().map(input).transpose()?);
-        job.set("env", &pairs("--env", &self.env, |name| std::env::var(name).context("is not set here"))?);
-        job.set("resources", &pairs("--resources", &self.resources, |_| Ok("1".into()))?);
-        job.set("labels", &pairs("--labels", &self.labels, |_| bail!("has no value; write KEY=VALUE"))?);
-        job.set("after", &self.after.iter().map(|job| dependency(job)).collect::<Vec<_>>());
         Ok(job)
+    }
+}
+
+impl Given {
+    fn add_to(&self, job: &mut Draft) -> Result<()> {
+        let (flag, path) = (self.flag.name.as_str(), Path::new(&self.values[0]));
+        let texts: Vec<String> = self.values.iter().map(|value| value.to_string_lossy().into_owned()).collect();
+        let value = match self.flag.syntax {
+            Syntax::Text | Syntax::Number => Json::of(&texts[0]),
+            Syntax::Switch => Json::of(&true),
+            Syntax::Json => json_or_string(flag, &texts[0])?,
+            Syntax::Names => Json::of(&texts),
+            Syntax::Jobs => Json::of(&texts.iter().map(|job| id_or_key(job)).collect::<Vec<_>>()),
+            Syntax::Variables => pairs(flag, &texts, |name| std::env::var(name).context("is not set here"))?,
+            Syntax::Amounts => pairs(flag, &texts, |_| Ok("1".into()))?,
+            Syntax::Labels => pairs(flag, &texts, |_| bail!("has no value; write KEY=VALUE"))?,
+            Syntax::Directory => {
+                let dir = std::path::absolute(path).context(flag)?;
+                Json::of(&dir.to_str().with_context(|| format!("{flag} is not UTF-8"))?)
+            }
+            Syntax::ValuesFile => Json::of(&each::read(path).with_context(|| source::label(path))?),
+            Syntax::ScriptFile => {
+                script::add(job, path, &source::text(path).with_context(|| source::label(path))?);
+                return Ok(());
+            }
+        };
+        job.insert(self.field, value);
+        Ok(())
+    }
+}
+
+/// Each flag with the name of its field.
+fn declared() -> impl Iterator<Item = (&'static str, &'static Flag)> {
+    FIELDS.iter().filter_map(|field| Some((field.name, field.flag.as_ref()?)))
+}
+
+fn argument(flag: &'static Flag) -> Arg {
+    let mut argument = Arg::new(flag.name.as_str()).long(&flag.name[2..]).short(flag.short);
+    argument = argument.help(flag.help).help_heading(flag.heading).visible_aliases(flag.alias);
+    if let Some(other) = flag.requires {
+        argument = argument.requires(other);
+    }
+    let with_value = |argument: Arg| argument.value_name(flag.value_name);
+    match flag.syntax {
+        Syntax::Switch => argument.action(ArgAction::SetTrue),
+        Syntax::Text => with_value(argument),
+        Syntax::Number | Syntax::Json => with_value(argument).allow_negative_numbers(true),
+        Syntax::Names | Syntax::Jobs | Syntax::Amounts => {
+            with_value(argument).action(ArgAction::Append).value_delimiter(',')
+        }
+        Syntax::Variables | Syntax::Labels => with_value(argument).action(ArgAction::Append),
+        Syntax::Directory | Syntax::ScriptFile | Syntax::ValuesFile => {
+            with_value(argument).value_parser(value_parser!(PathBuf))
+        }
+    }
+}
+
+impl Args for Flags {
+    fn augment_args(command: Command) -> Command {
+        let export = Arg::new(EXPORT)
+            .long(EXPORT)
+            .value_name("EXPORT")
+            .value_parser(value_parser!(Export))
+            .help("Which of your variables to pass on [default: PATH, and those of a virtualenv or conda]");
+        declared().fold(command, |command, (field, flag)| match command.arg(argument(flag)) {
+            command if field == "env" => command.arg(export.clone().help_heading(flag.heading)),
+            command => command,
+        })
+    }
+
+    fn augment_args_for_update(command: Command) -> Command {
+        Self::augment_args(command)
+    }
+}
+
+impl FromArgMatches for Flags {
+    fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
+        let typed = declared().filter(|(_, flag)| matches.value_source(&flag.name) == Some(ValueSource::CommandLine));
+        let given = typed.filter_map(|(field, flag)| {
+            Some(Given { field, flag, values: matches.get_raw(&flag.name)?.map(Into::into).collect() })
+        });
+        Ok(Self { given: given.collect(), export: matches.get_one(EXPORT).copied() })
+    }
+
+    fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
+        Self::from_arg_matches(matches).map(|flags| *self = flags)
     }
 }
 
@@ -173,39 +155,68 @@ pub fn command_of(words: &[String]) -> Value {
     }
 }
 
-fn input(value: &str) -> Result<Json> {
+fn json_or_string(flag: &str, value: &str) -> Result<Json> {
     match serde_json::from_str(value) {
         Ok(json) => Ok(json),
         Err(error) if value.trim_start().starts_with(['{', '[']) => {
-            bail!("--input {} is not JSON: {error}; a string like it needs double quotes", text::excerpt(value))
+            bail!("{flag} {} is not JSON: {error}; a string like it needs double quotes", text::excerpt(value))
         }
         Err(_) => Ok(Json::of(&value)),
     }
 }
 
-fn pairs<'a>(
-    flag: &str,
-    given: &'a [String],
-    bare: impl Fn(&str) -> Result<String>,
-) -> Result<BTreeMap<&'a str, String>> {
-    let pair = |text: &'a String| match text.split_once('=') {
-        Some((name, value)) => Ok((name, value.to_owned())),
-        None => {
-            bare(text).map(|value| (text.as_str(), value)).map_err(|cause| anyhow::anyhow!("{flag} {text} {cause}"))
-        }
-    };
-    given.iter().map(pair).collect()
+/// `bare` gives the value of a name that comes without one.
+fn pairs(flag: &str, texts: &[String], bare: impl Fn(&str) -> Result<String>) -> Result<Json> {
+    let mut pairs = BTreeMap::new();
+    for text in texts {
+        match text.split_once('=') {
+            Some((name, value)) => pairs.insert(name, value.to_owned()),
+            None => pairs.insert(text.as_str(), bare(text).map_err(|cause| anyhow!("{flag} {text} {cause}"))?),
+        };
+    }
+    Ok(Json::of(&pairs))
 }
 
-fn dependency(job: &str) -> Value {
+fn id_or_key(job: &str) -> Value {
     job.parse::<u64>().map_or_else(|_| json!(job), |id| json!(id))
 }
 
-#[test]
-fn every_job_field_is_a_flag() {
-    let command = <Flags as clap::Args>::augment_args(clap::Command::new("run"));
-    let flags: Vec<_> = command.get_arguments().filter_map(|flag| Some(flag.get_long()?.replace('-', "_"))).collect();
-    let fields = fairq_common::spec::FIELDS.concat();
-    let without: Vec<_> = fields.into_iter().filter(|field| !flags.iter().any(|flag| flag == field)).collect();
-    assert_eq!(without, ["gang", "reply"]);
+#[cfg(test)]
+mod tests {
+    use fairq_common::spec::{Level, fields_of};
+
+    use super::*;
+
+    fn command() -> Command {
+        Flags::augment_args(Command::new("run").no_binary_name(true))
+    }
+
+    fn draft(line: &str) -> Value {
+        let flags = Flags::from_arg_matches(&command().try_get_matches_from(line.split(' ')).unwrap()).unwrap();
+        Json::of(&flags.draft(&[]).unwrap()).parse().unwrap()
+    }
+
+    #[test]
+    fn every_job_field_is_a_flag() {
+        let flags: Vec<_> = command().get_arguments().filter_map(|it| Some(it.get_long()?.replace('-', "_"))).collect();
+        let fields = fields_of(Level::Job).map(|field| field.name);
+        let without: Vec<_> = fields.filter(|field| !flags.iter().any(|flag| flag == field)).collect();
+        assert_eq!(without, ["gang", "reply"]);
+    }
+
+    #[test]
+    fn each_syntax_gives_its_value() {
+        assert_eq!(
+            draft(
+                "-c true --priority -5 --input [] -e A=1,2 -e B= --resource a,b=2 --label k=v,w --hosts x,y --after 7,k"
+            ),
+            json!({
+                "command": "true", "priority": "-5", "input": [], "env": {"A": "1,2", "B": ""},
+                "resources": {"a": "1", "b": "2"}, "labels": {"k": "v,w"}, "hosts": ["x", "y"], "after": [7, "k"],
+            })
+        );
+        assert_eq!(draft("--cwd /data"), json!({"cwd": "/data", "cwd_optional": false}));
+        assert_eq!(draft("--cwd-optional --cwd /data"), json!({"cwd": "/data", "cwd_optional": true}));
+        assert!(command().try_get_matches_from(["--cwd-optional"]).is_err());
+    }
 }

@@ -1,34 +1,32 @@
 //! Puts jobs together from files, flags and the caller's surroundings.
 //!
-//! Flags win over a file, and a file over the surroundings. Values are checked in one place only:
-//! by the parser that the scheduler uses too.
+//! The fields flow one way. [`file`] and [`flags`] each make a [`Draft`], the flags' draft is laid over
+//! each of the files', and [`surroundings`] fills in what is still missing. Values are checked in one
+//! place only: by the parser that the scheduler uses too.
 
+mod draft;
 mod each;
 mod file;
 mod flags;
-mod place;
+mod numbers;
+mod script;
+mod source;
 mod surroundings;
 mod toml;
 mod yaml;
 
-use std::collections::BTreeMap;
-use std::fmt;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, anyhow, bail};
 use fairq_common::api::{Raw, answer, op};
-use fairq_common::{Accepted, Json, json, spec};
-use serde::de::{self, MapAccess};
-use serde::{Deserialize, Deserializer, Serialize};
+use fairq_common::{Accepted, Refusal, json, limits, spec, units};
+use serde::Serialize;
 
+pub use self::draft::Draft;
 pub use self::flags::{Flags, command_of};
 pub use self::surroundings::login_name;
 use crate::output::note;
 use crate::session::Session;
-
-/// A job's fields, not yet checked.
-#[derive(Clone, Default, Serialize)]
-pub struct Draft(BTreeMap<String, Json>);
 
 /// One message for the submit queue.
 pub struct Submission {
@@ -39,29 +37,42 @@ pub struct Submission {
 impl Submission {
     /// The jobs of `files`, or without any the one job that the flags describe.
     pub fn build(files: &[PathBuf], flags: &Flags, command: &[String]) -> Result<Self> {
-        let given = flags.fields(command)?;
-        let complete = |submission: &mut Self| {
-            for job in &mut submission.jobs {
-                job.overlay(&given);
-                surroundings::add(job, flags.export);
-            }
-            submission.check()
-        };
+        let given = flags.draft(command)?;
         if files.is_empty() {
             if !given.has_program() {
                 bail!("there is nothing to run; give a command after --, as in `-- python train.py`");
             }
-            let mut submission = Self { jobs: vec![Draft::default()], is_list: false };
-            return complete(&mut submission).map(|()| submission);
+            return Self { jobs: vec![Draft::default()], is_list: false }.complete(&given, flags);
         }
         let mut all = Self { jobs: Vec::new(), is_list: files.len() > 1 };
         for path in files {
-            let read = || file::read(path).and_then(|mut one| complete(&mut one).map(|()| one));
-            let one = read().with_context(|| file::label(path))?;
+            let read = || {
+                let file::Jobs { jobs, is_list } = file::read(path)?;
+                Self { jobs, is_list }.complete(&given, flags)
+            };
+            let one = read().with_context(|| source::label(path))?;
             all.jobs.extend(one.jobs);
             all.is_list |= one.is_list;
         }
         Ok(all)
+    }
+
+    /// Adds the flags and the surroundings to each job, and checks the result.
+    fn complete(mut self, given: &Draft, flags: &Flags) -> Result<Self> {
+        let mut bytes = 0;
+        for (done, job) in self.jobs.iter_mut().enumerate() {
+            // Each job of a list gets its own copy of a --script, so the whole could take gigabytes.
+            if bytes > limits::MESSAGE_BYTES {
+                let limit = units::size(limits::MESSAGE_BYTES as u64);
+                let message = format!("the first {done} of its jobs are over the limit of {limit} for a message");
+                bail!(Refusal::new("too_large", message));
+            }
+            job.overlay(given);
+            surroundings::add(job, flags.export());
+            bytes += job.bytes();
+        }
+        spec::parse(&json::to_bytes(&self)).map_err(|refusal| anyhow!(refusal))?;
+        Ok(self)
     }
 
     /// Sends the jobs, as `user`'s unless they name another, and passes on any warnings.
@@ -95,10 +106,6 @@ impl Submission {
         let (job, _) = spec::parse(&json::to_bytes(self.jobs.first()?)).ok()?.jobs.pop()?;
         job.is_gang().then(|| job.task_count())
     }
-
-    fn check(&self) -> Result<()> {
-        spec::parse(&json::to_bytes(self)).map(drop).map_err(|refusal| anyhow!(refusal))
-    }
 }
 
 impl Serialize for Submission {
@@ -107,79 +114,5 @@ impl Serialize for Submission {
             [job] if !self.is_list => job.serialize(serializer),
             jobs => jobs.serialize(serializer),
         }
-    }
-}
-
-impl Draft {
-    const PROGRAMS: [&str; 3] = ["command", "script", "function"];
-
-    pub fn get<T: de::DeserializeOwned>(&self, field: &str) -> Option<T> {
-        self.0.get(field)?.parse().ok()?
-    }
-
-    pub fn has(&self, field: &str) -> bool {
-        self.0.get(field).is_some_and(|value| value.text() != "null")
-    }
-
-    /// A value of `None`, or an empty list or map, sets nothing.
-    pub fn set(&mut self, field: &str, value: &impl Serialize) {
-        let value = Json::of(value);
-        if field == "input" && value.text() != "null" || !["null", "[]", "{}"].contains(&value.text()) {
-            self.0.insert(field.into(), value);
-        }
-    }
-
-    pub fn set_default(&mut self, field: &str, value: &impl Serialize) {
-        if !self.has(field) {
-            self.set(field, value);
-        }
-    }
-
-    pub fn remove(&mut self, field: &str) {
-        self.0.remove(field);
-    }
-
-    fn has_program(&self) -> bool {
-        Self::PROGRAMS.iter().any(|field| self.has(field))
-    }
-
-    /// Maps such as `env` are merged, and other fields replaced.
-    fn overlay(&mut self, over: &Self) {
-        if over.has_program() {
-            self.0.retain(|field, _| !Self::PROGRAMS.contains(&field.as_str()));
-        }
-        for (field, value) in &over.0 {
-            match (self.get::<Self>(field), over.get::<Self>(field)) {
-                (Some(mut map), Some(more)) if field != "input" => {
-                    map.0.extend(more.0);
-                    self.set(field, &map);
-                }
-                _ => self.set(field, value),
-            }
-        }
-    }
-}
-
-/// Unlike a plain map, it refuses a field that is given twice.
-impl<'de> Deserialize<'de> for Draft {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer.deserialize_map(Self::default())
-    }
-}
-
-impl<'de> de::Visitor<'de> for Draft {
-    type Value = Self;
-
-    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("a job, with fields such as command")
-    }
-
-    fn visit_map<M: MapAccess<'de>>(mut self, mut map: M) -> Result<Self, M::Error> {
-        while let Some((field, value)) = map.next_entry::<String, _>()? {
-            if self.0.insert(field.clone(), value).is_some() {
-                return Err(de::Error::custom(format!("{field} is given twice")));
-            }
-        }
-        Ok(self)
     }
 }

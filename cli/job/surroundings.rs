@@ -6,7 +6,7 @@ use std::process::Command;
 
 use fairq_common::{Json, text};
 
-use super::Draft;
+use super::draft::Draft;
 
 /// What a virtualenv or a conda environment needs.
 const USUAL: &[&str] = &["PATH", "VIRTUAL_ENV", "CONDA_PREFIX", "CONDA_DEFAULT_ENV", "PYTHONPATH", "LD_LIBRARY_PATH"];
@@ -61,10 +61,10 @@ pub fn add(job: &mut Draft, export: Option<Export>) {
     add_variables(job, variables);
 }
 
-/// The job's own stand.
+/// A variable that the job sets itself keeps its value.
 fn add_variables(job: &mut Draft, mut variables: BTreeMap<String, Json>) {
     match job.get::<Draft>("env") {
-        Some(own) => variables.extend(own.0),
+        Some(own) => variables.extend(own.into_entries()),
         // Left as it is, for the parser to refuse.
         None if job.has("env") => return,
         None => {}

@@ -12,8 +12,8 @@ use serde::de::{DeserializeSeed, Deserializer, MapAccess, SeqAccess, Visitor};
 use serde_json::Value;
 use serde_saphyr::Options;
 
-use super::file::fault;
-use super::place::Place;
+use super::numbers::Scope;
+use super::source::fault;
 
 pub fn to_json(text: &str) -> Result<String> {
     // Without strict booleans `no`, `on` and `y` would not be words.
@@ -31,13 +31,13 @@ pub fn to_json(text: &str) -> Result<String> {
     let jobs = shape.as_array().map_or(std::slice::from_ref(&shape), Vec::as_slice);
     ensure!(jobs.iter().all(Value::is_object), "it is not a job, with lines such as `command: python train.py`");
     let read = serde_saphyr::with_deserializer_from_str_with_options(text, options(), |yaml| {
-        AsWritten(&shape, Place::Job).deserialize(yaml)
+        AsWritten(&shape, Scope::Job).deserialize(yaml)
     });
     Ok(read?.text().into())
 }
 
 /// Reads a value of this shape, with its scalars as they were written.
-struct AsWritten<'a>(&'a Value, Place);
+struct AsWritten<'a>(&'a Value, Scope);
 
 impl<'de> DeserializeSeed<'de> for AsWritten<'_> {
     type Value = Json;
@@ -47,7 +47,7 @@ impl<'de> DeserializeSeed<'de> for AsWritten<'_> {
             Value::Null => Value::deserialize(yaml).map(|null| Json::of(&null)),
             Value::Array(_) => yaml.deserialize_seq(self),
             Value::Object(_) => yaml.deserialize_map(self),
-            Value::Bool(_) if self.1 == Place::Typed => bool::deserialize(yaml).map(|flag| Json::of(&flag)),
+            Value::Bool(_) if self.1 == Scope::Typed => bool::deserialize(yaml).map(|flag| Json::of(&flag)),
             Value::Number(_) => String::deserialize(yaml).map(|written| self.1.number(&written)),
             _ => String::deserialize(yaml).map(|text| Json::of(&text)),
         }

@@ -25,7 +25,7 @@ impl Template {
         if let Some(field) = ["user", "key", "input", "array", "each"].iter().find(|field| job.has(field)) {
             bail!("--{field} can't be used with spool, where each file is one task of its folder's user");
         }
-        if !flags.has_cwd() {
+        if !flags.has("cwd") {
             job.remove("cwd");
             job.remove("cwd_optional");
         }

@@ -10,7 +10,7 @@ use lapin::uri::{AMQPScheme, AMQPUri};
 use percent_encoding::percent_decode_str;
 use serde::{Deserialize, Serialize};
 
-use crate::{Error, text};
+use crate::{Error, passwords, text};
 
 pub const DEFAULT_NAMESPACE: &str = "fairq";
 /// Names a file to read in place of the user's config file.
@@ -63,7 +63,7 @@ impl Endpoint {
         {
             return Err(Error::Settings(format!(
                 "the namespace {:?} is not 1 to 64 letters, digits, dots, hyphens and underscores",
-                text::excerpt(namespace)
+                text::excerpt(&passwords::blanked(namespace))
             )));
         }
         let mut brokers: Vec<_> = split_urls(amqp, "amqp").into_iter().map(broker).collect::<Result<_, _>>()?;
@@ -227,7 +227,7 @@ impl Settings {
         // The parser's own display quotes the line, which may hold the password.
         toml::from_str(&text).map_err(|error| {
             let line = text::line_at(&text, error.span().map_or(0, |span| span.start));
-            fault(format!("line {line}: {}", error.message()))
+            fault(format!("line {line}: {}", passwords::blanked(error.message())))
         })
     }
 }

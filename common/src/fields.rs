@@ -1,6 +1,7 @@
 //! Reads the fields of a JSON object from outside, with errors that name the field and the cause.
 //!
-//! `null` is the same as leaving a field out, and a quoted number is a number.
+//! `null` is the same as leaving a field out, and a quoted number is a number. Others may read a
+//! refusal, so it quotes no private field, and nothing in which one could be nested by mistake.
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
@@ -11,7 +12,7 @@ use serde::Deserialize;
 use serde::de::{Deserializer, MapAccess, Visitor};
 use serde_json::value::RawValue;
 
-use crate::text::{self, excerpt};
+use crate::text::{self, excerpt, key_excerpt};
 use crate::{Refusal, limits, units};
 
 pub struct Fields<'a> {
@@ -20,6 +21,7 @@ pub struct Fields<'a> {
     code: &'static str,
     /// Where the object is, such as `gang[1].`.
     prefix: String,
+    is_private: fn(&str) -> bool,
 }
 
 /// Checks that a message's body is JSON of an allowed size.
@@ -47,13 +49,24 @@ pub fn check_size(body: &[u8]) -> Result<(), Refusal> {
 impl<'a> Fields<'a> {
     pub fn new(raw: &'a RawValue, code: &'static str, prefix: String) -> Result<Self, Refusal> {
         let entries = entries(raw).map_err(|_| {
-            let message = format!("expected a JSON object, and got {}", excerpt(raw.get()));
+            let got = match raw.get().as_bytes().first() {
+                Some(b'"') => "a string".into(),
+                Some(b'[') => "a list".into(),
+                _ => quote(raw),
+            };
+            let message = format!("expected a JSON object, and got {got}");
             match prefix.strip_suffix('.') {
                 Some(place) => Refusal::new(code, format!("{place}: {message}")).at(place),
                 None => Refusal::new(code, message),
             }
         })?;
-        Ok(Self { entries, code, prefix })
+        Ok(Self { entries, code, prefix, is_private: |_| false })
+    }
+
+    /// Keeps the values of the private fields out of refusals.
+    #[must_use]
+    pub fn never_quoting(self, is_private: fn(&str) -> bool) -> Self {
+        Self { is_private, ..self }
     }
 
     /// Refuses a field that is not in `known`, or that is there twice.
@@ -63,7 +76,7 @@ impl<'a> Fields<'a> {
             if !known().any(|known| known == name) {
                 let hint = text::suggestion(name, known())
                     .unwrap_or_else(|| format!("; the fields are {}", known().collect::<Vec<_>>().join(", ")));
-                let place = format!("{}{}", self.prefix, excerpt(name));
+                let place = format!("{}{}", self.prefix, key_excerpt(name));
                 return Err(Refusal::new(self.code, format!("unknown field {place:?}{hint}")).at(&place));
             }
             if self.entries[..at].iter().any(|(earlier, _)| earlier == name) {
@@ -93,7 +106,11 @@ impl<'a> Fields<'a> {
         read: impl FnOnce(&'a RawValue) -> Result<T, String>,
     ) -> Result<Option<T>, Refusal> {
         let Some(raw) = self.raw(name) else { return Ok(None) };
-        read(raw).map(Some).map_err(|cause| self.refuse(name, &format!("is {}, which {cause}", excerpt(raw.get()))))
+        match read(raw) {
+            Ok(value) => Ok(Some(value)),
+            Err(cause) if (self.is_private)(name) => Err(self.refuse(name, &cause)),
+            Err(cause) => Err(self.refuse(name, &format!("is {}, which {cause}", quote(raw)))),
+        }
     }
 
     /// Reads a string, or a number as it was written.
@@ -137,8 +154,10 @@ impl<'a> Fields<'a> {
     /// Reads a list, or one value as a list of one.
     pub fn list<T>(&self, name: &str, read: impl Fn(&'a RawValue) -> Result<T, String>) -> Result<Vec<T>, Refusal> {
         let Some(raw) = self.raw(name) else { return Ok(Vec::new()) };
-        let item = |raw: &'a RawValue| {
-            read(raw).map_err(|cause| self.refuse(name, &format!("has {}, which {cause}", excerpt(raw.get()))))
+        let item = |raw: &'a RawValue| match read(raw) {
+            Ok(value) => Ok(value),
+            Err(cause) if (self.is_private)(name) => Err(self.refuse(name, &format!("has an item that {cause}"))),
+            Err(cause) => Err(self.refuse(name, &format!("has {}, which {cause}", quote(raw)))),
         };
         items(raw).unwrap_or_else(|_| vec![raw]).into_iter().map(item).collect()
     }
@@ -150,9 +169,10 @@ impl<'a> Fields<'a> {
     ) -> Result<BTreeMap<String, T>, Refusal> {
         let entry = |(key, raw): (Cow<'_, str>, &RawValue)| match read(raw) {
             Ok(value) => Ok((key.into_owned(), value)),
-            Err(cause) => {
-                Err(self.refuse(name, &format!("has {}: {}, which {cause}", excerpt(&key), excerpt(raw.get()))))
+            Err(cause) if (self.is_private)(name) || (self.is_private)(&key) => {
+                Err(self.refuse(name, &format!("has {}, whose value {cause}", key_excerpt(&key))))
             }
+            Err(cause) => Err(self.refuse(name, &format!("has {}: {}, which {cause}", key_excerpt(&key), quote(raw)))),
         };
         self.get(name, entries)?.unwrap_or_default().into_iter().map(entry).collect()
     }
@@ -168,6 +188,15 @@ impl<'a> Fields<'a> {
             (Some(first), Some(second)) => Err(self.refuse(second, &format!("and {first} exclude one another"))),
             (first, _) => Ok(first),
         }
+    }
+}
+
+/// The start of a value, unless a misplaced brace could have put other fields into it.
+fn quote(raw: &RawValue) -> String {
+    match raw.get() {
+        object if object.starts_with('{') && object.contains(':') => "{…}".into(),
+        list if list.starts_with('[') && list.contains('{') => "[…]".into(),
+        text => excerpt(text),
     }
 }
 
@@ -211,9 +240,9 @@ pub fn items(raw: &RawValue) -> Result<Vec<&RawValue>, String> {
     serde_json::from_str(raw.get()).map_err(|_| "is not a list".into())
 }
 
-type Entries<'a> = Vec<(Cow<'a, str>, &'a RawValue)>;
+pub type Entries<'a> = Vec<(Cow<'a, str>, &'a RawValue)>;
 
-fn entries(raw: &RawValue) -> Result<Entries<'_>, String> {
+pub fn entries(raw: &RawValue) -> Result<Entries<'_>, String> {
     #[derive(Deserialize)]
     struct Key<'a>(#[serde(borrow)] Cow<'a, str>);
 

@@ -34,6 +34,9 @@ pub mod indices;
 pub mod json;
 #[doc(hidden)]
 pub mod limits;
+#[cfg(feature = "client")]
+#[doc(hidden)]
+pub mod passwords;
 #[doc(hidden)]
 pub mod protocol;
 #[doc(hidden)]

@@ -32,6 +32,10 @@ pub const DEPENDENCIES: usize = 10_000;
 pub const GANG_TASKS: u64 = 1024;
 /// The named resources of a gang's members, added up. Each member books its own.
 pub const GANG_RESOURCES: usize = 100_000;
+/// What one message may make the leader copy for each of its jobs or hosts, added up.
+pub const COPIED_BYTES: usize = 64 * MIB;
+/// What is kept of a refused submission.
+pub const REJECTED_BYTES: usize = 16 * KIB;
 pub const PAGE_ITEMS: u64 = 10_000;
 /// Leaves room in a message for the one item that may cross it.
 pub const PAGE_BYTES: usize = 2 * MIB;

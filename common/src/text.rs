@@ -2,31 +2,27 @@
 
 use std::borrow::Cow;
 
+use encoding_rs::{Encoding, UTF_8};
+use wildmatch::WildMatch;
+
 use crate::limits;
 
-/// Reads UTF-8 with or without a byte order mark, and the UTF-16 that Windows tools write.
+/// Reads UTF-8, or the UTF-16 with a byte order mark that Windows tools write.
 pub fn decode(bytes: &[u8]) -> Result<Cow<'_, str>, String> {
-    let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
-        let (pairs, odd) = rest.as_chunks::<2>();
-        let units: Vec<u16> = pairs.iter().map(|pair| unit(*pair)).collect();
-        match String::from_utf16(&units) {
-            Ok(text) if odd.is_empty() => Ok(Cow::Owned(text)),
-            _ => Err("it is damaged UTF-16; save it as UTF-8".to_owned()),
+    let cause = match UTF_8.decode(bytes) {
+        (text, ..) if text.chars().take(2).any(|c| c == '\0') => {
+            "it has NUL bytes, as UTF-16 without a byte order mark does".to_owned()
+        }
+        // A tool that adds a mark may not have seen that there was one.
+        (Cow::Borrowed(text), _, false) => return Ok(text.trim_start_matches('\u{feff}').into()),
+        (text, _, false) => return Ok(text),
+        (_, encoding, true) if encoding != UTF_8 => "it is damaged UTF-16".to_owned(),
+        _ => {
+            let at = Encoding::utf8_valid_up_to(bytes);
+            format!("line {} is not UTF-8 (byte 0x{:02X})", line_at(bytes, at), bytes[at])
         }
     };
-    match bytes {
-        [0xFF, 0xFE, rest @ ..] => utf16(rest, u16::from_le_bytes),
-        [0xFE, 0xFF, rest @ ..] => utf16(rest, u16::from_be_bytes),
-        [1..0x80, 0, 1..0x80, 0, ..] => utf16(bytes, u16::from_le_bytes),
-        [0, 1..0x80, 0, 1..0x80, ..] => utf16(bytes, u16::from_be_bytes),
-        _ => match str::from_utf8(bytes) {
-            Ok(text) => Ok(Cow::Borrowed(text.trim_start_matches('\u{feff}'))),
-            Err(error) => {
-                let at = error.valid_up_to();
-                Err(format!("line {} is not UTF-8 (byte 0x{:02X}); save it as UTF-8", line_at(bytes, at), bytes[at]))
-            }
-        },
-    }
+    Err(format!("{cause}; save it as UTF-8"))
 }
 
 /// Turns Windows and old Mac line ends into `\n`. A lone `\r` is kept in a text that has `\n`s.
@@ -42,6 +38,14 @@ pub fn line_at(text: impl AsRef<[u8]>, offset: usize) -> usize {
 /// The start of `text`, short enough to quote in a message.
 pub fn excerpt(text: &str) -> String {
     shorten(text, 60)
+}
+
+/// Like [`excerpt`], for an object's key. A key such as `TOKEN=abc` holds a value, which is left out.
+pub fn key_excerpt(key: &str) -> String {
+    match key.find(['=', ':']) {
+        Some(at) if at + 1 < key.len() => excerpt(&format!("{}…", &key[..=at])),
+        _ => excerpt(key),
+    }
 }
 
 pub fn shorten(text: &str, bytes: usize) -> String {
@@ -87,7 +91,7 @@ pub fn check_line(text: &str, bytes: usize) -> Result<(), String> {
 /// Checks one entry of a task's environment.
 pub fn check_variable(name: &str, value: &str) -> Result<(), String> {
     if name.is_empty() || name.contains(['=', '\0']) {
-        Err(format!("has {:?}, which can't be the name of a variable", excerpt(name)))
+        Err(format!("has {:?}, which can't be the name of a variable", key_excerpt(name)))
     } else if value.contains('\0') {
         Err(format!("has a NUL character in {}", excerpt(name)))
     } else if name.len() + 1 + value.len() > limits::ARGUMENT_BYTES {
@@ -99,20 +103,7 @@ pub fn check_variable(name: &str, value: &str) -> Result<(), String> {
 
 /// Whether `name` matches `pattern`, where `*` is any text and `?` any one character.
 pub fn matches(pattern: &str, name: &str) -> bool {
-    if !pattern.contains(['*', '?']) {
-        return pattern == name;
-    }
-    let (pattern, name): (Vec<char>, Vec<char>) = (pattern.chars().collect(), name.chars().collect());
-    let (mut p, mut n, mut star) = (0, 0, None);
-    while n < name.len() {
-        match (pattern.get(p), star) {
-            (Some('*'), _) => (p, star) = (p + 1, Some((p + 1, n))),
-            (Some(c), _) if *c == '?' || *c == name[n] => (p, n) = (p + 1, n + 1),
-            (_, Some((after, from))) => (p, n, star) = (after, from + 1, Some((after, from + 1))),
-            (_, None) => return false,
-        }
-    }
-    pattern[p..].iter().all(|c| *c == '*')
+    if pattern.contains(['*', '?']) { WildMatch::new(pattern).matches(name) } else { pattern == name }
 }
 
 /// Tells one text from another, in 32 characters.
@@ -133,9 +124,17 @@ mod tests {
     fn windows_encodings_read_like_utf8() {
         let utf16: Vec<u8> = "\u{feff}a=é".encode_utf16().flat_map(u16::to_le_bytes).collect();
         assert_eq!(decode(&utf16).unwrap(), "a=é");
-        assert_eq!(decode(&utf16[2..]).unwrap(), "a=é");
+        assert_eq!(decode(&utf16[..5]).unwrap_err(), "it is damaged UTF-16; save it as UTF-8");
         assert_eq!(decode("\u{feff}a=é".as_bytes()).unwrap(), "a=é");
         assert_eq!(decode(b"a\nb=\xE9").unwrap_err(), "line 2 is not UTF-8 (byte 0xE9); save it as UTF-8");
+    }
+
+    #[test]
+    fn utf16_without_its_mark_is_refused_with_the_remedy() {
+        for bytes in [&b"a\0=\0b\0"[..], b"\0a\0=\0b", b"a\0=\0\xE9\0"] {
+            let error = decode(bytes).unwrap_err();
+            assert_eq!(error, "it has NUL bytes, as UTF-16 without a byte order mark does; save it as UTF-8");
+        }
     }
 
     #[test]

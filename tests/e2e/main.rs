@@ -39,6 +39,7 @@ mod manual;
 mod odd_messages;
 mod outages;
 mod policy;
+mod private_text;
 mod queues;
 mod replication;
 mod replies;

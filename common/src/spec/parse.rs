@@ -1,60 +1,24 @@
-//! From a message's body to checked jobs.
+//! From a message's body to checked jobs. [`super::table`] reads each field, and this file holds the
+//! rules between fields.
 
 use std::collections::HashSet;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use serde_json::value::RawValue;
 
-use super::{Demand, Dependency, JobSpec, Member, NotBefore, Program, Reply, Submission, TaskSpec, Tasks};
+use super::field::{Field, Level, Parsed};
+use super::table::{self, fields_of};
+use super::types::{Demand, JobSpec, Member, Program, Reply, Submission, TaskSpec, Tasks};
 use crate::fields::{self, Fields};
-use crate::json::{Json, Values};
-use crate::time::Timestamp;
-use crate::{Refusal, limits, text, units};
+use crate::{Refusal, limits};
 
 const CODE: &str = "invalid_job";
+/// Editors add this field, and it is ignored.
+pub(super) const SCHEMA_FIELD: &str = "$schema";
 
-const TASK_FIELDS: &[&str] = &[
-    "command",
-    "script",
-    "function",
-    "input",
-    "image",
-    "cpus",
-    "memory",
-    "gpus",
-    "gpu_memory",
-    "gpu_model",
-    "resources",
-    "hosts",
-    "labels",
-    "env",
-    "cwd",
-    "cwd_optional",
-];
-const JOB_FIELDS: &[&str] = &[
-    "name",
-    "key",
-    "user",
-    "queue",
-    "priority",
-    "array",
-    "each",
-    "max_parallel",
-    "nodes",
-    "gang",
-    "after",
-    "not_before",
-    "time_limit",
-    "grace",
-    "retries",
-    "max_lost",
-    "reply",
-];
-const MEMBER_FIELDS: &[&str] = &["name", "replicas", "service"];
-/// Every field of a job.
-pub const FIELDS: &[&[&str]] = &[TASK_FIELDS, JOB_FIELDS];
-/// Editors add `$schema`.
-const IGNORED_FIELDS: &[&str] = &["$schema"];
+static JOB_NAMES: LazyLock<Vec<&str>> =
+    LazyLock::new(|| fields_of(Level::Job).map(|field| field.name).chain([SCHEMA_FIELD]).collect());
+static MEMBER_NAMES: LazyLock<Vec<&str>> = LazyLock::new(|| fields_of(Level::Member).map(|field| field.name).collect());
 
 /// Reads one job or a list of jobs.
 pub fn parse(body: &[u8]) -> Result<Submission, Refusal> {
@@ -73,62 +37,87 @@ pub fn parse(body: &[u8]) -> Result<Submission, Refusal> {
 }
 
 fn job(raw: &RawValue) -> Result<(JobSpec, Reply), Refusal> {
-    let fields = Fields::new(raw, CODE, String::new())?;
-    fields.only(&[TASK_FIELDS, JOB_FIELDS, IGNORED_FIELDS])?;
-    let task = task(&fields, &TaskSpec::default())?;
-    let tasks = tasks(&fields, &task)?;
-    if !matches!(tasks, Tasks::Gang(_)) {
-        check_task(&fields, &task, matches!(tasks, Tasks::Nodes(_)))?;
+    let fields = object(raw, String::new(), &JOB_NAMES)?;
+    let Parsed { task, input, mut job, reply, members, .. } =
+        read(&fields, fields_of(Level::Job), TaskSpec::default())?;
+    match members {
+        Some(members) => job.tasks = Tasks::Gang(gang(&fields, &members, &task)?),
+        None => check_program(&fields, &task, job.is_gang())?,
     }
-    fields.one_of(&["each", "input"])?;
-    fields.one_of(&["nodes", "gang", "max_parallel"])?;
-    let spec = JobSpec {
-        task: Arc::new(task),
-        tasks,
-        input: fields.get("input", Json::checked)?,
-        name: fields.line("name", limits::LABEL_BYTES)?,
-        key: fields.line("key", limits::LABEL_BYTES)?,
-        user: fields.name("user")?,
-        queue: fields.name("queue")?,
-        priority: fields.priority()?,
-        max_parallel: fields.count("max_parallel", 1..=limits::COUNT)?,
-        after: fields.list("after", dependency)?,
-        not_before: fields.parsed("not_before", not_before)?,
-        time_limit_ms: fields.parsed("time_limit", units::parse_positive_duration)?,
-        grace_ms: fields.parsed("grace", units::parse_duration)?,
-        retries: fields.count("retries", 0..=limits::RETRIES)?.map(|n| n as u32),
-        max_lost: fields.count("max_lost", 0..=limits::RETRIES)?.map(|n| n as u32),
-    };
-    if spec.after.len() > limits::DEPENDENCIES {
-        return Err(fields.refuse("after", &format!("names more than {} jobs", limits::DEPENDENCIES)));
-    }
-    let replies = [("accepted", Reply::Accepted), ("finished", Reply::Finished), ("events", Reply::Events)];
-    Ok((spec, fields.choice("reply", &replies)?.unwrap_or_default()))
+    job.input = input;
+    *Arc::make_mut(&mut job.task) = task;
+    Ok((job, reply))
 }
 
-/// Reads the task fields. What is not given comes from `base`: a gang's members share the job's.
-fn task(fields: &Fields, base: &TaskSpec) -> Result<TaskSpec, Refusal> {
-    let program = match fields.one_of(&["command", "script", "function"])? {
-        Some("command") => fields.get("command", command)?,
-        Some("script") => fields.get("script", script)?,
-        _ => fields.name("function")?.map(Program::Function),
-    };
-    let env = fields.map("env", fields::scalar)?;
-    for (name, value) in &env {
-        text::check_variable(name, value).map_err(|cause| fields.refuse("env", &cause))?;
+fn gang(fields: &Fields, unread: &[Box<RawValue>], of_job: &TaskSpec) -> Result<Vec<Member>, Refusal> {
+    let mut members = Vec::new();
+    let (mut names, mut size, mut resources) = (HashSet::new(), 0, 0);
+    for (at, raw) in unread.iter().enumerate() {
+        let own = object(raw, format!("gang[{at}]."), &MEMBER_NAMES)?;
+        let Parsed { task, input, member, .. } = read(&own, fields_of(Level::Member), of_job.clone())?;
+        let (name, replicas) = (own.required("name", member.name)?, member.replicas.unwrap_or(1));
+        if !names.insert(name.clone()) {
+            return Err(own.refuse("name", &format!("is {name:?}, like an earlier member's")));
+        }
+        check_program(&own, &task, true)?;
+        size += replicas;
+        if size > limits::GANG_TASKS {
+            return Err(fields.refuse("gang", &format!("has more than {} tasks", limits::GANG_TASKS)));
+        }
+        resources += task.demand.resources.iter().count();
+        if resources > limits::GANG_RESOURCES {
+            let cause = format!("has members that name more than {} resources in all", limits::GANG_RESOURCES);
+            return Err(fields.refuse("gang", &cause));
+        }
+        members.push(Member { name, replicas: replicas as u32, service: member.service, task: Arc::new(task), input });
     }
-    Ok(TaskSpec {
-        program: program.unwrap_or_else(|| base.program.clone()),
-        image: fields.line("image", limits::LABEL_BYTES)?.map(Into::into).or_else(|| base.image.clone()),
-        demand: demand(fields, &base.demand)?,
-        env: base.env.with(env.into_iter().map(|(name, value)| (name, Some(value)))),
-        cwd: fields.get("cwd", directory)?.map(Into::into).or_else(|| base.cwd.clone()),
-        cwd_optional: fields.flag("cwd_optional")?.unwrap_or(base.cwd_optional && fields.raw("cwd").is_none()),
-        needs: base.needs(),
-    })
+    if members.iter().all(|member| member.service) {
+        return Err(fields.refuse("gang", "needs at least one member that is not a service"));
+    }
+    Ok(members)
 }
 
-fn check_task(fields: &Fields, task: &TaskSpec, in_gang: bool) -> Result<(), Refusal> {
+fn object<'a>(raw: &'a RawValue, prefix: String, names: &[&'static str]) -> Result<Fields<'a>, Refusal> {
+    let fields = Fields::new(raw, CODE, prefix)?.never_quoting(table::is_private);
+    fields.only(&[names])?;
+    Ok(fields)
+}
+
+/// Reads those of the `declared` fields that are given, on top of an `inherited` task.
+fn read<'a>(
+    fields: &Fields,
+    declared: impl Iterator<Item = &'a Field>,
+    inherited: TaskSpec,
+) -> Result<Parsed, Refusal> {
+    let mut parsed = Parsed { task: inherited, ..Parsed::default() };
+    for field in declared.filter(|field| fields.raw(field.name).is_some()) {
+        for other in field.excludes {
+            fields.one_of(&[other, field.name])?;
+        }
+        (field.read)(fields, &mut parsed)?;
+        parsed.task.needs.extend(field.capability.clone());
+    }
+    settle_cards(fields, &mut parsed.task.demand)?;
+    Ok(parsed)
+}
+
+/// `gpu_memory` and `gpu_model` imply a card, and a member with `gpus: 0` inherits neither.
+fn settle_cards(fields: &Fields, demand: &mut Demand) -> Result<(), Refusal> {
+    let is_given = |name: &str| fields.raw(name).is_some();
+    if demand.gpus > 0 {
+        return Ok(());
+    }
+    if !is_given("gpu_memory") && !is_given("gpu_model") {
+        (demand.gpu_memory, demand.gpu_model) = (None, None);
+    } else if is_given("gpus") {
+        return Err(fields.refuse("gpus", "is 0, but gpu_memory or gpu_model asks for a card"));
+    } else {
+        demand.gpus = 1;
+    }
+    Ok(())
+}
+
+fn check_program(fields: &Fields, task: &TaskSpec, in_gang: bool) -> Result<(), Refusal> {
     match task.program {
         _ if task.program == Program::default() => {
             Err(fields.refuse("command", "is missing; give a command, a script or a function"))
@@ -141,161 +130,20 @@ fn check_task(fields: &Fields, task: &TaskSpec, in_gang: bool) -> Result<(), Ref
     }
 }
 
-fn demand(fields: &Fields, base: &Demand) -> Result<Demand, Refusal> {
-    let gpu_memory = fields.parsed("gpu_memory", units::parse_size)?;
-    let gpu_model = fields.name("gpu_model")?;
-    let names_cards = gpu_memory.is_some() || gpu_model.is_some();
-    let gpus = match fields.count("gpus", 0..=limits::GPUS)? {
-        Some(0) if names_cards => {
-            return Err(fields.refuse("gpus", "is 0, but gpu_memory or gpu_model asks for a card"));
-        }
-        Some(gpus) => gpus as u32,
-        None => base.gpus.max(u32::from(names_cards)),
+#[test]
+fn a_field_that_is_given_brings_the_capability_that_it_needs() {
+    use crate::protocol::{Capabilities, Capability};
+
+    let capability = |name: &str| Capability::Other(name.into());
+    let declared = ["pty", "files"]
+        .map(|name| Field::new(Level::Task, name, super::kinds::boolean(), |_, _| {}).needs(capability(name)));
+    let task = |json: &str, inherited: TaskSpec| {
+        let fields = object(serde_json::from_str(json).unwrap(), String::new(), &["pty", "files"]).unwrap();
+        read(&fields, declared.iter(), inherited).unwrap().task
     };
-    let resources = fields.map("resources", |raw| fields::count(raw, 0..=limits::COUNT))?;
-    let labels = fields.map("labels", fields::scalar)?;
-    let booked = resources.iter().filter(|(_, amount)| **amount > 0);
-    for (field, name) in booked.map(|(name, _)| ("resources", name)).chain(labels.keys().map(|name| ("labels", name))) {
-        text::check_name(name).map_err(|cause| fields.refuse(field, &format!("has a name that {cause}")))?;
-    }
-    let hosts = fields.list("hosts", fields::name)?;
-    Ok(Demand {
-        cpus: fields.parsed("cpus", units::parse_cpus)?.or(base.cpus),
-        memory: fields.parsed("memory", units::parse_size)?.or(base.memory),
-        gpus,
-        gpu_memory: gpu_memory.or(base.gpu_memory).filter(|_| gpus > 0),
-        gpu_model: gpu_model.or_else(|| base.gpu_model.clone()).filter(|_| gpus > 0),
-        resources: base.resources.with(resources.into_iter().map(|(name, n)| (name, (n > 0).then_some(n)))),
-        hosts: if hosts.is_empty() { base.hosts.clone() } else { hosts.into() },
-        labels: base.labels.with(labels.into_iter().map(|(name, value)| (name, Some(value)))),
-    })
-}
-
-fn tasks(fields: &Fields, base: &TaskSpec) -> Result<Tasks, Refusal> {
-    let tasks = match fields.one_of(&["array", "each", "nodes", "gang"])? {
-        // A bare 100 could mean one task or a hundred.
-        Some("array") => fields.get("array", |raw| match fields::string(raw) {
-            Ok(text) => text.parse().map(Tasks::Array),
-            Err(_) => Err("is not a string of indices, such as \"0-99\"".into()),
-        })?,
-        Some("each") => fields.get("each", each)?,
-        Some("nodes") => fields.count("nodes", 1..=limits::GANG_TASKS)?.map(|nodes| Tasks::Nodes(nodes as u32)),
-        Some(_) => Some(gang(fields, base)?),
-        None => None,
-    };
-    Ok(tasks.unwrap_or_default())
-}
-
-fn each(raw: &RawValue) -> Result<Tasks, String> {
-    let mut values = Values::default();
-    fields::items(raw)?.into_iter().try_for_each(|value| values.push(value))?;
-    if values.count() == 0 { Err("has no values".into()) } else { Ok(Tasks::Each(values)) }
-}
-
-fn gang(fields: &Fields, base: &TaskSpec) -> Result<Tasks, Refusal> {
-    let mut members: Vec<Member> = Vec::new();
-    let (mut names, mut size, mut resources) = (HashSet::new(), 0, 0);
-    for (at, raw) in fields.get("gang", fields::items)?.unwrap_or_default().into_iter().enumerate() {
-        let own = Fields::new(raw, CODE, format!("gang[{at}]."))?;
-        own.only(&[TASK_FIELDS, MEMBER_FIELDS])?;
-        let name = own.required("name", own.parsed("name", member_name)?)?;
-        if !names.insert(name.clone()) {
-            return Err(own.refuse("name", &format!("is {name:?}, like an earlier member's")));
-        }
-        let task = task(&own, base)?;
-        check_task(&own, &task, true)?;
-        let replicas = own.count("replicas", 1..=limits::GANG_TASKS)?.unwrap_or(1);
-        size += replicas;
-        if size > limits::GANG_TASKS {
-            return Err(fields.refuse("gang", &format!("has more than {} tasks", limits::GANG_TASKS)));
-        }
-        resources += task.demand.resources.iter().count();
-        if resources > limits::GANG_RESOURCES {
-            let cause = format!("has members that name more than {} resources in all", limits::GANG_RESOURCES);
-            return Err(fields.refuse("gang", &cause));
-        }
-        members.push(Member {
-            name,
-            replicas: replicas as u32,
-            service: own.flag("service")?.unwrap_or(false),
-            task: Arc::new(task),
-            input: own.get("input", Json::checked)?,
-        });
-    }
-    if members.iter().all(|member| member.service) {
-        return Err(fields.refuse("gang", "needs at least one member that is not a service"));
-    }
-    Ok(Tasks::Gang(members))
-}
-
-/// Members reach each other by name, so it must be a host name.
-fn member_name(name: &str) -> Result<String, String> {
-    let allowed = |c: char| c.is_ascii_alphanumeric() || c == '-' || c == '_';
-    if name.starts_with(|c: char| c.is_ascii_alphabetic()) && name.len() <= 50 && name.chars().all(allowed) {
-        Ok(name.to_owned())
-    } else {
-        Err("is not a letter followed by up to 49 letters, digits, hyphens and underscores".into())
-    }
-}
-
-pub(crate) fn command(raw: &RawValue) -> Result<Program, String> {
-    let argument = |text: String| match text.len() {
-        _ if text.contains('\0') => Err("holds a NUL character".to_owned()),
-        bytes if bytes > limits::ARGUMENT_BYTES => Err("is over Linux's limit of 128 KiB; use script or input".into()),
-        _ => Ok(text),
-    };
-    if raw.get().starts_with('[') {
-        let word =
-            |raw| fields::scalar(raw).map_err(|cause| format!("has an argument that {cause}")).and_then(argument);
-        let argv: Vec<String> = fields::items(raw)?.into_iter().map(word).collect::<Result<_, _>>()?;
-        return if argv.first().is_none_or(String::is_empty) {
-            Err("names no program".into())
-        } else {
-            Ok(Program::Argv(argv.into()))
-        };
-    }
-    match fields::string(raw) {
-        Ok(text) if text.trim().is_empty() => Err("is empty".into()),
-        Ok(text) => argument(text).map(|line| Program::Shell(line.into())),
-        Err(cause) => Err(format!("{cause} or a list of arguments")),
-    }
-}
-
-fn script(raw: &RawValue) -> Result<Program, String> {
-    let script = fields::string(raw)?;
-    let script = script.trim_start_matches('\u{feff}');
-    if script.trim().is_empty() {
-        return Err("is empty".into());
-    }
-    // Only a script saved with Windows line ends is changed: another may hold `\r` on purpose.
-    let from_windows = script.split('\n').next().is_some_and(|line| line.ends_with('\r'));
-    let script = if from_windows { text::unix_lines(script) } else { script.to_owned() };
-    Ok(Program::Script(if script.trim_start().starts_with("#!") { script.trim_start().into() } else { script.into() }))
-}
-
-fn directory(raw: &RawValue) -> Result<String, String> {
-    match fields::string(raw)? {
-        path if !path.starts_with('/') => Err("is not an absolute path".into()),
-        path if path.contains('\0') => Err("holds a NUL character".into()),
-        path if path.len() > 4095 => Err("is longer than the 4095 bytes that Linux allows".into()),
-        path => Ok(path),
-    }
-}
-
-fn dependency(raw: &RawValue) -> Result<Dependency, String> {
-    match fields::string(raw) {
-        Ok(key) => text::check_line(&key, limits::LABEL_BYTES).map(|()| Dependency::Key(key)),
-        Err(_) => {
-            fields::count(raw, 1..=limits::INDEX).map(Dependency::Id).map_err(|_| "is neither an id nor a key".into())
-        }
-    }
-}
-
-fn not_before(text: &str) -> Result<NotBefore, String> {
-    let is_date = text.trim().split_once('-').is_some_and(|(year, rest)| year.len() == 4 && rest.contains('-'));
-    if is_date {
-        text.parse().map(|Timestamp(at)| NotBefore::At(at))
-    } else {
-        units::parse_duration(text).map(NotBefore::DelayMs)
-    }
+    assert_eq!(task(r#"{"pty": null}"#, TaskSpec::default()).needs(), Capabilities::new());
+    let of_job = task(r#"{"pty": true}"#, TaskSpec::default());
+    assert_eq!(of_job.needs(), Capabilities::from([capability("pty")]));
+    let of_member = task(r#"{"files": true}"#, of_job);
+    assert_eq!(of_member.needs(), Capabilities::from([capability("pty"), capability("files")]));
 }

@@ -10,7 +10,7 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer, de, ser};
 use serde_json::value::RawValue;
 use twox_hash::XxHash3_128;
 
-use super::{JobSpec, TaskSpec, Tasks};
+use super::types::{JobSpec, TaskSpec, Tasks};
 use crate::shared::parts;
 use crate::{json, text};
 

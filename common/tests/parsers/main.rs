@@ -3,6 +3,8 @@
 mod cluster_toml;
 mod indices;
 mod messages;
+mod private_text;
+mod reference;
 mod schema;
 mod sharing;
 mod units;

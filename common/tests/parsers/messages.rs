@@ -3,7 +3,7 @@
 use fairq_common::api::OPERATIONS;
 use fairq_common::json::to_bytes;
 use fairq_common::request::{self, JobOp, JobRef, Request, Update};
-use fairq_common::spec::{self, FIELDS, JobSpec, Program};
+use fairq_common::spec::{self, JobSpec, Level, Program};
 use proptest::collection::{btree_map, vec};
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
@@ -28,6 +28,10 @@ fn value() -> impl Strategy<Value = Value> {
             btree_map(r"[a-z=]{0,3}", inner, 0..3).prop_map(Value::from_iter)
         ]
     })
+}
+
+fn field_names() -> Vec<&'static str> {
+    spec::fields_of(Level::Job).map(|field| field.name).collect()
 }
 
 fn one_job(body: &[u8]) -> JobSpec {
@@ -55,7 +59,7 @@ proptest! {
     }
 
     #[test]
-    fn any_field_value_is_refused_by_name_or_survives_storing(field in select(FIELDS.concat()), value in value()) {
+    fn any_field_value_is_refused_by_name_or_survives_storing(field in select(field_names()), value in value()) {
         let mut job = json!({"command": "true"});
         job[field] = value;
         match spec::parse(&to_bytes(&json!([{"command": "true"}, job]))) {
@@ -72,7 +76,7 @@ proptest! {
     }
 
     #[test]
-    fn an_unknown_field_is_refused_by_name(field in select(FIELDS.concat())) {
+    fn an_unknown_field_is_refused_by_name(field in select(field_names())) {
         let typo = format!("{field}x");
         let refusal = spec::parse(&to_bytes(&json!({"command": "true", &typo: 1}))).unwrap_err();
         prop_assert_eq!(refusal.field, Some(typo));

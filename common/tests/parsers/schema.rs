@@ -2,11 +2,11 @@
 
 use std::collections::BTreeSet;
 
-use fairq_common::spec::{self, FIELDS, SCHEMA};
+use fairq_common::spec::{self, Level, SCHEMA};
 use serde_json::{Map, Value, json};
 
 fn definitions() -> Value {
-    serde_json::from_str::<Value>(SCHEMA).unwrap()["$defs"].take()
+    serde_json::from_str::<Value>(&SCHEMA).unwrap()["$defs"].take()
 }
 
 fn properties() -> Map<String, Value> {
@@ -23,7 +23,8 @@ fn accepts(field: &str, value: Value) -> bool {
 
 #[test]
 fn the_schema_has_the_fields_that_the_parser_has() {
-    let fields: BTreeSet<String> = FIELDS.concat().into_iter().chain(["$schema"]).map(String::from).collect();
+    let fields: BTreeSet<String> =
+        spec::fields_of(Level::Job).map(|field| field.name).chain(["$schema"]).map(String::from).collect();
     assert_eq!(properties().keys().cloned().collect::<BTreeSet<_>>(), fields);
     let allowed = definitions()["JobSpec"]["propertyNames"]["enum"].take();
     assert_eq!(serde_json::from_value::<BTreeSet<String>>(allowed).unwrap(), fields);
@@ -41,4 +42,37 @@ fn the_parser_takes_the_schemas_examples_and_choices_and_has_its_bounds() {
             assert!(accepts(field, json!(bound)) && !accepts(field, json!(bound + step)), "{field}: {bound}");
         }
     }
+}
+
+#[test]
+fn the_parser_takes_the_examples_of_a_members_fields() {
+    for (field, schema) in definitions()["Member"]["properties"].as_object().unwrap() {
+        for value in schema["examples"].as_array().unwrap() {
+            let mut member = json!({"name": "second"});
+            member[field] = value.clone();
+            assert!(accepts("gang", json!([{"name": "first"}, member])), "{field}: {value}");
+        }
+    }
+}
+
+#[test]
+fn the_parser_refuses_each_pair_that_the_schema_excludes() {
+    let (definitions, properties) = (definitions(), properties());
+    let pairs = ["TaskSpec", "JobSpec"].map(|name| definitions[name]["not"]["anyOf"].as_array().unwrap().clone());
+    assert!(pairs.iter().all(|pairs| !pairs.is_empty()));
+    for pair in pairs.concat() {
+        let names: Vec<String> = serde_json::from_value(pair["required"].clone()).unwrap();
+        let mut job = Value::from_iter(names.iter().map(|name| (name, properties[name]["examples"][0].clone())));
+        if !spec::PROGRAMS.iter().any(|program| job.get(program).is_some()) {
+            job["command"] = "true".into();
+        }
+        let refusal = spec::parse(job.to_string().as_bytes()).unwrap_err();
+        assert!(names.contains(&refusal.field.unwrap()), "{job}: {}", refusal.message);
+    }
+}
+
+#[test]
+fn descriptions_are_the_references_words_without_markdown() {
+    let expected = "One of the cluster's queues, which may set other defaults. Default: default";
+    assert_eq!(properties()["queue"]["description"], expected);
 }

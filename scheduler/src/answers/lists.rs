@@ -61,7 +61,9 @@ pub async fn rejected(handle: &Handle, sender: &Sender, asked: &Page) -> Result<
     let mut numbered: Vec<(u64, view::Rejected)> = members.iter().filter_map(read).collect();
     let has_more = keep_one_page(&mut numbered, limit);
     let next = numbered.last().filter(|_| has_more).map(|(number, _)| number.to_string());
-    let all = numbered.into_iter().map(|(_, rejected)| rejected);
+    // Release 1 stored the messages as they came.
+    let redact = |it: view::Rejected| view::Rejected { body: fairq_common::spec::redacted(it.body.as_bytes()), ..it };
+    let all = numbered.into_iter().map(|(_, rejected)| redact(rejected));
     let rejected = all.filter(|rejected| scope.is_none() || rejected.user == scope).collect();
     Ok(op::Rejected::reply(&answer::Rejections { rejected, next }))
 }

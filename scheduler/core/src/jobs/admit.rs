@@ -14,7 +14,6 @@ use crate::store::{KeyRecord, Set, Table, key_field};
 use crate::{Cluster, Sender};
 
 const REJECTED_KEPT: u64 = 1000;
-const REJECTED_BODY_BYTES: usize = 16 * 1024;
 const WARNINGS: usize = 10;
 
 /// What must be fetched from the store before submissions can be judged.
@@ -126,7 +125,7 @@ impl Cluster {
             user: sender.login.clone(),
             error: error.clone(),
             size: body.len() as u64,
-            body: String::from_utf8_lossy(&body[..body.len().min(REJECTED_BODY_BYTES)]).into_owned(),
+            body: fairq_common::spec::redacted(body),
         };
         self.meta.rejected += 1;
         self.changes.commit.append(Set::Rejected, self.meta.rejected, REJECTED_KEPT, &to_bytes(&rejected));

@@ -37,7 +37,7 @@ pub type Arguments = Vec<(String, String)>;
 pub fn routes() -> Router<Arc<App>> {
     let mut api = Router::new()
         .route("/openapi.json", get(async || json_body(openapi::document().to_string())))
-        .route("/job.schema.json", get(async || json_body(spec::SCHEMA)));
+        .route("/job.schema.json", get(async || json_body(spec::SCHEMA.as_str())));
     for route in ROUTES {
         let method = MethodFilter::try_from(route.method.clone()).expect("the table has common methods");
         let handler = move |State(app): State<Arc<App>>, request| async move {

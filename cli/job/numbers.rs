@@ -1,21 +1,24 @@
 //! Where in a TOML or YAML job a value stands, which decides what becomes of a number.
 
 use fairq_common::Json;
+use fairq_common::spec::FIELDS;
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Place {
+pub enum Scope {
     /// A job, a member of its gang, or a list of either.
     Job,
     /// Within a field in which 1 and "1" differ.
     Typed,
+    /// Within any other field, where a number is read from its text.
     Text,
 }
 
-impl Place {
+impl Scope {
     pub fn inside(self, key: &str) -> Self {
         match (self, key) {
             (Self::Job, "gang") => Self::Job,
-            (Self::Job, "input" | "each" | "after" | "array") | (Self::Typed, _) => Self::Typed,
+            (Self::Job, _) if FIELDS.iter().any(|field| field.name == key && field.is_typed) => Self::Typed,
+            (Self::Typed, _) => Self::Typed,
             _ => Self::Text,
         }
     }

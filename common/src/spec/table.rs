@@ -1,0 +1,267 @@
+//! Every job field, declared once. The parser, the flags, the JSON Schema and the table in
+//! `docs/reference.md` are made from this, in this order.
+//!
+//! A declaration names the field, its kind of value, and where the value is stored. The field's
+//! default is applied by the code that acts on it, and is only described here.
+
+use std::sync::LazyLock;
+
+use serde_json::json;
+
+use super::field::{Field, Kind, Level, Parsed};
+use super::kinds;
+use super::types::{Program, Reply, Tasks};
+use crate::limits;
+
+pub static FIELDS: LazyLock<Vec<Field>> = LazyLock::new(|| {
+    let sections = [
+        ("What to run", what_to_run()),
+        ("Needs", needs()),
+        ("Many tasks", many_tasks()),
+        ("When", when()),
+        ("Names", names()),
+        ("Members", members()),
+    ];
+    let fields = sections.into_iter().flat_map(|(heading, fields)| fields.into_iter().map(|it| it.under(heading)));
+    fields.collect()
+});
+
+/// A task needs one of these fields.
+pub const PROGRAMS: [&str; 3] = ["command", "script", "function"];
+
+/// The fields that a job, or a member of a gang, may give.
+pub fn fields_of(level: Level) -> impl Iterator<Item = &'static Field> {
+    FIELDS.iter().filter(move |field| field.level == level || field.level == Level::Task)
+}
+
+pub(super) fn is_private(name: &str) -> bool {
+    FIELDS.iter().any(|field| field.name == name && field.is_private)
+}
+
+fn what_to_run() -> Vec<Field> {
+    vec![
+        task("command", kinds::command(), |it, program| it.task.program = program)
+            .means("a string for `sh -c`, or a list of arguments; this, `script` or `function` is needed")
+            .examples(json!(["python train.py", ["sleep", 1]]))
+            .private()
+            .flag("LINE", "A line for `sh -c`, in place of a command after --")
+            .short('c'),
+        task("script", kinds::script(), |it, program| it.task.program = program)
+            .means("the text of a script, run by its `#!` line")
+            .examples(json!(["#!/bin/sh\nhostname\n"]))
+            .excludes(&["command"])
+            .private()
+            .flag("FILE", "A script, sent as it is now and run by its #! line"),
+        task("function", kinds::name(), |it, name| it.task.program = Program::Function(name))
+            .means("a [function](functions.md) that workers offer")
+            .examples(json!(["echo"]))
+            .excludes(&["command", "script"])
+            .flag("NAME", "A function that workers offer"),
+        task("input", kinds::any_json(), |it, input| it.input = Some(input))
+            .means("any JSON, for the function or in `FAIRQ_INPUT`")
+            .examples(json!([{"seed": 7}]))
+            .excludes(&["each"])
+            .private()
+            .flag("VALUE", "The function's input, or a command's $FAIRQ_INPUT: JSON, or else a string"),
+        task("env", kinds::variables(), |it, changes| it.task.env = it.task.env.with(changes))
+            .means("variables, as an object")
+            .examples(json!([{"SEED": 7}]))
+            .private()
+            .flag("NAME[=VALUE]", "Set a variable; without a value, pass on your own")
+            .short('e'),
+        // A member that has a directory of its own doesn't inherit `cwd_optional`.
+        task("cwd", kinds::directory(), |it, path| (it.task.cwd, it.task.cwd_optional) = (Some(path.into()), false))
+            .means("an absolute path on the worker; no file is copied")
+            .by_default("a scratch directory")
+            .examples(json!(["/data"]))
+            .flag("DIR", "Where to run [default: the current directory, or scratch on a worker that lacks it]"),
+        task("cwd_optional", kinds::boolean(), |it, is_optional| it.task.cwd_optional = is_optional)
+            .means("use scratch where `cwd` is missing")
+            .by_default("false")
+            .examples(json!([true]))
+            .flag("", "Run in scratch on a worker that lacks --cwd")
+            .requires("--cwd"),
+        task("image", kinds::label(), |it, image| it.task.image = Some(image.into()))
+            .means("run the command or script in this [container image](containers.md)")
+            .examples(json!(["python:3.13"]))
+            .flag("IMAGE", "Run the command in this container image"),
+    ]
+}
+
+fn needs() -> Vec<Field> {
+    vec![
+        task("cpus", kinds::cores(), |it, cpus| it.task.demand.cpus = Some(cpus))
+            .means("cores booked for each task, to a thousandth; not a cap")
+            .by_default("1")
+            .examples(json!([0.5]))
+            .flag("N", "Cores to book for each task; may be fractional [default: 1]"),
+        task("memory", kinds::size(), |it, bytes| it.task.demand.memory = Some(bytes))
+            .means("booked for each task, and its limit")
+            .by_default("none")
+            .examples(json!(["16GiB", "1.5 gb"]))
+            .flag("SIZE", "Memory for each task, such as 16GiB; using more fails it"),
+        task("gpus", kinds::count(0..=limits::GPUS), |it, gpus| it.task.demand.gpus = gpus as u32)
+            .means("cards for each task")
+            .by_default("0, or 1 with `gpu_memory` or `gpu_model`")
+            .examples(json!([2]))
+            .flag("N", "Cards for each task"),
+        task("gpu_memory", kinds::size(), |it, bytes| it.task.demand.gpu_memory = Some(bytes))
+            .means("booked on each card")
+            .by_default("all of it")
+            .examples(json!(["12G"]))
+            .flag("SIZE", "Book only this much of each card, and share the rest"),
+        task("gpu_model", kinds::name(), |it, model| it.task.demand.gpu_model = Some(model))
+            .means("words that the card's model must have, in any case: `A100 80GB`, `H100|A100`")
+            .by_default("any")
+            .examples(json!(["H100|A100"]))
+            .flag("MODEL", "The kind of card, such as A100"),
+        task("resources", kinds::amounts(), |it, own| it.task.demand.resources = it.task.demand.resources.with(own))
+            .means(r#"named amounts: `{"matlab": 1}`"#)
+            .examples(json!([{"matlab": 1}]))
+            .flag("NAME=N", "A named amount, such as a licence")
+            .alias("resource"),
+        task("hosts", kinds::names(), |it, hosts| it.task.demand.hosts = hosts.into())
+            .means("the workers, patterns or host groups that may run it")
+            .by_default("any")
+            .examples(json!([["gpu-*"], "dgx1"]))
+            .flag("NAME", "Allowed workers or host groups"),
+        task("labels", kinds::labels(), |it, own| it.task.demand.labels = it.task.demand.labels.with(own))
+            .means("labels that its workers must have")
+            .examples(json!([{"site": "lab"}]))
+            .flag("KEY=VALUE", "A label that the worker must have")
+            .alias("label"),
+    ]
+}
+
+fn many_tasks() -> Vec<Field> {
+    vec![
+        job("array", kinds::indices(), |it, indices| it.job.tasks = Tasks::Array(indices))
+            .means(r#"indices: `"0-99"`, `"1,5,10-20:2"`, or `"0-"` without end"#)
+            .by_default("one task, index 0")
+            .examples(json!(["0-99", "1,5,10-20:2", "0-"]))
+            .flag("INDICES", "Task indices: 0-99, or 1,5,10-20:2, or 0- for no end"),
+        job("each", kinds::values(), |it, values| it.job.tasks = Tasks::Each(values))
+            .means("a list, with one task for each value, which is its input")
+            .examples(json!([["a.txt", "b.txt"]]))
+            .excludes(&["array"])
+            .private()
+            .flag(
+                "FILE",
+                "One task for each line, which is its input; a .jsonl file has JSON lines, and a .json file a list",
+            ),
+        job("nodes", kinds::count(1..=limits::GANG_TASKS), |it, nodes| it.job.tasks = Tasks::Nodes(nodes as u32))
+            .means("a [gang](gangs.md) of this many tasks, each on another worker")
+            .examples(json!([4]))
+            .excludes(&["array", "each"])
+            .flag("N", "Start this many tasks together, each on another worker"),
+        job("gang", kinds::members(), |it, members| it.members = Some(members))
+            .means("a list of members that start together")
+            .examples(json!([[
+                {"name": "store", "command": "redis-server", "service": true},
+                {"name": "trainer", "replicas": 2},
+            ]]))
+            .excludes(&["array", "each", "nodes"])
+            .private(),
+        job("max_parallel", kinds::count(1..=limits::COUNT), |it, most| it.job.max_parallel = Some(most))
+            .means("most tasks at once")
+            .by_default("no limit")
+            .examples(json!([8]))
+            .excludes(&["nodes", "gang"])
+            .flag("N", "Most tasks at once"),
+    ]
+}
+
+fn when() -> Vec<Field> {
+    vec![
+        job("after", kinds::jobs(), |it, after| it.job.after = after)
+            .means("ids and keys of jobs that must succeed first")
+            .examples(json!([[17, "prepare"]]))
+            .flag("JOB", "Ids or keys of jobs that must succeed first"),
+        job("queue", kinds::name(), |it, queue| it.job.queue = Some(queue))
+            .means("one of the cluster's [queues](administration.md#queues), which may set other defaults")
+            .by_default("`default`")
+            .examples(json!(["default"]))
+            .flag("NAME", "[default: default]"),
+        job("priority", kinds::priority(), |it, priority| it.job.priority = Some(priority))
+            .means("higher goes first among the user's jobs, or among everyone's in a `priority` queue")
+            .by_default("0")
+            .examples(json!([5]))
+            .flag("N", "Higher starts first [default: 0]"),
+        job("not_before", kinds::time_or_delay(), |it, time| it.job.not_before = Some(time))
+            .means("an RFC 3339 time, or a delay")
+            .examples(json!(["2027-01-01T08:00:00Z", "10m"]))
+            .flag("TIME", "A delay such as 2h, or a time such as 2026-12-25T10:00:00Z"),
+        job("time_limit", kinds::positive_duration(), |it, ms| it.job.time_limit_ms = Some(ms))
+            .means("for each attempt")
+            .by_default("none")
+            .examples(json!(["1h 30m", "2-12:00:00", 90]))
+            .flag("DURATION", "Stop an attempt after this long, such as 90m or 2d"),
+        job("grace", kinds::duration(), |it, ms| it.job.grace_ms = Some(ms))
+            .means("between TERM and KILL")
+            .by_default("30s")
+            .examples(json!(["10s", 0]))
+            .flag("DURATION", "Time between TERM and KILL [default: 30s]"),
+        job("retries", kinds::count(0..=limits::RETRIES), |it, most| it.job.retries = Some(most as u32))
+            .means("further attempts after a failure")
+            .by_default("0")
+            .examples(json!([2]))
+            .flag("N", "Further attempts after a failure [default: 0]"),
+        job("max_lost", kinds::count(0..=limits::RETRIES), |it, most| it.job.max_lost = Some(most as u32))
+            .means("further attempts after losing the worker")
+            .by_default("10")
+            .examples(json!([0]))
+            .flag("N", "Further attempts after losing the worker; 0 never runs a task twice [default: 10]"),
+    ]
+}
+
+fn names() -> Vec<Field> {
+    let replies = &[("accepted", Reply::Accepted), ("finished", Reply::Finished), ("events", Reply::Events)];
+    vec![
+        job("name", kinds::label(), |it, name| it.job.name = Some(name))
+            .means("a label")
+            .by_default("from the program")
+            .examples(json!(["train"]))
+            .flag("NAME", "A label for lists [default: from the command]"),
+        job("key", kinds::label(), |it, key| it.job.key = Some(key))
+            .means("makes the submission exactly-once")
+            .examples(json!(["run-17"]))
+            .flag("KEY", "Makes submission exactly-once: a repeat gives the first job"),
+        job("user", kinds::name(), |it, user| it.job.user = Some(user))
+            .means("whose share pays")
+            .by_default("the AMQP `user_id`, else `anonymous`")
+            .examples(json!(["vision"]))
+            .flag("NAME", "Whose share pays [default: your login name]"),
+        job("reply", kinds::choice(replies), |it, reply| it.reply = reply)
+            .means("[what the submitter is told](jobs.md#replies): `accepted`, `finished` or `events`")
+            .by_default("`accepted`")
+            .examples(json!(["finished"])),
+    ]
+}
+
+fn members() -> Vec<Field> {
+    vec![
+        member("name", kinds::host_name(), |it, name| it.member.name = Some(name))
+            .means("its host name among the members, which it must have")
+            .examples(json!(["trainer"])),
+        member("replicas", kinds::count(1..=limits::GANG_TASKS), |it, tasks| it.member.replicas = Some(tasks))
+            .means("how many tasks it has")
+            .by_default("1")
+            .examples(json!([2])),
+        member("service", kinds::boolean(), |it, is_service| it.member.service = is_service)
+            .means("it is stopped when the other members have succeeded")
+            .by_default("false")
+            .examples(json!([true])),
+    ]
+}
+
+fn task<T: 'static>(name: &'static str, kind: Kind<T>, store: fn(&mut Parsed, T)) -> Field {
+    Field::new(Level::Task, name, kind, store)
+}
+
+fn job<T: 'static>(name: &'static str, kind: Kind<T>, store: fn(&mut Parsed, T)) -> Field {
+    Field::new(Level::Job, name, kind, store)
+}
+
+fn member<T: 'static>(name: &'static str, kind: Kind<T>, store: fn(&mut Parsed, T)) -> Field {
+    Field::new(Level::Member, name, kind, store)
+}

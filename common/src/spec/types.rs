@@ -1,0 +1,326 @@
+//! A job, after its message has been checked. What its tasks have in common is
+//! [shared](crate::shared), so a `TaskSpec` is cheap to clone.
+
+use std::borrow::Cow;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use crate::indices::Indices;
+use crate::json::{Json, Values, is_default};
+use crate::protocol::Capabilities;
+use crate::shared::{Shared, SharedMap};
+use crate::time::Millis;
+use crate::units::CORE;
+use crate::{JobId, text};
+
+pub const DEFAULT_QUEUE: &str = "default";
+pub const DEFAULT_GRACE_MS: u64 = 30_000;
+pub const DEFAULT_MAX_LOST: u32 = 10;
+
+/// One message on the submit queue.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Submission {
+    pub jobs: Vec<(JobSpec, Reply)>,
+    /// A list is answered with `ids`, even a list of one.
+    pub is_list: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Reply {
+    #[default]
+    Accepted,
+    Finished,
+    Events,
+}
+
+/// A field that is `None` was not given, so a queue's default may fill it.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, remote = "Self")]
+pub struct JobSpec {
+    pub task: Arc<TaskSpec>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub tasks: Tasks,
+    #[serde(skip_serializing_if = "is_default")]
+    pub input: Option<Json>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub name: Option<String>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub key: Option<String>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub user: Option<String>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub queue: Option<String>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub priority: Option<i32>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub max_parallel: Option<u64>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub after: Vec<Dependency>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub not_before: Option<NotBefore>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub time_limit_ms: Option<u64>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub grace_ms: Option<u64>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub retries: Option<u32>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub max_lost: Option<u32>,
+}
+
+/// What a task runs, and what it needs.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct TaskSpec {
+    pub program: Program,
+    #[serde(skip_serializing_if = "is_default")]
+    pub image: Option<Shared<String>>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub demand: Demand,
+    #[serde(skip_serializing_if = "is_default")]
+    pub env: SharedMap<String>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub cwd: Option<Shared<String>>,
+    /// A missing `cwd` means scratch and a line on stderr, not a failure.
+    #[serde(skip_serializing_if = "is_default")]
+    pub cwd_optional: bool,
+    /// What the fields that the job gave need of a worker.
+    #[serde(skip_serializing_if = "is_default")]
+    pub needs: Capabilities,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Program {
+    /// A line for `sh -c`.
+    Shell(Shared<String>),
+    Argv(Shared<Vec<String>>),
+    /// Run by its `#!` line, or by `sh` without one.
+    Script(Shared<String>),
+    Function(String),
+}
+
+impl TaskSpec {
+    /// What a worker must offer to run it.
+    pub fn needs(&self) -> Capabilities {
+        self.needs.clone()
+    }
+
+    /// Roughly its size in a message that shares nothing, in bytes.
+    pub fn weight(&self) -> usize {
+        let program = match &self.program {
+            Program::Shell(text) | Program::Script(text) => text.weight(),
+            Program::Argv(argv) => argv.weight(),
+            Program::Function(name) => name.len(),
+        };
+        let Demand { resources, hosts, labels, .. } = &self.demand;
+        let demand = resources.weight() + hosts.weight() + labels.weight();
+        100 + program + demand + self.env.weight() + self.cwd.as_ref().map_or(0, Shared::weight)
+    }
+}
+
+impl Default for Program {
+    fn default() -> Self {
+        Self::Argv(Shared::default())
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Demand {
+    /// In thousandths of a core. Read it with [`Demand::cpus`].
+    #[serde(skip_serializing_if = "is_default")]
+    pub cpus: Option<u64>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub memory: Option<u64>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub gpus: u32,
+    /// The memory to book on each card. `None` takes whole cards.
+    #[serde(skip_serializing_if = "is_default")]
+    pub gpu_memory: Option<u64>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub gpu_model: Option<String>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub resources: SharedMap<u64>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub hosts: Shared<Vec<String>>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub labels: SharedMap<String>,
+}
+
+impl Demand {
+    pub fn cpus(&self) -> u64 {
+        self.cpus.unwrap_or(CORE)
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Tasks {
+    #[default]
+    One,
+    Array(Indices),
+    Each(Values),
+    /// Identical tasks that start together, each on another worker.
+    Nodes(u32),
+    /// Different tasks that start together. Ranks follow the order of the members.
+    Gang(Vec<Member>),
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Member {
+    pub name: String,
+    pub replicas: u32,
+    /// Stopped when the other members have succeeded.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub service: bool,
+    pub task: Arc<TaskSpec>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub input: Option<Json>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Dependency {
+    Id(JobId),
+    Key(String),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum NotBefore {
+    At(Millis),
+    DelayMs(u64),
+}
+
+impl JobSpec {
+    pub fn indices(&self) -> Cow<'_, Indices> {
+        match &self.tasks {
+            Tasks::Array(indices) => Cow::Borrowed(indices),
+            _ => Cow::Owned(Indices::up_to(self.task_count())),
+        }
+    }
+
+    pub fn index_at(&self, position: u64) -> u64 {
+        match &self.tasks {
+            Tasks::Array(indices) => indices.index_at(position),
+            _ => position,
+        }
+    }
+
+    pub fn task_count(&self) -> u64 {
+        match &self.tasks {
+            Tasks::One => 1,
+            Tasks::Array(indices) => indices.count(),
+            Tasks::Each(values) => values.count(),
+            Tasks::Nodes(nodes) => u64::from(*nodes),
+            Tasks::Gang(members) => members.iter().map(|member| u64::from(member.replicas)).sum(),
+        }
+    }
+
+    pub fn is_endless(&self) -> bool {
+        matches!(&self.tasks, Tasks::Array(indices) if indices.is_endless())
+    }
+
+    pub fn is_array(&self) -> bool {
+        matches!(self.tasks, Tasks::Array(_) | Tasks::Each(_))
+    }
+
+    pub fn is_gang(&self) -> bool {
+        matches!(self.tasks, Tasks::Nodes(_) | Tasks::Gang(_))
+    }
+
+    /// The members of a `gang`. Any other job has none.
+    pub fn members(&self) -> &[Member] {
+        if let Tasks::Gang(members) = &self.tasks { members } else { &[] }
+    }
+
+    /// The member of a `gang` that has this rank, and which of its replicas that is.
+    pub fn member_at(&self, position: u64) -> Option<(&Member, u64)> {
+        let mut replica = position;
+        for member in self.members() {
+            match replica.checked_sub(u64::from(member.replicas)) {
+                Some(rest) => replica = rest,
+                None => return Some((member, replica)),
+            }
+        }
+        None
+    }
+
+    pub fn task_at(&self, position: u64) -> &Arc<TaskSpec> {
+        self.member_at(position).map_or(&self.task, |(member, _)| &member.task)
+    }
+
+    pub fn input_at(&self, position: u64) -> Option<Json> {
+        match &self.tasks {
+            Tasks::Each(values) => values.get(position),
+            _ => self.member_at(position).and_then(|(member, _)| member.input.clone()).or_else(|| self.input.clone()),
+        }
+    }
+
+    /// Roughly what the tasks at these positions add to a message, in bytes.
+    pub fn weight_of(&self, positions: std::ops::Range<u64>) -> usize {
+        let each = 20 + self.input.as_ref().map_or(0, |input| input.text().len());
+        let values = if let Tasks::Each(values) = &self.tasks { values.bytes_of(positions.clone()) } else { 0 };
+        (positions.end - positions.start) as usize * each + values
+    }
+
+    /// The given name, or one from the program. Arguments are left out, since events carry the
+    /// name to everyone and commands can hold secrets.
+    pub fn label(&self) -> String {
+        if let Some(name) = &self.name {
+            return name.clone();
+        }
+        let words: Vec<&str> = match &self.task_at(0).program {
+            Program::Shell(command) => {
+                let (mut words, mut is_unclear) = (command.split_whitespace().peekable(), false);
+                while let Some(assignment) = words.next_if(|word| word.contains('=')) {
+                    is_unclear |= may_continue(assignment);
+                }
+                words.take(if is_unclear { 0 } else { 2 }).collect()
+            }
+            Program::Argv(argv) => argv.iter().take(2).map(String::as_str).collect(),
+            Program::Script(_) => vec!["script"],
+            Program::Function(name) => return name.clone(),
+        };
+        let file = |word: &str| word.rsplit('/').next().unwrap_or(word).replace(char::is_control, " ");
+        let is_script = |word: &str| [".py", ".sh", ".R", ".jl", ".js", ".pl"].iter().any(|end| word.ends_with(end));
+        let label = match words[..] {
+            [program, script] if is_script(script) && !script.contains([' ', '=']) => {
+                format!("{} {}", file(program), file(script))
+            }
+            [program, ..] => file(program),
+            [] => "command".into(),
+        };
+        text::excerpt(&label)
+    }
+
+    /// Gives every task the cores, memory and variables that it doesn't have, as from its queue.
+    pub fn fill_tasks(&mut self, cpus: Option<u64>, memory: Option<u64>, variables: &SharedMap<String>) {
+        let given = self.task.env.clone();
+        let filled = if variables.is_empty() {
+            given.clone()
+        } else {
+            variables.iter().chain(&given).map(|(name, value)| (name.clone(), value.clone())).collect()
+        };
+        let members = if let Tasks::Gang(members) = &mut self.tasks { &mut members[..] } else { &mut [] };
+        for task in members.iter_mut().map(|member| &mut member.task).chain([&mut self.task]) {
+            let task = Arc::make_mut(task);
+            task.demand.cpus = task.demand.cpus.or(cpus);
+            task.demand.memory = task.demand.memory.or(memory);
+            task.env = task.env.moved(&given, &filled);
+        }
+    }
+}
+
+/// Whether a shell might read the next word as more of this assignment's value. Labels are in the
+/// public event log, where no part of a value belongs.
+fn may_continue(assignment: &str) -> bool {
+    let count = |marks: &[char]| assignment.matches(marks).count();
+    let (single, double) = (count(&['\'']), count(&['"']));
+    single % 2 + double % 2 > 0
+        || single.min(double) > 0
+        || count(&['\\', '`', '(']) > 0
+        || count(&['{']) > count(&['}'])
+}
