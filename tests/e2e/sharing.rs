@@ -49,7 +49,8 @@ fn a_worker_is_sent_an_arrays_script_once_and_every_task_runs_it() {
 
     let script = format!("echo $FAIRQ_TASK_INDEX ${{#PADDING}}\n#{}", "x".repeat(SCRIPT_BYTES));
     let env = json!({"PADDING": "p".repeat(50_000)});
-    let id = cluster.submit(json!({"script": script, "env": env, "array": "0-19", "max_parallel": 1}));
+    // With these two fields, each task travels in a message of its own.
+    let id = cluster.submit(json!({"script": script, "env": env, "array": "0-19", "max_parallel": 1, "max_lost": 0}));
 
     assert_eq!(cluster.wait(id)["counts"]["succeeded"], 20);
     assert_eq!([0, 19].map(|task| output(&cluster, id, task)), ["0 50000\n", "19 50000\n"]);
