@@ -12,14 +12,14 @@ use rustls::pki_types::pem::PemObject;
 
 use super::{Address, Vault, write};
 
-/// Its certificate is in every URL that was handed out, so it must outlast the cluster.
+/// The authority's certificate is in every URL that was handed out, so it must outlast the cluster.
 const YEARS: i16 = 30;
 
 pub struct Authority {
     issuer: Issuer<'static, KeyPair>,
     pem: String,
     der: CertificateDer<'static>,
-    /// It never changes, so that a running broker can't read a key and a certificate that differ.
+    /// The brokers' key never changes, so that a running broker can't read a key and a certificate that differ.
     broker_key: KeyPair,
 }
 
@@ -64,7 +64,7 @@ impl Authority {
     }
 }
 
-/// It is valid from long ago, so that a host whose clock is behind can connect and be told so.
+/// A certificate is valid from long ago, so that a host whose clock is behind can connect and be told so.
 fn parameters(name: &str, hosts: Vec<String>) -> Result<CertificateParams> {
     let mut parameters = CertificateParams::new(hosts)?;
     parameters.distinguished_name.push(DnType::CommonName, name);

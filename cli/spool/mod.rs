@@ -29,7 +29,7 @@ use crate::job::Flags;
 use crate::session::Session;
 
 const PERIOD: Duration = Duration::from_secs(1);
-/// Of one user in one round, so that a flood of files doesn't hold up the others.
+/// The most files of one user that a round submits, so that a flood doesn't hold up the others.
 const SUBMISSIONS: usize = 200;
 /// One user's jobs start in order, so after this many waiting ones the rest are asked about only
 /// in every `THOROUGH_ROUND`th round.
@@ -97,14 +97,14 @@ struct Spool<'a> {
     memory: Memory,
 }
 
-/// What can be lost without harm. Files go by their paths below the root.
+/// State that a restart can lose without harm. Files go by their paths below the root.
 #[derive(Default)]
 struct Memory {
     unchanged_since: HashMap<String, (Stamp, Instant)>,
     missing_since: HashMap<String, Instant>,
-    /// Not submitted again until they change.
+    /// Refused files are not submitted again until they change.
     refused: HashMap<String, Stamp>,
-    /// This round's, and those of the round before, which have been logged.
+    /// This round's problems. `reported` has those of the round before, which have been logged.
     problems: BTreeSet<String>,
     reported: BTreeSet<String>,
 }
@@ -247,7 +247,7 @@ impl Spool<'_> {
         Ok(job.state)
     }
 
-    /// By key, since in a cluster that was set up anew the id would be someone else's job.
+    /// Names the job by its key, since in a cluster that was set up anew the id would be someone else's.
     async fn ask<O>(&self, ticket: &Ticket, request: impl FnOnce(JobRef) -> O) -> Result<Option<Job>, Error>
     where
         O: Operation<Answer = answer::Status>,

@@ -60,7 +60,7 @@ impl Tickets {
         self.by_path.contains_key(path)
     }
 
-    /// As they were submitted.
+    /// The tickets in the order in which their jobs were submitted.
     pub fn in_order(&self) -> Vec<Ticket> {
         let mut tickets: Vec<_> = self.by_path.values().cloned().collect();
         tickets.sort_by_key(|ticket| ticket.id.unwrap_or(JobId::MAX));

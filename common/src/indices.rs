@@ -15,7 +15,7 @@ use crate::text::excerpt;
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub struct Indices {
-    /// In order, each wholly before the next.
+    /// The ranges are in order, and each lies wholly before the next.
     strides: Vec<Stride>,
 }
 

@@ -12,9 +12,9 @@ pub const JOBS_IN_LIST: usize = 10_000;
 pub const ARGUMENT_BYTES: usize = 128 * KIB - 1;
 /// A larger input reaches a command as a file.
 pub const INLINE_INPUT_BYTES: usize = 64 * KIB;
-/// Of a job's name or key.
+/// The longest name or key of a job.
 pub const LABEL_BYTES: usize = 255;
-/// Of a user, worker, queue, group, function or resource.
+/// The longest name of a user, worker, queue, group, function or resource.
 pub const NAME_BYTES: usize = 128;
 /// Indices stay exact in clients that read every JSON number as a double.
 pub const INDEX: u64 = (1 << 53) - 1;
@@ -26,7 +26,7 @@ pub const COUNT: u64 = 1_000_000_000_000;
 pub const CPUS: u64 = 1_000_000;
 pub const GPUS: u64 = 1024;
 pub const DURATION_MS: u64 = 10 * 366 * 86_400_000;
-/// Of `retries`, and of `max_lost`.
+/// The highest `retries`, and the highest `max_lost`.
 pub const RETRIES: u64 = 100;
 pub const DEPENDENCIES: usize = 10_000;
 pub const GANG_TASKS: u64 = 1024;
@@ -39,10 +39,10 @@ pub const REJECTED_BYTES: usize = 16 * KIB;
 pub const PAGE_ITEMS: u64 = 10_000;
 /// Leaves room in a message for the one item that may cross it.
 pub const PAGE_BYTES: usize = 2 * MIB;
-/// Of output in one `logs` answer, which holds it twice: as text, up to six times as long, and as
+/// The most output in one `logs` answer, which holds it twice: as text, up to six times as long, and as
 /// base64.
 pub const LOG_CHUNK_BYTES: u64 = 512 * 1024;
-/// Of each stream, stored with a task's result.
+/// How much of each stream's end is stored with a task's result.
 pub const TAIL_BYTES: usize = 2 * KIB;
 
 /// A broker account whose login starts with this may be only the worker that the rest names.

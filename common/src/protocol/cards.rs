@@ -1,4 +1,4 @@
-//! A worker's cards, how they stand, and what tasks make of them.
+//! A worker's cards, their health, and how much tasks use them.
 
 use serde::{Deserialize, Serialize};
 
@@ -10,12 +10,12 @@ use crate::json::is_default;
 #[serde(default)]
 pub struct Card {
     pub uuid: String,
-    /// As `nvidia-smi` numbers it.
+    /// The card's number in `nvidia-smi`.
     pub index: u32,
     pub model: String,
     pub memory: u64,
     pub fake: bool,
-    /// It is this MIG instance of card `index`.
+    /// For a MIG instance, its number on card `index`.
     #[serde(skip_serializing_if = "is_default")]
     pub instance: Option<u32>,
     /// The `index` of each offered card that NVLink joins it to.
@@ -24,7 +24,7 @@ pub struct Card {
 }
 
 impl Card {
-    /// For people: `2`, or `2:0` for a MIG instance.
+    /// The card's number for people: `2`, or `2:0` for a MIG instance.
     pub fn label(&self) -> String {
         self.instance.map_or(self.index.to_string(), |instance| format!("{}:{instance}", self.index))
     }
@@ -48,21 +48,21 @@ pub struct Condition {
     pub fault: Option<Reason>,
 }
 
-/// It changes all the time, and is only shown.
+/// A card's measurements. They change all the time, so they are shown but not stored.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Reading {
     pub memory: Option<u64>,
-    /// In percent.
+    /// How busy the card is, in percent.
     pub utilization: Option<u32>,
     pub celsius: Option<u32>,
     pub milliwatts: Option<u32>,
-    /// The pid, memory and owner of the largest, if their owners can be told.
+    /// The pid, memory and owner of the card's largest processes, if their owners can be told.
     pub processes: Option<Vec<(u32, u64, Owner)>>,
 }
 
 impl Reading {
-    /// The most that are listed.
+    /// The most processes that are listed.
     pub const PROCESSES: usize = 16;
 }
 
@@ -75,11 +75,11 @@ pub enum Owner {
     Outsider,
 }
 
-/// What one attempt has made of its real cards. A share of a card counts by its memory.
+/// How much one attempt has used its real cards. A share of a card counts by its memory.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct CardUse {
-    /// In milliseconds of one card.
+    /// For how long the attempt has held cards, in milliseconds of one card.
     pub held_ms: u64,
     /// The part of `held_ms` whose use is known.
     pub measured_ms: u64,

@@ -18,7 +18,7 @@ pub struct Heartbeat {
     pub terms: Option<Terms>,
     /// Every allocation that runs or whose final report is unconfirmed, with its report's revision.
     pub held: Vec<(Token, u64)>,
-    /// In the order of the offer's cards. Empty if they are fake.
+    /// The cards' states, in the order of the offer's cards. Fake cards have none.
     #[serde(default, skip_serializing_if = "is_default")]
     pub cards: Vec<CardState>,
     /// For each running task with real cards: its allocation, its place in the run, and its use so far.
@@ -34,9 +34,9 @@ pub struct Heartbeat {
 pub enum Phase {
     #[default]
     Serving,
-    /// It got SIGTERM, and exits when its tasks have ended.
+    /// The worker got SIGTERM, and exits when its tasks have ended.
     Draining,
-    /// Its last heartbeat.
+    /// This is the worker's last heartbeat.
     Leaving,
 }
 
@@ -53,7 +53,7 @@ pub struct Offer {
     pub labels: BTreeMap<String, String>,
     pub functions: Vec<String>,
     pub resources: BTreeMap<String, u64>,
-    /// If it runs containers.
+    /// The worker's engine, if it runs containers.
     pub engine: Option<Engine>,
     #[serde(skip_serializing_if = "is_default")]
     pub capabilities: Capabilities,

@@ -46,7 +46,7 @@ impl fmt::Debug for Token {
 /// One start of a worker.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Incarnation {
-    /// Its state directory.
+    /// Names the worker's state directory.
     pub home: Token,
     /// Which start in that directory this is.
     pub count: u64,
@@ -65,7 +65,7 @@ pub struct Serial {
 pub struct FromWorker {
     pub worker: String,
     pub incarnation: Incarnation,
-    /// Applied before the heartbeat.
+    /// The reports are applied before the heartbeat.
     #[serde(default, skip_serializing_if = "is_default")]
     pub reports: Vec<Report>,
     #[serde(default, skip_serializing_if = "is_default")]

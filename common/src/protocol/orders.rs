@@ -88,7 +88,7 @@ pub struct Assignment {
     /// The cluster's variables. A job's `env` overrides them.
     #[serde(default, skip_serializing_if = "is_default")]
     pub vars: SharedMap<String>,
-    /// The run is these, end to end.
+    /// The run's tasks, job by job, in the order in which they run.
     pub legs: Vec<Leg>,
     /// A gang's member is only held, and acknowledged by a report, until a [`Steer`] says `start`.
     /// An exec task has its host's, and starts at once.
@@ -120,9 +120,9 @@ pub struct Gang {
     /// Names what the members share, such as their network.
     pub id: Token,
     pub rank: u32,
-    /// Booked for rank 0 to listen on.
+    /// The port that is booked for rank 0 to listen on.
     pub port: u16,
-    /// In rank order.
+    /// Every member, in rank order.
     #[serde(serialize_with = "write_peers", deserialize_with = "read_peers")]
     pub peers: Arc<[Peer]>,
 }
@@ -143,7 +143,7 @@ pub struct Peer {
     pub address: String,
     /// Its cards, or without any its whole cores.
     pub slots: u32,
-    /// If it runs in a container.
+    /// The member's engine, if it runs in a container.
     #[serde(default, skip_serializing_if = "is_default")]
     pub engine: Option<Engine>,
 }
@@ -154,13 +154,13 @@ pub struct Peer {
 pub struct Booking {
     /// In thousandths of a core.
     pub cpus: u64,
-    /// Booked, and also the limit.
+    /// The booked memory, which is also the task's limit.
     #[serde(skip_serializing_if = "is_default")]
     pub memory: Option<u64>,
     /// UUIDs with the bytes booked on each. A whole card is all of its memory.
     #[serde(skip_serializing_if = "is_default")]
     pub cards: Vec<(String, u64)>,
-    /// Those of the worker's own resources.
+    /// The amounts booked of the worker's own named resources.
     #[serde(skip_serializing_if = "is_default")]
     pub resources: BTreeMap<String, u64>,
 }

@@ -15,7 +15,7 @@ pub enum Stream {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct LogRequest {
-    /// Repeated in the answer.
+    /// The answer repeats this, so that it can be matched with its request.
     pub id: Token,
     pub token: Token,
     pub job: JobId,

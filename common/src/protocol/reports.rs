@@ -17,7 +17,7 @@ pub struct Report {
     /// Only this many of the run's tasks are executed here. The rest were never started, and are
     /// handed back.
     pub keep: u32,
-    /// Of the first tasks of the run. Each is given only when its whole process tree is gone.
+    /// How the run's first tasks ended. Each is given only when the task's whole process tree is gone.
     #[serde(skip_serializing_if = "is_default")]
     pub outcomes: Vec<Outcome>,
     /// The task after those, once it has started.
@@ -68,7 +68,7 @@ pub struct Started {
 pub struct Outcome {
     #[serde(skip_serializing_if = "is_default")]
     pub end: End,
-    /// `None` if it could not be started. It has no progress.
+    /// The task's start, without its progress, or `None` if it could not be started.
     #[serde(skip_serializing_if = "is_default")]
     pub started: Option<Started>,
     /// From its start to its end, in microseconds.
@@ -110,12 +110,12 @@ impl Outcome {
 pub enum End {
     #[default]
     Succeeded,
-    /// By its own doing: an exit code, an error, a limit, a missing program or directory.
+    /// The task failed by its own doing: an exit code, an error, a limit, a missing program or directory.
     Failed(Reason),
-    /// By the worker's fault, such as a full log disk. It fails the attempt too.
+    /// The task ended by the worker's fault, such as a full log disk. That fails the attempt too.
     Faulted(Reason),
-    /// As a [`super::Steer`] asked, whatever its exit code.
+    /// The task was stopped as a [`super::Steer`] asked, whatever its exit code.
     Stopped,
-    /// By the worker itself, whatever its exit code. It is requeued under `max_lost`.
+    /// The worker itself stopped the task, whatever its exit code. It is requeued under `max_lost`.
     Interrupted(Reason),
 }

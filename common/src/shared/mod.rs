@@ -22,7 +22,7 @@ pub struct Shared<T>(Option<Arc<Held<T>>>);
 struct Held<T> {
     value: T,
     weight: usize,
-    /// Of a large value, which is hashed only once.
+    /// Only a large value has a digest, so that it is hashed only once.
     digest: Option<u64>,
 }
 
