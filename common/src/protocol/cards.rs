@@ -3,6 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::Token;
+use super::tolerance::or_unknown;
 use crate::Reason;
 use crate::json::is_default;
 
@@ -58,6 +59,7 @@ pub struct Reading {
     pub celsius: Option<u32>,
     pub milliwatts: Option<u32>,
     /// The pid, memory and owner of the card's largest processes, if their owners can be told.
+    #[serde(deserialize_with = "or_unknown")]
     pub processes: Option<Vec<(u32, u64, Owner)>>,
 }
 

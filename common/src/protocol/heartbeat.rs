@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+use super::tolerance::or_unknown;
 use super::{Capabilities, Card, CardState, CardUse, Terms, Token};
 use crate::Reason;
 use crate::json::is_default;
@@ -13,6 +14,7 @@ pub struct Heartbeat {
     /// Counts this incarnation's heartbeats, so that a late one can be dropped.
     pub number: u64,
     pub offer: Offer,
+    #[serde(deserialize_with = "or_unknown")]
     pub phase: Phase,
     /// The terms that the worker knows, if it has been welcomed.
     pub terms: Option<Terms>,

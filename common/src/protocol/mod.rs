@@ -12,6 +12,7 @@ mod orders;
 mod output;
 mod remembered;
 mod reports;
+mod tolerance;
 
 use std::fmt;
 

@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::tolerance::or_unknown;
 use super::{CardUse, Tail, Token};
 use crate::json::is_default;
 use crate::time::Millis;
@@ -23,7 +24,7 @@ pub struct Report {
     /// The task after those, once it has started.
     #[serde(skip_serializing_if = "is_default")]
     pub current: Option<Started>,
-    #[serde(skip_serializing_if = "is_default")]
+    #[serde(skip_serializing_if = "is_default", deserialize_with = "or_unknown")]
     pub trouble: Option<Trouble>,
 }
 
@@ -66,7 +67,7 @@ pub struct Started {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Outcome {
-    #[serde(skip_serializing_if = "is_default")]
+    #[serde(skip_serializing_if = "is_default", deserialize_with = "or_unknown")]
     pub end: End,
     /// The task's start, without its progress, or `None` if it could not be started.
     #[serde(skip_serializing_if = "is_default")]
