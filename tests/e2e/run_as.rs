@@ -21,7 +21,7 @@ fn set_mode(path: impl AsRef<Path>, mode: u32) {
 }
 
 /// The test's own login is an admin, who may name any user.
-fn identity(cluster: &Cluster) -> String {
+pub fn identity(cluster: &Cluster) -> String {
     let url = cluster.amqp_url();
     let (login, _) = url.strip_prefix("amqp://").unwrap().split_once(':').unwrap();
     format!("require_identity = true\nadmins = ['{login}']")

@@ -14,9 +14,8 @@ use anyhow::{Context, bail};
 use fairq_common::Reason;
 use fairq_common::protocol::{Assignment, End};
 use fairq_common::reason::Code;
-use nix::unistd::{
-    Gid, Uid, User, getegid, geteuid, getgrouplist, getgroups, setegid, seteuid, setgid, setgroups, setuid,
-};
+use nix::unistd::{Gid, Uid, User, getegid, geteuid, getgrouplist, getgroups, setgid, setgroups, setuid};
+use rustix::thread;
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -74,7 +73,7 @@ impl RunAs {
 }
 
 impl Account {
-    fn named(name: &str) -> io::Result<Option<Self>> {
+    pub fn named(name: &str) -> io::Result<Option<Self>> {
         let Some(User { name, uid, gid, dir, .. }) = User::from_name(name)? else { return Ok(None) };
         let groups = getgrouplist(&CString::new(name.as_str())?, gid)?;
         Ok(Some(Self { name, uid, gid, groups, home: dir }))
@@ -96,16 +95,19 @@ impl Account {
         Ok(())
     }
 
-    /// Looks at files with this account's rights, which on NFS may be more than root's. The real
-    /// user stays root, so the account can't signal this process meanwhile.
+    /// Looks at files with this account's rights, which on NFS may be more than root's. Only the calling
+    /// thread changes, and its real user stays root, so the account can't signal this process meanwhile.
     pub fn look<T>(&self, look: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
         let (uid, gid, groups) = (geteuid(), getegid(), getgroups()?);
-        let switched = setgroups(&self.groups).and_then(|()| setegid(self.gid)).and_then(|()| seteuid(self.uid));
+        let set_uid = |uid: Uid| thread::set_thread_res_uid(None, thread::Uid::from_raw(uid.as_raw()), None);
+        let raw = |gid: &Gid| thread::Gid::from_raw(gid.as_raw());
+        let set_groups = |gid: Gid, groups: &[Gid]| {
+            thread::set_thread_groups(&groups.iter().map(raw).collect::<Vec<_>>())?;
+            thread::set_thread_res_gid(None, raw(&gid), None)
+        };
+        let switched = set_groups(self.gid, &self.groups).and_then(|()| set_uid(self.uid));
         let seen = switched.map_err(Into::into).and_then(|()| look());
-        seteuid(uid)
-            .and_then(|()| setegid(gid))
-            .and_then(|()| setgroups(&groups))
-            .expect("root can become itself again");
+        set_uid(uid).and_then(|()| set_groups(gid, &groups)).expect("root can become itself again");
         seen
     }
 

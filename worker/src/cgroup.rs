@@ -75,7 +75,7 @@ impl Cgroup {
         Ok(self)
     }
 
-    pub fn weigh(&self, cpus: u64) {
+    pub fn set_cpu_weight(&self, cpus: u64) {
         // The cpu controller may not be delegated.
         let _ = fs::write(self.0.join("cpu.weight"), (cpus * 100 / CORE).clamp(1, 10_000).to_string());
     }

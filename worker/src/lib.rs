@@ -17,6 +17,7 @@ mod clock;
 mod container;
 mod daemon;
 mod functions;
+mod host_fault;
 mod keeper;
 mod logs;
 mod offer;

@@ -1,9 +1,10 @@
 //! The host's processes, as `/proc` shows them. Any of them may end while it is being read.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashSet;
 use std::fs::{self, File};
 use std::io::Read;
-use std::os::unix::fs::DirEntryExt;
+use std::path::Path;
+use std::sync::LazyLock;
 
 use rustix::param::{clock_ticks_per_second, page_size};
 use rustix::process::{Pid, Signal, kill_process};
@@ -22,6 +23,7 @@ pub struct Stat {
     pub cpu_ms: u64,
     /// In bytes. It counts shared pages in full.
     pub resident: u64,
+    threads: u64,
 }
 
 impl Stat {
@@ -39,7 +41,17 @@ impl Stat {
             is_dead: matches!(fields[0], "Z" | "X") && number(20)? <= 1,
             cpu_ms: (14..=17).map(number).sum::<Option<u64>>()? * 1000 / clock_ticks_per_second(),
             resident: number(24)? * page_size() as u64,
+            threads: number(20)?,
         })
+    }
+
+    /// Each thread lists the children that it started.
+    fn children(&self) -> Vec<i32> {
+        let pid = self.pid;
+        let threads =
+            if self.threads > 1 { numbered_entries(format!("/proc/{pid}/task")).collect() } else { vec![pid] };
+        let lists = threads.iter().filter_map(|id| fs::read_to_string(format!("/proc/{pid}/task/{id}/children")).ok());
+        lists.collect::<String>().split_ascii_whitespace().filter_map(|child| child.parse().ok()).collect()
     }
 
     pub fn signal(&self, signal: Signal) {
@@ -76,7 +88,7 @@ pub fn stat_fields(stat: &[u8]) -> Option<Vec<&str>> {
 }
 
 pub fn all() -> Vec<Stat> {
-    listing().filter_map(|(pid, _)| Stat::read(pid)).collect()
+    numbered_entries("/proc").filter_map(Stat::read).collect()
 }
 
 /// Splits `stats` into those with a pid in `roots` or descended from one, and the rest.
@@ -96,32 +108,32 @@ pub fn split_family(mut stats: Vec<Stat>, mut roots: HashSet<i32>) -> (Vec<Stat>
     }
 }
 
-/// Finds this process's descendants. Asked again, it skips the processes it knows to be others'.
-#[derive(Default)]
-pub struct Descendants {
-    /// With the inode of each one's folder, which a reused pid doesn't get.
-    strangers: HashMap<i32, u64>,
-}
-
-impl Descendants {
-    pub fn find(&mut self) -> Vec<Stat> {
-        let me = std::process::id() as i32;
-        let listed: HashMap<i32, u64> = listing().collect();
-        self.strangers.retain(|pid, inode| listed.get(pid) == Some(inode));
-        let unknown = listed.keys().filter(|pid| **pid != me && !self.strangers.contains_key(pid));
-        let mut stats: Vec<Stat> = unknown.filter_map(|pid| Stat::read(*pid)).collect();
-        stats.sort_unstable_by_key(|stat| stat.pid);
-        let (ours, rest) = split_family(stats, HashSet::from([me]));
-        // One whose parent ended during the scan may yet be ours, so it is read again next time.
-        let (strangers, _) = split_family(rest, self.strangers.keys().copied().chain([0]).collect());
-        self.strangers.extend(strangers.iter().map(|stat| (stat.pid, listed[&stat.pid])));
-        ours
+/// All processes below `root`. The cost follows their number, and not the host's.
+pub fn descendants(root: i32) -> Vec<Stat> {
+    /// A kernel that was built without `CONFIG_PROC_CHILDREN` doesn't list a thread's children.
+    static LISTS_CHILDREN: LazyLock<bool> = LazyLock::new(|| Path::new("/proc/thread-self/children").exists());
+    if !*LISTS_CHILDREN {
+        return split_family(all(), HashSet::from([root])).0.into_iter().filter(|stat| stat.pid != root).collect();
     }
+    let Some(root) = Stat::read(root) else { return Vec::new() };
+    let (mut found, mut seen) = (Vec::new(), HashSet::new());
+    // The root is read twice, since it inherits the children of a process that ends during the walk.
+    for _ in 0..2 {
+        let mut unread = root.children();
+        while let Some(pid) = unread.pop() {
+            if seen.insert(pid)
+                && let Some(stat) = Stat::read(pid)
+            {
+                unread.extend(stat.children());
+                found.push(stat);
+            }
+        }
+    }
+    found
 }
 
-fn listing() -> impl Iterator<Item = (i32, u64)> {
-    let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
-    entries.filter_map(|entry| Some((entry.file_name().to_str()?.parse().ok()?, entry.ino())))
+fn numbered_entries(folder: impl AsRef<Path>) -> impl Iterator<Item = i32> {
+    fs::read_dir(folder).into_iter().flatten().flatten().filter_map(|entry| entry.file_name().to_str()?.parse().ok())
 }
 
 #[cfg(test)]
@@ -131,6 +143,20 @@ mod tests {
     #[test]
     fn a_name_with_brackets_and_bad_bytes_shifts_no_field() {
         assert_eq!(stat_fields(b"12 (a) R 9 \xff) S 1 12\n").unwrap(), ["S", "1", "12"]);
+    }
+
+    #[test]
+    fn descendants_are_found_at_any_depth_and_below_any_thread() {
+        use std::io::{BufRead, BufReader};
+        use std::process::{Command, Stdio};
+
+        let program = "import os, threading; threading.Thread(target=os.system, args=['sh -c \"echo \\$\\$; read _\"; :']).start()";
+        let mut command = Command::new("python3");
+        let mut child = command.args(["-c", program]).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+        let innermost = BufReader::new(child.stdout.take().unwrap()).lines().next().unwrap().unwrap().parse().unwrap();
+        let pids: Vec<i32> = descendants(child.id() as i32).iter().map(|stat| stat.pid).collect();
+        assert_eq!(pids, [Stat::read(innermost).unwrap().parent, innermost]);
+        child.wait().unwrap();
     }
 
     #[test]

@@ -152,7 +152,8 @@ impl Reconciler {
         }
         let booking = assignment.own_booking();
         let is_exec = assignment.inside.is_some();
-        if let Err(reason) = self.check_open(is_exec).and_then(|()| self.check_room(&booking, &assignment.totals)) {
+        let checked = self.check_open(is_exec).and_then(|()| self.check_capabilities(&assignment));
+        if let Err(reason) = checked.and_then(|()| self.check_room(&booking, &assignment.totals)) {
             self.end_unstarted(token, Some(Trouble::Refused(reason)));
             return None;
         }
@@ -234,6 +235,14 @@ impl Reconciler {
             return Err(Reason::new(Code::WorkerStopping, "the worker is shutting down"));
         }
         self.sickness.clone().filter(|_| !is_exec).map_or(Ok(()), Err)
+    }
+
+    /// The scheduler may have placed the task by what an earlier incarnation offered.
+    fn check_capabilities(&self, assignment: &Assignment) -> Result<(), Reason> {
+        if assignment.legs.iter().all(|leg| leg.spec.needs().is_subset(&self.offer.capabilities)) {
+            return Ok(());
+        }
+        Err(Reason::new(Code::Unreadable, "the worker's release lacks a capability that this assignment needs"))
     }
 
     /// The last guard against overbooking. `totals` are those of the named resources.
@@ -391,7 +400,7 @@ impl Reconciler {
 
 #[cfg(test)]
 mod tests {
-    use fairq_common::protocol::{Call, Card, Condition, Leg, Reading};
+    use fairq_common::protocol::{Call, Card, Condition, Decoder, Leg, Reading};
 
     use super::*;
 
@@ -462,6 +471,32 @@ mod tests {
         reconciler.set_sickness(None);
         assert_eq!(reconciler.next_message().unwrap().heartbeat.unwrap().sickness, None);
         assert!(starts(&mut reconciler, Booking::default(), &[]));
+    }
+
+    #[test]
+    fn an_assignment_of_a_later_release_is_refused_and_its_neighbours_start() {
+        let assign = |number: u64, spec: &str| {
+            format!(
+                r#"{{"assign": {{"token": {number}, "serial": {{"epoch": 1, "number": {number}}}, "user": "ana",
+                "booking": {{}}, "legs": [{{"job": 1, "spec": {spec}, "grace_ms": 0, "calls": [[0, 1, null]]}}]}}}}"#
+            )
+        };
+        let orders = [
+            assign(1, r#"{"program": {"wasm": "secret"}}"#),
+            r#"{"checkpoint": 7}"#.into(),
+            assign(2, r#"{"program": {"shell": "true"}, "needs": ["time_travel"]}"#),
+            assign(3, r#"{"program": {"shell": "true"}}"#),
+        ];
+        let message = format!(r#"{{"epoch": 1, "to": null, "sent_at": 0, "orders": [{}]}}"#, orders.join(","));
+        let mut reconciler = reconciler();
+        let actions = reconciler.obey(Decoder::default().decode(message.as_bytes()).unwrap());
+        assert!(matches!(&actions[..], [Action::Start { assignment, .. }] if assignment.token == Token(3)));
+        let refusal = |report: Report| match report.trouble {
+            Some(Trouble::Refused(reason)) if reason.is(Code::Unreadable) => (report.token.0, reason.message),
+            other => panic!("{other:?}"),
+        };
+        let refusals: Vec<_> = reconciler.next_message().unwrap().reports.into_iter().map(refusal).collect();
+        assert!(matches!(&refusals[..], [(1, a), (2, b)] if a.contains("can't read") && b.contains("capability")));
     }
 
     #[test]

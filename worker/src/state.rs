@@ -5,7 +5,7 @@
 //! lock          locked by the daemon
 //! keepers/ID    a keeper's socket. It stays until none of that keeper's processes is left
 //! runs/TOKEN    an allocation's records, until the scheduler has stored its result
-//! files/        running tasks' scripts, large inputs, host files and container orders; blank records
+//! files/        running tasks' scripts, large inputs, host files and container orders; spare records
 //! logs/         JOB.TASK.ATTEMPT.TOKEN.stdout, and .stderr
 //! scratch/      JOB.TASK.ATTEMPT.TOKEN
 //! ```
@@ -29,6 +29,8 @@ use crate::clock::{self, ms};
 use crate::wire::{self, Record};
 
 const FORMAT: u32 = 1;
+/// The extension of [`StateDir::shared_script_file`].
+pub const SHARED_SCRIPT: &str = "shared";
 
 #[derive(Clone, Debug)]
 pub struct StateDir(pub PathBuf);
@@ -100,7 +102,7 @@ impl StateDir {
                 fs::set_permissions(path, Permissions::from_mode(found.mode() & 0o700))?;
             }
         }
-        Ok([self.0.clone(), self.files(), self.scratch()].iter().try_for_each(|folder| let_pass(folder))?)
+        Ok([self.0.clone(), self.files(), self.scratch()].iter().try_for_each(|folder| allow_traversal(folder))?)
     }
 
     fn lock(&self) -> anyhow::Result<File> {
@@ -155,7 +157,7 @@ impl StateDir {
         self.0.join("runs")
     }
 
-    fn files(&self) -> PathBuf {
+    pub fn files(&self) -> PathBuf {
         self.0.join("files")
     }
 
@@ -181,6 +183,11 @@ impl StateDir {
         self.files().join(format!("{keeper}.script"))
     }
 
+    /// The daemon's one copy of a large script, to which its keepers link.
+    pub fn shared_script_file(&self, name: Token) -> PathBuf {
+        self.files().join(format!("{name}.{SHARED_SCRIPT}"))
+    }
+
     pub fn input_file(&self, keeper: Token) -> PathBuf {
         self.files().join(format!("{keeper}.input"))
     }
@@ -193,11 +200,11 @@ impl StateDir {
         self.files().join(format!("{keeper}.container"))
     }
 
-    fn record_file(&self, token: Token) -> PathBuf {
+    pub fn record_file(&self, token: Token) -> PathBuf {
         self.runs().join(token.to_string())
     }
 
-    fn blank_file(&self, keeper: Token) -> PathBuf {
+    fn spare_record_file(&self, keeper: Token) -> PathBuf {
         self.files().join(format!("{keeper}.blank"))
     }
 
@@ -205,28 +212,31 @@ impl StateDir {
     pub fn remove_keeper(&self, keeper: Token) {
         let files =
             [self.script_file(keeper), self.input_file(keeper), self.host_file(keeper), self.order_file(keeper)];
-        for path in files.into_iter().chain([self.blank_file(keeper), self.socket(keeper)]) {
+        for path in files.into_iter().chain([self.spare_record_file(keeper), self.socket(keeper)]) {
             let _ = fs::remove_file(path);
         }
     }
 
-    /// Appends, so that a write that is cut short leaves the record before it.
     pub fn store(&self, record: &Record) -> io::Result<()> {
-        let path = self.record_file(record.report.token);
-        let line = [b"\n", &*fairq_common::json::to_bytes(record)].concat();
-        in_folder(&path, || File::options().create(true).append(true).open(&path))?.write_all(&line)
+        self.append(record.report.token, &fairq_common::json::to_bytes(record))
+    }
+
+    /// Stores a record's JSON after the earlier ones, so that a write that is cut short leaves those.
+    pub fn append(&self, token: Token, record: &[u8]) -> io::Result<()> {
+        let path = self.record_file(token);
+        in_folder(&path, || File::options().create(true).append(true).open(&path))?.write_all(&[b"\n", record].concat())
     }
 
     /// Making a file takes far longer than filling and renaming one, so a keeper makes the next
     /// while no result is waiting for it.
-    pub fn make_blank(&self, keeper: Token) -> Option<File> {
-        private_file().write(true).truncate(true).open(self.blank_file(keeper)).ok()
+    pub fn make_spare_record(&self, keeper: Token) -> Option<File> {
+        private_file().write(true).truncate(true).open(self.spare_record_file(keeper)).ok()
     }
 
-    /// Like [`Self::store`], in a file of [`Self::make_blank`].
-    pub fn store_in(&self, mut blank: File, keeper: Token, record: &Record) -> io::Result<()> {
-        blank.write_all(&fairq_common::json::to_bytes(record))?;
-        fs::rename(self.blank_file(keeper), self.record_file(record.report.token))
+    /// Like [`Self::append`], in a file of [`Self::make_spare_record`].
+    pub fn store_in(&self, mut spare: File, keeper: Token, token: Token, record: &[u8]) -> io::Result<()> {
+        spare.write_all(record)?;
+        fs::rename(self.spare_record_file(keeper), self.record_file(token))
     }
 
     pub fn has_record(&self, token: Token) -> bool {
@@ -237,10 +247,6 @@ impl StateDir {
     pub fn record(&self, token: Token) -> Option<Record> {
         let bytes = fs::read(self.record_file(token)).ok()?;
         bytes.rsplit(|byte| *byte == b'\n').find_map(|line| serde_json::from_slice(line).ok())
-    }
-
-    pub fn forget(&self, token: Token) {
-        let _ = fs::remove_file(self.record_file(token));
     }
 }
 
@@ -286,7 +292,7 @@ pub fn touch(path: &Path) {
 }
 
 /// Lets other accounts reach the entries of a folder that they know by name.
-pub fn let_pass(folder: &Path) -> io::Result<()> {
+pub fn allow_traversal(folder: &Path) -> io::Result<()> {
     fs::set_permissions(folder, Permissions::from_mode(0o711))
 }
 

@@ -9,17 +9,18 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use fairq_common::protocol::{Assignment, Booking, CardUse, End, Leg, Report, Serial, Steer, Token};
-use fairq_common::shared::SharedMap;
+use fairq_common::shared::{SharedMap, parts};
 use fairq_common::spec::TaskSpec;
 use fairq_common::time::Millis;
-use fairq_common::{Reason, json};
+use fairq_common::{JobId, Reason, json};
 use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
 
 use crate::account::RunAs;
-use crate::clock::Moment;
+use crate::clock::{self, Moment};
 use crate::container::Settings;
 
-/// Until a scheduler has given its terms.
+/// A keeper carries on this long without a daemon, until a scheduler has given its terms.
 pub const DEFAULT_TIMEOUT_MS: u64 = 30_000;
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -37,7 +38,34 @@ pub enum ToKeeper {
     /// Only to an idle keeper: stop the warm process, if there is one, and exit.
     Leave,
     /// After each round of samples, to a keeper whose run has real cards.
-    Cards(Glance),
+    Cards(CardUpdate),
+    /// Another message, in which what several tasks share is written once. Only a line has this form.
+    WithParts {
+        message: Box<RawValue>,
+        parts: Vec<Box<RawValue>>,
+    },
+}
+
+impl ToKeeper {
+    pub fn write_line(&self, out: &mut Vec<u8>) {
+        if matches!(self, Self::Start(start) if start.assignment.tasks().nth(1).is_some()) {
+            let mut writer = parts::Writer::default();
+            out.extend(br#"{"with_parts":{"message":"#);
+            writer.write(out, self);
+            out.extend(br#","parts":"#);
+            parts::append(out, &writer.finish());
+            out.extend(b"}}\n");
+        } else {
+            out.extend(line(self));
+        }
+    }
+
+    pub fn from_line(line: &[u8]) -> Option<Self> {
+        match serde_json::from_slice(line).ok()? {
+            Self::WithParts { message, parts } => parts::Reader::new(parts).read(&message).ok(),
+            message => Some(message),
+        }
+    }
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -60,13 +88,22 @@ pub struct Start {
     pub sent_at: Millis,
     pub received_at: Moment,
     #[serde(default, skip_serializing_if = "json::is_default")]
-    pub grant: Grant,
+    pub booked_cards: BookedCards,
+    /// The scripts that the daemon has written for its keepers, by job. The assignment has only their `#!` lines.
+    #[serde(default, skip_serializing_if = "json::is_default")]
+    pub shared_scripts: BTreeMap<JobId, Token>,
+}
+
+impl Start {
+    pub fn new(assignment: Box<Assignment>, sent_at: Millis, booked_cards: BookedCards) -> Self {
+        Self { assignment, sent_at, received_at: clock::now(), booked_cards, shared_scripts: BTreeMap::new() }
+    }
 }
 
 /// What a keeper needs to know of the booked cards. The lists are in the booking's order.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Grant {
+pub struct BookedCards {
     /// All that each card has.
     pub memories: Vec<u64>,
     /// As CUDA numbers them by their PCI addresses, where that is certain.
@@ -78,18 +115,18 @@ pub struct Grant {
 /// How a run's cards stand.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Glance {
+pub struct CardUpdate {
     /// When the oldest of the samples began.
     pub at: Moment,
     /// In the booking's order.
-    pub shares: Vec<Share>,
+    pub shares: Vec<CardShare>,
     /// One of them is withdrawn.
     pub fault: Option<Reason>,
     /// The run must stop for that.
     pub is_broken: bool,
 }
 
-impl Glance {
+impl CardUpdate {
     /// The most that the run is known to hold of any one card.
     pub fn most_memory(&self) -> Option<u64> {
         self.shares.iter().filter_map(|share| share.memory).max()
@@ -99,7 +136,7 @@ impl Glance {
 /// What a run uses of one card, as far as that can be told.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Share {
+pub struct CardShare {
     pub memory: Option<u64>,
     /// In percent of the whole card.
     pub utilization: Option<u32>,
@@ -115,8 +152,10 @@ pub enum FromKeeper {
     Report { report: Report, warm: Option<Shape> },
     /// The allocation, the current task's place in the run, and its use of its cards so far.
     CardUse(Token, u32, CardUse),
-    /// It waits for a [`Glance`] that is newer than this message.
+    /// It waits for a [`CardUpdate`] that is newer than this message.
     SampleNow,
+    /// Its main thread hangs for good. It hands back any further run, and waits to be dismissed.
+    Stuck,
 }
 
 /// All that a daemon needs to take over an allocation.
@@ -156,4 +195,24 @@ pub fn line(message: &impl Serialize) -> Vec<u8> {
     let mut line = json::to_bytes(message);
     line.push(b'\n');
     line
+}
+
+#[test]
+fn what_the_tasks_of_a_run_share_is_in_its_line_once() {
+    use fairq_common::Json;
+    use fairq_common::protocol::Call;
+
+    let env: SharedMap<String> = [("BIG".into(), "v".repeat(100_000))].into_iter().collect();
+    let input = Json::of(&"i".repeat(100_000));
+    let leg = |job| {
+        let spec = Arc::new(TaskSpec { env: env.clone(), ..TaskSpec::default() });
+        Leg { job, spec, time_limit_ms: None, grace_ms: 0, calls: vec![Call(0, 1, Some(input.clone()))] }
+    };
+    let assignment = Box::new(Assignment { legs: (0..50).map(leg).collect(), ..Assignment::default() });
+    let mut line = Vec::new();
+    ToKeeper::Start(Start::new(assignment.clone(), 0, BookedCards::default())).write_line(&mut line);
+    assert!(line.len() < 220_000, "{}", line.len());
+    let Some(ToKeeper::Start(read)) = ToKeeper::from_line(&line) else { panic!("the line can't be read") };
+    assert!(read.assignment == assignment);
+    assert!(read.assignment.legs[0].spec.env.is_same(&read.assignment.legs[49].spec.env));
 }

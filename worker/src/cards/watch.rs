@@ -13,7 +13,7 @@ use fairq_common::{Reason, units};
 use super::peak::Peak;
 use super::{Failure, Measure, Process, Sample, patience};
 use crate::clock::{Moment, ms};
-use crate::wire::Share;
+use crate::wire::CardShare;
 
 /// These come of a program's own fault, and leave the card sound.
 const HARMLESS_XIDS: [u64; 6] = [13, 31, 43, 45, 68, 109];
@@ -222,9 +222,9 @@ impl Watch {
 
     /// What an allocation uses of the card. In doubt it gets the whole card's utilization, so that a
     /// task which computes never looks idle.
-    pub fn share_of(&self, token: Token, is_whole_card: bool) -> Share {
+    pub fn share_of(&self, token: Token, is_whole_card: bool) -> CardShare {
         let of_card = self.measure.as_ref().and_then(|measure| measure.utilization);
-        let Some(processes) = &self.processes else { return Share { memory: None, utilization: of_card } };
+        let Some(processes) = &self.processes else { return CardShare { memory: None, utilization: of_card } };
         let own = || processes.iter().filter(|(_, whose)| *whose == Whose::Known(Owner::Allocation(token)));
         let has_neighbour = processes
             .iter()
@@ -236,7 +236,7 @@ impl Watch {
             None => of_card,
             Some(_) => own().map(|(process, _)| process.utilization).sum::<Option<u32>>().or(of_card),
         };
-        Share { memory: Some(own().filter_map(|(process, _)| process.memory).sum()), utilization }
+        CardShare { memory: Some(own().filter_map(|(process, _)| process.memory).sum()), utilization }
     }
 }
 
@@ -331,7 +331,7 @@ mod tests {
             watch.hold(at(0), 4 * GIB);
             assert_eq!(feed(&mut watch, 2, &[], Ok(measure)).outside, 6 * GIB);
             assert!(watch.is_blind());
-            assert_eq!(watch.share_of(Token(1), false), Share { memory: None, utilization: Some(60) });
+            assert_eq!(watch.share_of(Token(1), false), CardShare { memory: None, utilization: Some(60) });
         }
     }
 
@@ -340,11 +340,11 @@ mod tests {
         let mut watch = watch();
         let busy = |keeper, percent| Process { utilization: Some(percent), ..of(Some(keeper), GIB) };
         outside(&mut watch, 2, &[busy(1, 20), busy(1, 15), busy(2, 0)]);
-        assert_eq!(watch.share_of(Token(1), false), Share { memory: Some(2 * GIB), utilization: Some(35) });
+        assert_eq!(watch.share_of(Token(1), false), CardShare { memory: Some(2 * GIB), utilization: Some(35) });
         assert_eq!(watch.share_of(Token(2), false).utilization, Some(0));
         outside(&mut watch, 4, &[of(Some(1), GIB)]);
         assert_eq!(watch.share_of(Token(1), false).utilization, Some(60));
-        assert_eq!(watch.share_of(Token(2), false), Share { memory: Some(0), utilization: Some(0) });
+        assert_eq!(watch.share_of(Token(2), false), CardShare { memory: Some(0), utilization: Some(0) });
         // Perhaps its own, in a container that hides it.
         outside(&mut watch, 6, &[of(None, GIB)]);
         assert_eq!(watch.share_of(Token(2), false).utilization, Some(60));

@@ -3,6 +3,7 @@
 //! Nobody owns it: the first member to start makes it, and each tries to remove it at its end,
 //! which the engine allows only when nobody is on it.
 
+use std::collections::HashSet;
 use std::net::IpAddr;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixDatagram};
@@ -36,10 +37,11 @@ pub enum Network {
 impl Network {
     pub fn of(gang: &Gang) -> Self {
         let engines: Option<Vec<_>> = gang.peers.iter().map(|peer| peer.engine.as_ref()).collect();
+        let taken: HashSet<&str> = gang.peers.iter().map(|peer| peer.name.as_str()).collect();
         let own = |is_overlay| Self::Own {
             name: format!("fairq-{}", gang.id),
             is_overlay,
-            names: names(&gang.peers[gang.rank as usize], gang),
+            names: names(&gang.peers[gang.rank as usize], &taken),
         };
         match engines.as_deref() {
             Some([first, rest @ ..]) if rest.iter().all(|engine| engine.id == first.id) => own(false),
@@ -48,7 +50,7 @@ impl Network {
             {
                 own(true)
             }
-            _ => Self::Host(gang.peers.iter().map(|peer| (names(peer, gang), peer.address.clone())).collect()),
+            _ => Self::Host(gang.peers.iter().map(|peer| (names(peer, &taken), peer.address.clone())).collect()),
         }
     }
 
@@ -135,8 +137,8 @@ async fn take_turn(name: &str) -> Option<UnixDatagram> {
 }
 
 /// `ps-0`, and also `ps` if it is the only replica.
-fn names(peer: &Peer, gang: &Gang) -> Vec<String> {
-    let is_taken = |name: &str| gang.peers.iter().any(|other| other.name == name);
+fn names(peer: &Peer, taken: &HashSet<&str>) -> Vec<String> {
+    let is_taken = |name: &str| taken.contains(name);
     let bare = peer.name.strip_suffix("-0").filter(|bare| !is_taken(&format!("{bare}-1")) && !is_taken(bare));
     [peer.name.as_str()].into_iter().chain(bare).map(Into::into).collect()
 }

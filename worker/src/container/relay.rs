@@ -1,6 +1,5 @@
 //! What passes between a helper and its container: output one way, and a TERM the other.
 
-use std::collections::HashSet;
 use std::io::{self, Write};
 use std::pin::{Pin, pin};
 
@@ -45,8 +44,8 @@ pub async fn terminate_container(docker: &Docker, order: &Order, init: i32) {
         return drop(docker.kill_container(&order.name, Some(options)).await);
     };
     let others = || {
-        let (mut family, _) = procs::split_family(procs::all(), HashSet::from([init.pid]));
-        family.retain(|process| process.pid != init.pid && !process.is_dead);
+        let mut family = procs::descendants(init.pid);
+        family.retain(|process| !process.is_dead);
         family
     };
     // One that has just started may not have forked the command yet.

@@ -6,7 +6,7 @@ use std::time::Duration;
 use fairq_common::protocol::Token;
 use fairq_common::reason::Code;
 use fairq_common::{Reason, text};
-use tokio::sync::mpsc::UnboundedReceiver;
+use tokio::sync::mpsc::Receiver;
 
 use super::Event;
 use super::pool::Pool;
@@ -25,7 +25,7 @@ pub async fn adopt(
     state: &StateDir,
     pool: &mut Pool,
     reconciler: &mut Reconciler,
-    inbox: &mut UnboundedReceiver<Event>,
+    inbox: &mut Receiver<Event>,
 ) -> anyhow::Result<()> {
     state::tokens_in(&state.keepers())?.into_iter().for_each(|keeper| pool.reconnect(keeper));
     let mut adopted = HashSet::new();
@@ -38,17 +38,17 @@ pub async fn adopt(
             {
                 adopted.insert(record.report.token);
             }
-            take_news(event, state, pool, reconciler);
+            handle_keeper_event(event, pool, reconciler);
         }
     };
     if tokio::time::timeout(GREETING_WAIT, greetings).await.is_err() {
         tracing::warn!("some keepers don't answer, or their processes don't die; what they hold stays booked");
     }
-    // Read only now: a keeper that said it was idle has stored its last result by then.
+    // The records are read only now, since a keeper that says it is idle has stored its last result.
     for token in state::tokens_in(&state.runs())?.into_iter().filter(|token| !adopted.contains(token)) {
         match state.record(token) {
             Some(record) => adopt_stored(record, pool, reconciler),
-            None => state.forget(token),
+            None => _ = std::fs::remove_file(state.record_file(token)),
         }
     }
     match reconciler.running().count() {
@@ -74,7 +74,7 @@ fn adopt_stored(
 }
 
 /// Handles an event that is about a keeper, and ignores any other.
-pub fn take_news(event: Event, state: &StateDir, pool: &mut Pool, reconciler: &mut Reconciler) -> Option<Action> {
+pub fn handle_keeper_event(event: Event, pool: &mut Pool, reconciler: &mut Reconciler) -> Option<Action> {
     match event {
         Event::Heard(keeper, message) => match *message {
             FromKeeper::Hello { record, warm, .. } => {
@@ -97,19 +97,27 @@ pub fn take_news(event: Event, state: &StateDir, pool: &mut Pool, reconciler: &m
                 reconciler.note_card_use(token, place, card_use);
                 None
             }
+            FromKeeper::Stuck => {
+                tracing::warn!(%keeper, "a keeper hangs in a file system or the name service, and is replaced");
+                pool.retire(keeper);
+                None
+            }
             FromKeeper::SampleNow => None,
         },
         Event::HungUp(keeper) => {
             pool.hung_up(keeper);
             None
         }
+        Event::NotStarted(keeper, reason) => reconciler.update(pool.fail_start(keeper, reason)?),
         Event::Gone(keeper) => {
-            let token = pool.remove(keeper)?;
-            // It may have stored more than it lived to send.
-            let stored = state.record(token).and_then(|record| reconciler.update(record.report));
-            stored.or_else(|| lose(token, reconciler))
+            pool.remove(keeper);
+            None
         }
-        Event::Connected(_) | Event::Sent | Event::Orders(_) | Event::Cards(_) => None,
+        // The keeper may have stored more than it lived to send.
+        Event::Orphaned(token, stored) => {
+            stored.and_then(|report| reconciler.update(*report)).or_else(|| lose(token, reconciler))
+        }
+        Event::Connected(_) | Event::Sent | Event::Orders(_) | Event::Cards(_) | Event::Probed(_) => None,
     }
 }
 

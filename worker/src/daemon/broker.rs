@@ -12,9 +12,13 @@ use lapin::message::Delivery;
 use tokio::sync::mpsc;
 use tokio::task::JoinHandle;
 
+use super::spans::Spans;
 use super::{Event, Events};
 use crate::clock::{self, ms};
 use crate::reconciler::Reconciler;
+
+/// The loop gets at most this many messages of orders in one event.
+const LARGEST_BATCH: usize = 64;
 
 pub struct Broker {
     reports: mpsc::Sender<FromWorker>,
@@ -44,10 +48,11 @@ impl Broker {
     }
 
     /// Never waits. [`Event::Sent`] says when to call it again.
-    pub fn send_from(&self, reconciler: &mut Reconciler) {
+    pub fn send_from(&self, reconciler: &mut Reconciler, spans: &mut Spans) {
         if let Ok(room) = self.reports.try_reserve()
             && let Some(message) = reconciler.next_message()
         {
+            spans.note_sent(&message);
             room.send(message);
         }
     }
@@ -76,13 +81,13 @@ impl Task {
             let began_at = clock::now();
             let error = match self.connect().await {
                 Ok((link, consumer)) => {
-                    let _ = self.events.send(Event::Connected(true));
+                    let _ = self.events.send(Event::Connected(true)).await;
                     let ended = tokio::select! {
                         error = self.receive(consumer, &mut decoder) => Err(error),
                         ended = self.publish(&link, &mut outgoing) => ended,
                     };
                     let Err(error) = ended else { return link.close().await };
-                    let _ = self.events.send(Event::Connected(false));
+                    let _ = self.events.send(Event::Connected(false)).await;
                     // A link that fails at once, as without a permission, is not worth hurrying for.
                     if clock::now() > began_at + ms(1000) {
                         backoff.reset();
@@ -111,9 +116,9 @@ impl Task {
             let mut next = Some(consumer.next().await);
             while let Some(Some(Ok(delivery))) = &next {
                 batch.extend(self.read(delivery, decoder));
-                next = consumer.next().now_or_never();
+                next = (batch.len() < LARGEST_BATCH).then(|| consumer.next().now_or_never()).flatten();
             }
-            let _ = self.events.send(Event::Orders(batch));
+            let _ = self.events.send(Event::Orders(batch)).await;
             match next {
                 Some(Some(Err(error))) => return Error::from_amqp(error),
                 Some(_) => return Error::Broker("the broker ended this worker's consumer".into()),
@@ -144,7 +149,8 @@ impl Task {
                 Some(chunk) = outgoing.logs.recv() => (LOG_KEY, json::to_bytes(&chunk)),
             };
             link.send(&self.names.reports, key, &body, link.properties()).await?;
-            let _ = self.events.send(Event::Sent);
+            // A full inbox wakes the loop anyway.
+            let _ = self.events.try_send(Event::Sent);
         }
     }
 }

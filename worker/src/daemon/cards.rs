@@ -17,9 +17,9 @@ use crate::cards::sampler::{Round, Sampler};
 use crate::cards::watch::{Rules, Watch};
 use crate::clock::{self, ms};
 use crate::reconciler::Reconciler;
-use crate::wire::{Glance, Grant, ToKeeper};
+use crate::wire::{BookedCards, CardUpdate, ToKeeper};
 
-/// For a round's answers. The first waits longer, so that no task starts on a card that is taken.
+/// A round waits this long for its answers. The first waits longer, so that no task starts on a card that is taken.
 const ROUND_WAIT: Duration = ms(1000);
 const FIRST_ROUND_WAIT: Duration = ms(3000);
 /// Keeps an array of failing tasks from having the driver asked without pause.
@@ -45,7 +45,7 @@ struct Watched {
 }
 
 impl Cards {
-    /// Gives the first round too.
+    /// Starts the sampling, and gives its first round.
     pub async fn start(
         worker: &str,
         offered: Vec<Card>,
@@ -81,7 +81,7 @@ impl Cards {
             loop {
                 tokio::time::sleep(LEAST_PAUSE).await;
                 let _ = tokio::time::timeout(interval.saturating_sub(LEAST_PAUSE), prompt.notified()).await;
-                if events.send(Event::Cards(sampler.round(ROUND_WAIT.min(interval)).await)).is_err() {
+                if events.send(Event::Cards(sampler.round(ROUND_WAIT.min(interval)).await)).await.is_err() {
                     return;
                 }
             }
@@ -94,16 +94,16 @@ impl Cards {
         self.prompt.notify_one();
     }
 
-    pub fn grant(&self, booking: &Booking) -> Grant {
+    pub fn booked_cards(&self, booking: &Booking) -> BookedCards {
         if booking.cards.is_empty() {
-            return Grant::default();
+            return BookedCards::default();
         }
         let order = self.cuda_order.as_ref().filter(|_| !self.watched.iter().any(|card| card.watch.may_be_missing()));
         let number = |(uuid, _): &(String, u64)| order?.iter().position(|known| known == uuid);
         let memory = |(uuid, _): &(String, u64)| {
             self.offered.iter().find(|card| card.uuid == *uuid).map_or(0, |card| card.memory)
         };
-        Grant {
+        BookedCards {
             memories: booking.cards.iter().map(memory).collect(),
             numbers: booking.cards.iter().map(number).collect(),
             interval: (!self.watched.is_empty()).then_some(self.interval),
@@ -127,7 +127,7 @@ impl Cards {
             watch.take(sample, |keeper| {
                 pool.owner(keeper).filter(|(_, booking)| holds(booking)).map(|(owner, _)| owner)
             });
-            // Said once: it stays at the limit.
+            // The count stays at its limit, so the warning comes once.
             if *is_offered && *blind_samples < BLIND_SAMPLES {
                 *blind_samples = if watch.is_blind() { *blind_samples + 1 } else { 0 };
                 if *blind_samples == BLIND_SAMPLES {
@@ -159,12 +159,12 @@ impl Cards {
         }
         reconciler.set_cards(states);
         pool.tell_each(|owner, booking| match owner {
-            Owner::Allocation(token) => self.glance(token, booking).map(ToKeeper::Cards),
+            Owner::Allocation(token) => self.update(token, booking).map(ToKeeper::Cards),
             Owner::Warm | Owner::Outsider => None,
         });
     }
 
-    fn glance(&self, token: Token, booking: &Booking) -> Option<Glance> {
+    fn update(&self, token: Token, booking: &Booking) -> Option<CardUpdate> {
         let find =
             |(uuid, bytes): &(String, u64)| Some((self.watched.iter().find(|own| own.card.uuid == *uuid)?, *bytes));
         let own = booking.cards.iter().map(find).collect::<Option<Vec<_>>>()?;
@@ -174,7 +174,7 @@ impl Cards {
             let message = format!("GPU {} of {} was withdrawn: {}", card.label(), self.worker, watch.fault()?);
             Some(Reason::new(Code::GpuWithdrawn, message))
         });
-        Some(Glance {
+        Some(CardUpdate {
             at: own.iter().map(|(own, _)| own.watch.sampled_at()).min()?,
             shares: own.iter().map(|(own, bytes)| own.watch.share_of(token, *bytes >= own.card.memory)).collect(),
             is_broken: worst.is_some_and(|own| own.watch.is_broken()),

@@ -1,7 +1,7 @@
 //! The worker's daemon: one loop that joins the scheduler's orders, the keepers' news and signals
 //! to [`Reconciler`].
 //!
-//! The loop itself never waits for the broker, a keeper or a log. It may be killed at any moment:
+//! The loop itself never waits for the broker, a keeper or the state directory. It may be killed at any moment:
 //! all that matters is in the keepers and the state directory.
 
 mod adoption;
@@ -9,18 +9,24 @@ mod broker;
 mod cards;
 mod commands;
 mod containers;
-mod follow;
+mod files;
+mod health;
 mod invocation;
-mod janitor;
 mod keepers;
+mod log_requests;
+mod mailbox;
 mod pool;
+mod probe;
+mod retention;
+mod shared_scripts;
+mod spans;
 mod sweep;
 
 use std::collections::HashSet;
 use std::time::Duration;
 
 use anyhow::bail;
-use fairq_common::protocol::{End, Offer, Orders, Phase, Token};
+use fairq_common::protocol::{End, Offer, Orders, Phase, Report, Token};
 use fairq_common::reason::Code;
 use fairq_common::{Endpoint, Reason, text, units};
 use rustix::process::{WaitOptions, wait};
@@ -29,8 +35,13 @@ use tokio::sync::{mpsc, watch};
 
 use self::broker::Broker;
 use self::cards::Cards;
+use self::files::Deleter;
+use self::health::Health;
 use self::invocation::Invocation;
+use self::log_requests::LogRequests;
 use self::pool::Pool;
+use self::probe::Finding;
+use self::spans::Spans;
 pub use self::sweep::sweep;
 use crate::account::RunAs;
 use crate::cards::sampler::Round;
@@ -46,6 +57,8 @@ const FIRST_HEARTBEAT_INTERVAL: Duration = ms(1000);
 const CONFIRMATION_WAIT: Duration = ms(3000);
 /// Lets the assignments that are on their way be handed back, so that none is lost in a restart.
 const RESTART_NOTICE: Duration = ms(300);
+/// With this many events waiting, their senders wait too, and so stop reading from keepers and the broker.
+const INBOX_EVENTS: usize = 256;
 
 enum Event {
     /// The consumer is live, or no longer is.
@@ -58,15 +71,20 @@ enum Event {
     HungUp(Token),
     /// A keeper and all its processes are gone.
     Gone(Token),
+    /// A new keeper never came to read its orders.
+    NotStarted(Token, Reason),
+    /// The keeper of this allocation is gone, and had stored this report.
+    Orphaned(Token, Option<Box<Report>>),
     Cards(Round),
+    Probed(Option<Finding>),
 }
 
-type Events = mpsc::UnboundedSender<Event>;
+type Events = mpsc::Sender<Event>;
 /// The allocations that run and the keepers that live. Their files must not be deleted.
 type Live = watch::Receiver<HashSet<Token>>;
 
 #[derive(Clone, Copy, PartialEq)]
-enum Course {
+enum Mode {
     Serve,
     Restart {
         at: Moment,
@@ -83,10 +101,16 @@ struct Daemon {
     pool: Pool,
     cards: Cards,
     broker: Broker,
+    health: Health,
+    run_as: Option<RunAs>,
+    log_requests: LogRequests,
+    deleter: Deleter,
+    spans: Spans,
+    events: Events,
     invocation: Invocation,
     share: Option<Share>,
     live: watch::Sender<HashSet<Token>>,
-    course: Course,
+    mode: Mode,
     is_connected: bool,
     heartbeat_interval: Duration,
     last_beat: Moment,
@@ -146,20 +170,27 @@ async fn start(
         text::count(offer.cards.len() as u64, if options.fake_gpus.is_empty() { "card" } else { "fake card" }),
     );
 
-    let (events, mut inbox) = mpsc::unbounded_channel();
-    let mut pool = Pool::new(state.clone(), setup, offer.clone(), events.clone());
+    let (events, mut inbox) = mpsc::channel(INBOX_EVENTS);
+    let (deleter, run_as) = (Deleter::start()?, options.run_as.clone());
+    let mut pool = Pool::new(state.clone(), setup, offer.clone(), events.clone(), deleter.clone());
     let mut reconciler = Reconciler::new(name.clone(), incarnation, offer);
     adoption::adopt(&state, &mut pool, &mut reconciler, &mut inbox).await?;
     let live = watch::Sender::new(pool.live());
     if let Some(settings) = containers {
         containers::start_sweeping(settings, live.subscribe()).await;
     }
-    janitor::start(&state, &options, live.subscribe())?;
+    retention::start(&state, &options, live.subscribe())?;
     let (mut cards, first) =
         Cards::start(&name, reconciler.offer().cards.clone(), host, &options, events.clone()).await?;
     cards.take(first, &mut pool, &mut reconciler);
-    let broker = Broker::start(endpoint, &name, incarnation.id, events);
+    let broker = Broker::start(endpoint, &name, incarnation.id, events.clone());
     let daemon = Daemon {
+        log_requests: LogRequests::new(state.clone(), live.subscribe(), broker.logs()),
+        health: Health::default(),
+        spans: Spans::new(name),
+        run_as,
+        deleter,
+        events,
         state,
         reconciler,
         pool,
@@ -168,7 +199,7 @@ async fn start(
         invocation,
         share,
         live,
-        course: Course::Serve,
+        mode: Mode::Serve,
         is_connected: false,
         heartbeat_interval: FIRST_HEARTBEAT_INTERVAL,
         last_beat: clock::now(),
@@ -177,15 +208,15 @@ async fn start(
 }
 
 impl Daemon {
-    async fn serve(mut self, mut inbox: mpsc::UnboundedReceiver<Event>, mut signals: Signals) -> anyhow::Result<()> {
-        reap();
+    async fn serve(mut self, mut inbox: mpsc::Receiver<Event>, mut signals: Signals) -> anyhow::Result<()> {
+        self.reap();
         while !self.is_done() {
             tokio::select! {
                 Some(event) = inbox.recv() => self.handle(event)?,
                 _ = signals.terminate.recv() => self.terminate(),
                 _ = signals.interrupt.recv() => self.terminate(),
                 _ = signals.hang_up.recv() => self.prepare_restart(),
-                _ = signals.child.recv() => reap(),
+                _ = signals.child.recv() => self.reap(),
                 () = tokio::time::sleep(self.next_step().saturating_sub(clock::now())) => {}
             }
             // An order that is already here may stop what would otherwise start.
@@ -208,33 +239,69 @@ impl Daemon {
             Event::Sent => {}
             Event::Cards(round) => self.cards.take(round, &mut self.pool, &mut self.reconciler),
             Event::Heard(_, message) if matches!(*message, FromKeeper::SampleNow) => self.cards.prompt(),
-            Event::Orders(all) => actions.extend(all.into_iter().flat_map(|orders| self.reconciler.obey(orders))),
-            news => actions.extend(adoption::take_news(news, &self.state, &mut self.pool, &mut self.reconciler)),
+            Event::Orders(all) => {
+                for orders in all {
+                    self.spans.note_orders(&orders.orders);
+                    actions.extend(self.reconciler.obey(orders));
+                }
+            }
+            Event::Probed(finding) => {
+                if let Some(Finding::Processes(_)) = finding {
+                    self.pool.dismiss_cold();
+                }
+                self.health.note_probe(finding.as_ref(), clock::now());
+                self.reap();
+            }
+            event => {
+                self.note_host_fault(&event);
+                actions.extend(adoption::handle_keeper_event(event, &mut self.pool, &mut self.reconciler));
+            }
         }
         actions.into_iter().try_for_each(|action| self.act(action))
+    }
+
+    fn note_host_fault(&mut self, event: &Event) {
+        match event {
+            Event::NotStarted(_, reason) => self.health.note_failed_start(reason, clock::now()),
+            Event::Heard(keeper, message) => {
+                if let FromKeeper::Report { report, .. } = &**message
+                    && report.is_final()
+                    && let Some(outcome) = report.outcomes.last()
+                    && let End::Faulted(reason) = &outcome.end
+                {
+                    match outcome.started {
+                        Some(_) => self.health.note_fault(clock::now()),
+                        None => {
+                            self.health.note_failed_start(reason, clock::now());
+                            // The limit that the keeper met may be its own, and no probe would find that.
+                            self.pool.retire(*keeper);
+                        }
+                    }
+                }
+            }
+            _ => {}
+        }
     }
 
     fn act(&mut self, action: Action) -> anyhow::Result<()> {
         match action {
             Action::Start { assignment, sent_at } => {
                 self.live.send_modify(|live| live.extend([assignment.token]));
-                let grant = self.cards.grant(&assignment.booking);
-                self.pool.queue(Start { assignment, sent_at, received_at: clock::now(), grant });
+                let booked_cards = self.cards.booked_cards(&assignment.booking);
+                self.pool.queue(Start::new(assignment, sent_at, booked_cards));
             }
             Action::Steer(steer) => self.pool.steer(steer),
             Action::Abort(token) => {
                 tracing::info!(%token, "stopping an allocation that the scheduler no longer holds");
                 self.pool.stop(|run| run == token, &End::Stopped);
             }
-            Action::Forget(token) => self.state.forget(token),
+            Action::Forget(token) => self.deleter.delete(self.state.record_file(token)),
             Action::NewTerms(terms) => {
                 tracing::info!(worker_timeout = %units::duration(terms.timeout_ms), "joined the cluster");
                 self.heartbeat_interval = ms(terms.heartbeat_ms);
                 self.pool.set_timeout(terms.timeout_ms);
             }
-            Action::ReadLog(request) => {
-                tokio::spawn(follow::answer(request, self.state.clone(), self.live.subscribe(), self.broker.logs()));
-            }
+            Action::ReadLog(request) => self.log_requests.take(request),
             Action::Exit(reason) => bail!("the scheduler refused this worker: {reason}"),
         }
         Ok(())
@@ -243,14 +310,15 @@ impl Daemon {
     fn next_step(&self) -> Moment {
         let beat = self.last_beat + self.heartbeat_interval;
         let beat = self.share.as_ref().map_or(beat, |share| beat.min(share.due_at));
-        match self.course {
-            Course::Restart { at } | Course::Drain { give_up_at: Some(at) } => at.min(beat),
+        let beat = self.health.next_step(clock::now()).map_or(beat, |at| at.min(beat));
+        match self.mode {
+            Mode::Restart { at } | Mode::Drain { give_up_at: Some(at) } => at.min(beat),
             _ => beat,
         }
     }
 
     fn step(&mut self) -> anyhow::Result<()> {
-        let is_leaving = matches!(self.course, Course::Drain { .. });
+        let is_leaving = matches!(self.mode, Mode::Drain { .. });
         if self.share.as_mut().is_some_and(|share| share.review(&mut self.reconciler, is_leaving)) {
             self.prepare_restart();
         }
@@ -260,18 +328,22 @@ impl Daemon {
             self.reconciler.beat();
             self.pool.dismiss_idle();
         }
-        for report in self.pool.dispatch() {
+        self.check_health(now);
+        if !self.health.is_in_doubt() {
+            self.pool.dispatch();
+        }
+        for report in self.pool.take_unstarted() {
             self.reconciler.update(report).into_iter().try_for_each(|action| self.act(action))?;
         }
         self.cards.note_bookings(&self.pool);
         let live = self.pool.live();
         self.live.send_if_modified(|known| std::mem::replace(known, live) != *known);
         if self.is_connected {
-            self.broker.send_from(&mut self.reconciler);
+            self.broker.send_from(&mut self.reconciler, &mut self.spans);
         }
-        match &mut self.course {
-            Course::Restart { at } if now >= *at => self.restart(),
-            Course::Drain { give_up_at } if self.reconciler.running().next().is_none() => {
+        match &mut self.mode {
+            Mode::Restart { at } if now >= *at => self.restart(),
+            Mode::Drain { give_up_at } if self.reconciler.running().next().is_none() => {
                 give_up_at.get_or_insert(now + CONFIRMATION_WAIT);
             }
             _ => {}
@@ -279,8 +351,28 @@ impl Daemon {
         Ok(())
     }
 
+    fn check_health(&mut self, now: Moment) {
+        if let Some(depth) = self.health.step(now) {
+            let (state, run_as, events) = (self.state.clone(), self.run_as.clone(), self.events.clone());
+            tokio::spawn(async move {
+                let finding = tokio::task::spawn_blocking(move || probe::probe(&state, run_as.as_ref(), depth)).await;
+                let _ = events.send(Event::Probed(finding.ok().flatten())).await;
+            });
+        }
+        self.reconciler.set_sickness(self.health.sickness().cloned());
+        if let Some(sickness) = self.health.sickness() {
+            self.pool.refuse_waiting(sickness);
+        }
+    }
+
+    /// Reaps keepers, also those from before a restart, and every orphan when the worker is process 1.
+    fn reap(&self) {
+        // A thorough probe waits for children of its own, and its answer brings another call.
+        while !self.health.is_probing_thoroughly() && matches!(wait(WaitOptions::NOHANG), Ok(Some(_))) {}
+    }
+
     fn terminate(&mut self) {
-        if let Course::Drain { .. } = self.course {
+        if let Mode::Drain { .. } = self.mode {
             tracing::info!("stopping the running tasks, which will be requeued");
             let reason = Reason::new(Code::WorkerStopped, "the worker was stopped while the task ran");
             return self.pool.stop(|_| true, &End::Interrupted(reason));
@@ -291,18 +383,18 @@ impl Daemon {
                 tracing::info!("draining: waiting for {}; signal again to stop now", text::count(count as u64, "task"))
             }
         }
-        self.course = Course::Drain { give_up_at: None };
+        self.mode = Mode::Drain { give_up_at: None };
         self.reconciler.set_phase(Phase::Draining);
     }
 
     fn prepare_restart(&mut self) {
-        match self.course {
-            Course::Serve => {
-                self.course = Course::Restart { at: clock::now() + RESTART_NOTICE };
+        match self.mode {
+            Mode::Serve => {
+                self.mode = Mode::Restart { at: clock::now() + RESTART_NOTICE };
                 self.reconciler.set_phase(Phase::Draining);
             }
-            Course::Restart { .. } => {}
-            Course::Drain { .. } => tracing::warn!("ignoring SIGHUP, since the worker is shutting down"),
+            Mode::Restart { .. } => {}
+            Mode::Drain { .. } => tracing::warn!("ignoring SIGHUP, since the worker is shutting down"),
         }
     }
 
@@ -310,27 +402,29 @@ impl Daemon {
         tracing::info!("restarting; running tasks carry on");
         let error = self.invocation.execute_again();
         tracing::error!("can't restart, so carrying on as before: {error:#}");
-        self.course = Course::Serve;
+        self.mode = Mode::Serve;
         self.reconciler.set_phase(Phase::Serving);
     }
 
     fn is_done(&self) -> bool {
-        matches!(self.course, Course::Drain { give_up_at: Some(at) } if self.reconciler.is_empty() || clock::now() >= at)
+        matches!(self.mode, Mode::Drain { give_up_at: Some(at) } if self.reconciler.is_empty() || clock::now() >= at)
     }
 
-    async fn leave(mut self, mut inbox: mpsc::UnboundedReceiver<Event>) {
+    async fn leave(mut self, mut inbox: mpsc::Receiver<Event>) {
         // Warm processes go first, since a successor may be given their cards.
         self.pool.dismiss_all();
         let keepers_gone = async {
             while !self.pool.is_empty()
                 && let Some(event) = inbox.recv().await
             {
-                adoption::take_news(event, &self.state, &mut self.pool, &mut self.reconciler);
+                adoption::handle_keeper_event(event, &mut self.pool, &mut self.reconciler);
             }
         };
         if tokio::time::timeout(ms(5000), keepers_gone).await.is_err() {
             tracing::warn!("some keepers have not ended yet");
         }
+        drop(inbox);
+        self.deleter.flush().await;
         if self.reconciler.is_empty() {
             self.reconciler.set_phase(Phase::Leaving);
         } else {
@@ -340,9 +434,4 @@ impl Daemon {
             self.broker.close(self.reconciler.next_message()).await;
         }
     }
-}
-
-/// Keepers, also those from before a restart, and every orphan when the worker is process 1.
-fn reap() {
-    while let Ok(Some(_)) = wait(WaitOptions::NOHANG) {}
 }

@@ -4,6 +4,7 @@
 //! Such an assignment waits here until the warm process in its way is gone.
 
 use std::collections::{BTreeMap, HashSet};
+use std::sync::Arc;
 use std::time::Duration;
 
 use fairq_common::Reason;
@@ -12,7 +13,10 @@ use fairq_common::reason::Code;
 use fairq_common::units::CORE;
 
 use super::Events;
-use super::keepers::{Keepers, Mailbox};
+use super::files::Deleter;
+use super::keepers::Keepers;
+use super::mailbox::Mailbox;
+use super::shared_scripts::{SharedScript, SharedScripts};
 use crate::clock::{self, Moment, ms};
 use crate::state::{StateDir, random_token};
 use crate::wire::{DEFAULT_TIMEOUT_MS, Record, Setup, Shape, Start, ToKeeper};
@@ -24,6 +28,7 @@ const LONGEST_WAIT: Duration = ms(30_000);
 
 pub struct Pool {
     keepers: Keepers,
+    scripts: SharedScripts,
     setup: Setup,
     offer: Offer,
     timeout_ms: u64,
@@ -42,6 +47,10 @@ struct Member {
     inside: Option<Token>,
     /// A keeper of an earlier daemon may be an older program, or have other flags.
     is_inherited: bool,
+    /// It is dismissed when its run has ended.
+    is_retired: bool,
+    /// The large scripts of its run.
+    scripts: Vec<Arc<SharedScript>>,
     has_hung_up: bool,
 }
 
@@ -58,43 +67,56 @@ enum State {
 
 struct Waiting {
     start: Start,
-    steers: Vec<Steer>,
+    /// The latest steer, which holds all that the earlier ones did.
+    steer: Option<Steer>,
 }
 
 impl Pool {
-    pub fn new(state: StateDir, setup: Setup, offer: Offer, events: Events) -> Self {
+    pub fn new(state: StateDir, setup: Setup, offer: Offer, events: Events, deleter: Deleter) -> Self {
+        let scripts = SharedScripts::new(state.clone(), deleter);
         let keepers = Keepers { state, cgroup: setup.cgroup.clone(), events };
         let (members, waiting, unstarted) = Default::default();
-        Self { keepers, setup, offer, timeout_ms: DEFAULT_TIMEOUT_MS, members, waiting, unstarted }
+        Self { keepers, scripts, setup, offer, timeout_ms: DEFAULT_TIMEOUT_MS, members, waiting, unstarted }
     }
 
     /// It starts at a later [`Pool::dispatch`].
     pub fn queue(&mut self, start: Start) {
-        self.waiting.push(Waiting { start, steers: Vec::new() });
+        self.waiting.push(Waiting { start, steer: None });
     }
 
     pub fn steer(&mut self, steer: Steer) {
         let token = steer.token;
         if let Some(member) = self.members.values().find(|member| member.run() == Some(token)) {
-            member.mailbox.send(&ToKeeper::Steer(steer));
+            member.mailbox.send(ToKeeper::Steer(steer));
         } else if !steer.stop.is_empty() {
             self.stop(|run| run == token, &End::Stopped);
         } else if let Some(waiting) = self.waiting.iter_mut().find(|waiting| waiting.token() == token) {
-            waiting.steers.push(steer);
+            waiting.steer = Some(steer);
         }
     }
 
     /// Stops the chosen allocations. Those that have not started are handed back whole.
     pub fn stop(&mut self, is_chosen: impl Fn(Token) -> bool, end: &End) {
         for member in self.members.values().filter(|member| member.run().is_some_and(&is_chosen)) {
-            member.mailbox.send(&ToKeeper::Stop(end.clone()));
+            member.mailbox.send(ToKeeper::Stop(end.clone()));
         }
         let dropped = self.waiting.extract_if(.., |waiting| is_chosen(waiting.token()));
         self.unstarted.extend(dropped.map(|waiting| handed_back(waiting.token())));
     }
 
-    /// Starts what can start. Returns the final reports of the assignments that never will.
-    pub fn dispatch(&mut self) -> Vec<Report> {
+    /// Refuses the assignments that have reached no keeper yet, but for exec tasks.
+    pub fn refuse_waiting(&mut self, reason: &Reason) {
+        let refused = self.waiting.extract_if(.., |waiting| waiting.start.assignment.inside.is_none());
+        self.unstarted.extend(refused.map(|waiting| refusal(waiting.token(), reason.clone())));
+    }
+
+    /// The final reports of the assignments that will never start.
+    pub fn take_unstarted(&mut self) -> Vec<Report> {
+        std::mem::take(&mut self.unstarted)
+    }
+
+    /// Starts what can start.
+    pub fn dispatch(&mut self) {
         // Those with a warm process go first, so that no other assignment evicts it.
         let mut cold = Vec::new();
         for waiting in std::mem::take(&mut self.waiting) {
@@ -105,16 +127,16 @@ impl Pool {
         }
         for waiting in cold {
             if self.make_room(&waiting.start.assignment.booking) {
-                self.start_cold(waiting);
+                let keeper = self.latest_idle(|warm| warm.is_none()).unwrap_or_else(|| self.spawn());
+                self.start(keeper, waiting);
             } else if clock::now() > waiting.start.received_at + LONGEST_WAIT {
                 let reason =
                     Reason::new(Code::Overbooked, "a function's process that holds what was booked doesn't die");
-                self.unstarted.push(Report { trouble: Some(Trouble::Refused(reason)), ..handed_back(waiting.token()) });
+                self.unstarted.push(refusal(waiting.token(), reason));
             } else {
                 self.waiting.push(waiting);
             }
         }
-        std::mem::take(&mut self.unstarted)
     }
 
     fn find_warm(&self, assignment: &Assignment) -> Option<Token> {
@@ -122,7 +144,7 @@ impl Pool {
         self.latest_idle(|warm| warm.is_some_and(|shape| shape.serves(assignment, leg)))
     }
 
-    /// The most recently used, so that keepers which aren't needed grow old and leave.
+    /// Picks the most recently used, so that keepers which aren't needed grow old and leave.
     fn latest_idle(&self, suits: impl Fn(Option<&Shape>) -> bool) -> Option<Token> {
         self.idle().filter(|(_, _, warm)| suits(*warm)).max_by_key(|(_, since, _)| *since).map(|(id, ..)| id)
     }
@@ -152,33 +174,39 @@ impl Pool {
         !leaving.any(|member| is_in_the_way(&member.booking, wanted, &held, &self.offer))
     }
 
-    fn start_cold(&mut self, waiting: Waiting) {
-        match self.latest_idle(|warm| warm.is_none()).map_or_else(|| self.spawn(), Ok) {
-            Ok(keeper) => self.start(keeper, waiting),
-            Err(error) => {
-                let message = format!("can't start a keeper in {}: {error}", self.keepers.state.keepers().display());
-                tracing::error!("{message}");
-                let outcome =
-                    Outcome { end: End::Faulted(Reason::new(Code::SpawnFailed, message)), ..Outcome::default() };
-                self.unstarted.push(Report { keep: 1, outcomes: vec![outcome], ..handed_back(waiting.token()) });
-            }
+    fn spawn(&mut self) -> Token {
+        let id = random_token();
+        let mailbox = self.keepers.spawn(id);
+        mailbox.send(ToKeeper::Setup(self.setup.clone()));
+        mailbox.send(ToKeeper::TimeoutMs(self.timeout_ms));
+        self.members.insert(id, Member::new(mailbox, false));
+        id
+    }
+
+    fn start(&mut self, keeper: Token, Waiting { mut start, steer }: Waiting) {
+        self.mark_busy(keeper, start.assignment.token, start.assignment.booking.clone(), start.assignment.inside);
+        let Some(member) = self.members.get_mut(&keeper) else { return };
+        member.scripts = self.scripts.take_from(&mut start);
+        member.mailbox.start(start, &member.scripts);
+        if let Some(steer) = steer {
+            member.mailbox.send(ToKeeper::Steer(steer));
         }
     }
 
-    fn spawn(&mut self) -> std::io::Result<Token> {
-        let id = random_token();
-        let mailbox = self.keepers.spawn(id)?;
-        mailbox.send(&ToKeeper::Setup(self.setup.clone()));
-        mailbox.send(&ToKeeper::TimeoutMs(self.timeout_ms));
-        self.members.insert(id, Member::new(mailbox, false));
-        Ok(id)
+    /// Forgets a keeper that never ran, and gives the final report of the run that it was to execute.
+    pub fn fail_start(&mut self, keeper: Token, reason: Reason) -> Option<Report> {
+        let token = self.members.remove(&keeper)?.run()?;
+        let outcome = Outcome { end: End::Faulted(reason), ..Outcome::default() };
+        Some(Report { keep: 1, outcomes: vec![outcome], ..handed_back(token) })
     }
 
-    fn start(&mut self, keeper: Token, Waiting { start, steers }: Waiting) {
-        self.mark_busy(keeper, start.assignment.token, start.assignment.booking.clone(), start.assignment.inside);
-        let mailbox = &self.members[&keeper].mailbox;
-        mailbox.send(&ToKeeper::Start(start));
-        steers.into_iter().for_each(|steer| mailbox.send(&ToKeeper::Steer(steer)));
+    /// The keeper gets no further run.
+    pub fn retire(&mut self, keeper: Token) {
+        let Some(member) = self.members.get_mut(&keeper) else { return };
+        member.is_retired = true;
+        if member.run().is_none() {
+            self.dismiss(keeper);
+        }
     }
 
     /// False if there is no such keeper, or it has since gone on to something else.
@@ -194,7 +222,8 @@ impl Pool {
         let Some(member) = self.members.get_mut(&keeper) else { return };
         member.booking = warm.as_ref().map(|shape| shape.booking.clone()).unwrap_or_default();
         member.state = State::Idle { since: clock::now(), warm };
-        if member.is_inherited {
+        member.scripts.clear();
+        if member.is_retired {
             self.dismiss(keeper);
         }
         let warm = || self.idle().filter(|(.., warm)| warm.is_some());
@@ -218,7 +247,7 @@ impl Pool {
             }
             // A keeper that was adopted by its record has ended that run since. It stays busy until
             // it is gone, and then its result is read.
-            _ if member.run().is_some() => member.mailbox.send(&ToKeeper::Leave),
+            _ if member.run().is_some() => member.mailbox.send(ToKeeper::Leave),
             _ => {
                 member.booking = warm.unwrap_or_default();
                 self.dismiss(keeper);
@@ -243,25 +272,34 @@ impl Pool {
         self.members.get(&keeper).is_some_and(|member| !member.has_hung_up)
     }
 
-    /// Returns the allocation that it was running.
-    pub fn remove(&mut self, keeper: Token) -> Option<Token> {
-        self.members.remove(&keeper)?.run()
+    /// Forgets a keeper that is gone. If it had a run, `Event::Orphaned` follows.
+    pub fn remove(&mut self, keeper: Token) {
+        if let Some(token) = self.members.remove(&keeper).and_then(|member| member.run()) {
+            self.keepers.read_last_record(token);
+        }
     }
 
     pub fn set_timeout(&mut self, timeout_ms: u64) {
         self.timeout_ms = timeout_ms;
-        self.members.values().for_each(|member| member.mailbox.send(&ToKeeper::TimeoutMs(timeout_ms)));
+        self.members.values().for_each(|member| member.mailbox.send(ToKeeper::TimeoutMs(timeout_ms)));
     }
 
     /// Only the daemon retires a keeper, so none can leave just as it is given a run.
     pub fn dismiss_idle(&mut self) {
+        self.scripts.forget_unused();
         let now = clock::now();
         let old =
             self.idle().filter(|(_, since, warm)| now > *since + if warm.is_some() { WARM_LIFE } else { IDLE_LIFE });
         old.map(|(id, ..)| id).collect::<Vec<_>>().into_iter().for_each(|id| self.dismiss(id));
     }
 
-    /// False if there are none.
+    /// Frees the processes and descriptors of the idle keepers that have no warm process.
+    pub fn dismiss_cold(&mut self) {
+        let cold: Vec<Token> = self.idle().filter(|(.., warm)| warm.is_none()).map(|(id, ..)| id).collect();
+        cold.into_iter().for_each(|id| self.dismiss(id));
+    }
+
+    /// Dismisses the warm processes on a card, and says whether there were any.
     pub fn dismiss_warm_on(&mut self, card: &str) -> bool {
         let is_on_card = |shape: &Shape| shape.booking.cards.iter().any(|(uuid, _)| uuid == card);
         let warm: Vec<Token> =
@@ -283,7 +321,7 @@ impl Pool {
 
     fn dismiss(&mut self, keeper: Token) {
         if let Some(member) = self.members.get_mut(&keeper) {
-            member.mailbox.send(&ToKeeper::Leave);
+            member.mailbox.send(ToKeeper::Leave);
             member.state = State::Leaving;
         }
     }
@@ -310,7 +348,7 @@ impl Pool {
     pub fn tell_each(&self, message: impl Fn(Owner, &Booking) -> Option<ToKeeper>) {
         for (keeper, member) in &self.members {
             if let Some(message) = self.owner(*keeper).and_then(|(owner, booking)| message(owner, booking)) {
-                member.mailbox.send(&message);
+                member.mailbox.send(message);
             }
         }
     }
@@ -330,6 +368,8 @@ impl Member {
             booking: Booking::default(),
             inside: None,
             is_inherited,
+            is_retired: is_inherited,
+            scripts: Vec::new(),
             has_hung_up: false,
         }
     }
@@ -347,6 +387,10 @@ impl Waiting {
 
 fn handed_back(token: Token) -> Report {
     Report { token, revision: 1, ..Report::default() }
+}
+
+fn refusal(token: Token, reason: Reason) -> Report {
+    Report { trouble: Some(Trouble::Refused(reason)), ..handed_back(token) }
 }
 
 /// Whether `holder` has some of a thing that `wanted` needs, and that `held` leaves too little of.

@@ -6,6 +6,7 @@
 
 use std::collections::HashSet;
 use std::path::Path;
+use std::time::Duration;
 
 use fairq_common::protocol::Token;
 use rustix::process::Signal;
@@ -14,6 +15,10 @@ use crate::cgroup::Cgroup;
 use crate::clock::{self, ms};
 use crate::keeper::TAG;
 use crate::procs::{self, Stat};
+
+/// Once processes have refused to die, the pause after a scan is this many times as long as the scan took.
+const IDLE_FACTOR: u32 = 200;
+const LONGEST_REST: Duration = ms(15_000);
 
 struct Sweep {
     tag: String,
@@ -29,10 +34,11 @@ pub async fn sweep(keeper: Token, keeper_pid: Option<i32>, cgroup: Option<&Path>
     let mut sweep = Sweep { tag: format!("{TAG}={keeper}"), session: keeper_pid, cgroup, found: HashSet::new() };
     let (mut warn_at, mut pause, mut empty_scans) = (Some(clock::now() + ms(5000)), ms(5), 0);
     loop {
+        let began_at = clock::now();
         // Reading a stuck process's environment can block.
         let Ok(scanned) = tokio::task::spawn_blocking(move || sweep.kill()).await else { return };
         sweep = scanned;
-        // Twice, since a scan can miss a process that forks and exits, or is just executing.
+        // It takes two empty scans, since one can miss a process that forks and exits, or is just executing.
         empty_scans = if sweep.found.is_empty() { empty_scans + 1 } else { 0 };
         if empty_scans == 2 {
             return;
@@ -41,7 +47,13 @@ pub async fn sweep(keeper: Token, keeper_pid: Option<i32>, cgroup: Option<&Path>
             let pids: Vec<i32> = sweep.found.iter().map(|(pid, _)| *pid).collect();
             tracing::warn!(?pids, "these processes don't die; what they hold stays booked until they do");
         }
-        tokio::time::sleep(pause).await;
+        // Each scan reads all of /proc, and many keepers may be stuck on one mount for hours.
+        let rest = if warn_at.is_none() && empty_scans == 0 {
+            ((clock::now() - began_at) * IDLE_FACTOR).min(LONGEST_REST)
+        } else {
+            pause
+        };
+        tokio::time::sleep(pause.max(rest)).await;
         pause = (pause * 2).min(ms(1000));
     }
 }

@@ -1,118 +1,139 @@
-//! One attempt of a task, from its start until its answer has come or its whole tree is gone.
+//! One attempt of a task: its logs and its cards, from its start until its answer has come or its
+//! whole tree is gone.
 
-use std::os::unix::process::ExitStatusExt;
-use std::process::ExitStatus;
 use std::time::Duration;
 
-use fairq_common::protocol::{End, Leg, Outcome, Started, Stream};
-use fairq_common::reason::Code;
-use fairq_common::{Reason, units};
+use fairq_common::protocol::{Assignment, Call, End, Leg, Outcome, Started, Stream};
 
-use super::answers::Answer;
+use super::Keeper;
 use super::card_budget::{CardBudget, Finding};
 use super::card_meter::CardMeter;
-use super::conversation::Conversation;
-use super::desk::Desk;
-use super::tree::Tree;
+use super::collection::Ended;
+use super::drivers::Conversation;
+use super::event_loop::EventLoop;
+use super::run::Run;
+use super::standby::Blocker;
+use super::tree::Output;
 use crate::clock::{self, Moment, ms};
-use crate::container::Ending;
-use crate::logs::Writer;
+use crate::logs::{self, Writer};
+use crate::state;
 use crate::wire::FromKeeper;
 
 /// The logs of a longer task are touched at its end, since retention counts from then.
 const LONG_TASK: Duration = ms(500);
 
-pub struct Attempt<'a> {
-    pub leg: &'a Leg,
-    /// The name of its scratch directory.
+pub struct Attempt {
+    /// The name of its scratch directory, and the stem of its logs.
     pub name: String,
     stdout: Writer,
     stderr: Writer,
     began_at: Moment,
     started: Option<Started>,
-    /// Why the keeper stopped it. This stands, whatever the process does next.
-    verdict: Option<End>,
     cards: Option<CardMeter>,
+    gpu_memory: Option<u64>,
 }
 
-impl<'a> Attempt<'a> {
-    pub fn new(leg: &'a Leg, name: String, [stdout, stderr]: [Writer; 2], cards: Option<CardMeter>) -> Self {
-        Self { leg, name, stdout, stderr, began_at: clock::now(), started: None, verdict: None, cards }
+impl Keeper {
+    /// The task's time limit counts from here, so it covers the stages too.
+    pub(super) fn begin_attempt(&mut self, assignment: &Assignment, leg: &Leg, call: &Call) -> Attempt {
+        let (workspace, began_at) = (&self.workspace, clock::now());
+        self.main.run().set_limits(leg, began_at);
+        let name = state::attempt_name(leg.job, call.0, call.1, assignment.token);
+        let writer = |stream| Writer::new(logs::path(&workspace.state, &name, stream), workspace.setup.max_log);
+        let [stdout, stderr] = [Stream::Stdout, Stream::Stderr].map(writer);
+        // An exec task's use of cards counts as its host's.
+        let cards = CardMeter::new(&workspace.cards, &assignment.booking, began_at);
+        let cards = cards.filter(|_| assignment.inside.is_none());
+        Attempt { name, stdout, stderr, began_at, started: None, cards, gpu_memory: leg.spec.demand.gpu_memory }
     }
 
-    /// Tells the task's owner something, in its stderr.
+    /// Returns when the event loop's tree is gone, or when a function has answered and can be called again.
+    pub(super) fn supervise(&mut self, attempt: &mut Attempt, output: &Output, mut call: Option<&mut Conversation>) {
+        attempt.note_start(&mut self.main);
+        loop {
+            let mut watched = output.watched();
+            watched.extend(call.as_ref().and_then(|call| call.watched()));
+            let (was_running, deadline) = (self.main.tree().is_running(), self.main.next_check());
+            let woken = self.wait(&watched, deadline);
+            let tree = self.main.tree();
+            if woken.child_ended {
+                tree.reap();
+            }
+            // The standby may reap while the logs are written. The pipes are then read once more.
+            let (has_exited, is_gone) = (tree.status.is_some(), tree.is_gone());
+            self.main.blocking(Blocker::StateDir, || {
+                // What was written before an exit or an answer belongs to this task.
+                let ready = if has_exited { &[true; 3][..] } else { &woken.ready };
+                attempt.read(output, call.as_deref_mut(), ready, &mut self.buffer);
+                let Some(call) = call.as_deref_mut() else { return };
+                if is_gone {
+                    call.end_output(&mut attempt.stdout);
+                } else if call.has_answer() {
+                    attempt.read(output, Some(call), &[true; 2], &mut self.buffer);
+                }
+            });
+            let is_answered = call.as_deref().is_some_and(Conversation::has_answer);
+            if let Some(progress) = call.as_deref_mut().and_then(Conversation::take_progress) {
+                self.main.run().progress(progress);
+            }
+
+            self.main.enforce_limits(was_running, is_answered);
+            if let Some(fault) = attempt.log_fault().filter(|_| !is_answered && self.main.tree().is_running()) {
+                let grace = self.main.run().grace();
+                self.main.run().verdict.get_or_insert(fault);
+                self.main.tree().stop(grace);
+            }
+            self.check_cards(attempt);
+            if call.as_deref().is_some_and(Conversation::is_broken) {
+                self.main.tree().kill();
+            }
+            if is_gone || (is_answered && self.main.tree().is_running()) {
+                return;
+            }
+            self.main.advance_stop();
+        }
+    }
+
+    /// Passes on the task's use of its cards, and kills it if it stays above its budget.
+    fn check_cards(&mut self, attempt: &mut Attempt) {
+        let run = self.main.run();
+        let Some(meter) = &mut attempt.cards else { return };
+        let Some(update) = run.card_update.take() else { return };
+        meter.take(&update);
+        let card_use = FromKeeper::CardUse(run.assignment.token, run.place(), meter.so_far());
+        self.main.send(card_use);
+        match self.main.tree().budget.as_mut().and_then(|budget| budget.take(&update)) {
+            Some(Finding::Note(note)) => self.main.blocking(Blocker::StateDir, || attempt.note(&note)),
+            Some(Finding::Stop(reason)) if self.main.tree().is_running() => {
+                self.main.run().verdict.get_or_insert(End::Failed(reason));
+                self.main.tree().kill();
+            }
+            Some(Finding::Stop(_)) | None => {}
+        }
+    }
+}
+
+impl Attempt {
+    fn note_start(&mut self, event_loop: &mut EventLoop) {
+        let at = event_loop.run().cluster_time(self.began_at);
+        let tree = event_loop.tree();
+        tree.meter.begin_task(self.began_at);
+        if let (Some(meter), Some(bytes)) = (&self.cards, self.gpu_memory) {
+            tree.budget.get_or_insert_with(|| CardBudget::new(bytes, meter.interval, self.began_at));
+        }
+        let started = Started { at, pid: Some(tree.pid), cwd: Some(tree.cwd.clone()), progress: None };
+        event_loop.run().task_started(self.started.insert(started).clone());
+    }
+
+    /// Tells the task's owner something, in its stderr. It may block.
     pub fn note(&mut self, note: &str) {
         self.stderr.write(format!("fairq: {note}\n").as_bytes());
     }
 
-    pub fn was_stopped(&self) -> bool {
-        self.verdict.is_some()
-    }
-
-    /// Returns when the tree is gone, or when a function has answered and can be called again.
-    pub fn supervise(
-        &mut self,
-        desk: &mut Desk,
-        tree: &mut Tree,
-        mut call: Option<&mut Conversation>,
-        buffer: &mut [u8],
-    ) {
-        let at = desk.run().cluster_time(self.began_at);
-        let started = Started { at, pid: Some(tree.pid), cwd: Some(tree.cwd.clone()), progress: None };
-        desk.run().task_started(self.started.insert(started).clone());
-        tree.meter.begin_task(self.began_at);
-        if let (Some(meter), Some(bytes)) = (&self.cards, self.leg.spec.demand.gpu_memory) {
-            tree.budget.get_or_insert_with(|| CardBudget::new(bytes, meter.interval, self.began_at));
-        }
-        let grace = ms(self.leg.grace_ms);
-        loop {
-            let time_limit = desk.run().time_limit_ms(self.leg).filter(|_| tree.is_running());
-            let ends_at = time_limit.map(|limit| self.began_at + ms(limit));
-            let deadline = clock::earliest([ends_at, tree.next_step(), Some(tree.meter.next_sample())]);
-            let mut watched = tree.watched();
-            watched.extend(call.as_ref().and_then(|call| call.watched()));
-            let woken = desk.wait(&watched, deadline);
-
-            let was_running = tree.is_running();
-            if woken.child_ended {
-                tree.reap();
-            }
-            // What was written before an exit or an answer belongs to this task.
-            let ready = if tree.status.is_some() { &[true; 3][..] } else { &woken.ready };
-            self.read(tree, call.as_deref_mut(), ready, buffer);
-            let answered = call.as_deref().is_some_and(Conversation::has_answer);
-            if answered && tree.is_running() {
-                self.read(tree, call.as_deref_mut(), &[true; 2], buffer);
-            }
-            if let Some(progress) = call.as_deref_mut().and_then(Conversation::take_progress) {
-                desk.run().progress(progress);
-            }
-
-            if was_running && let Some(end) = self.cause_to_stop(desk, tree, answered) {
-                self.verdict = Some(end);
-                tree.stop(grace);
-            }
-            let excess = self.check_cards(desk, tree).filter(|_| tree.is_running());
-            if let Some(reason) = tree.meter.check(clock::now()).or(excess) {
-                self.verdict.get_or_insert(End::Failed(reason));
-                tree.kill();
-            }
-            if call.as_deref().is_some_and(Conversation::is_broken) {
-                tree.kill();
-            }
-            if tree.is_gone() || (answered && tree.is_running()) {
-                return call.into_iter().for_each(|call| call.end_call(&mut self.stdout, tree.is_gone()));
-            }
-            if tree.status.is_some() {
-                tree.stop_leftovers(grace);
-            }
-            tree.step();
-        }
-    }
-
-    pub fn read(&mut self, tree: &Tree, mut call: Option<&mut Conversation>, ready: &[bool], buffer: &mut [u8]) {
-        tree.read_output(ready, buffer, |stream, bytes| match (stream, &mut call) {
-            (Stream::Stdout, Some(call)) => call.hear_stdout(bytes, &mut self.stdout),
+    /// Moves what the task has written into its logs. It may block.
+    pub fn read(&mut self, output: &Output, mut call: Option<&mut Conversation>, ready: &[bool], buffer: &mut [u8]) {
+        output.read(ready, buffer, |stream, bytes| match (stream, &mut call) {
+            (Stream::Stdout, Some(call)) => call.feed_stdout(bytes, &mut self.stdout),
             (Stream::Stdout, None) => self.stdout.write(bytes),
             (Stream::Stderr, _) => self.stderr.write(bytes),
         });
@@ -126,114 +147,41 @@ impl<'a> Attempt<'a> {
         }
     }
 
-    /// Gives a reason if the tree must be killed.
-    fn check_cards(&mut self, desk: &mut Desk, tree: &mut Tree) -> Option<Reason> {
-        let (meter, run) = (self.cards.as_mut()?, desk.run());
-        let glance = run.glance.take()?;
-        meter.take(&glance);
-        let news = FromKeeper::CardUse(run.assignment.token, run.place(), meter.so_far());
-        desk.send(news);
-        match tree.budget.as_mut()?.take(&glance)? {
-            Finding::Note(note) => self.note(&note),
-            Finding::Stop(reason) => return Some(reason),
-        }
-        None
-    }
-
-    fn cause_to_stop(&self, desk: &mut Desk, tree: &Tree, answered: bool) -> Option<End> {
-        let run = desk.run();
-        // When a host shuts down the task gets its own TERM, so even its exit proves nothing.
-        let is_over = answered || tree.status.is_some();
-        if let Some(end) = run.stop.as_ref().filter(|end| !is_over || matches!(end, End::Interrupted(_))) {
-            return Some(end.clone());
-        }
-        if is_over {
-            return None;
-        }
-        let time_limit = run.time_limit_ms(self.leg).filter(|limit| clock::now() >= self.began_at + ms(*limit));
-        let reason =
-            |limit| Reason::new(Code::TimeLimit, format!("reached its time limit of {}", units::duration(limit)));
-        self.log_fault().or(time_limit.map(|limit| End::Failed(reason(limit))))
-    }
-
-    fn log_fault(&self) -> Option<End> {
+    pub fn log_fault(&self) -> Option<End> {
         self.stdout.fault().or(self.stderr.fault()).cloned().map(End::Faulted)
     }
 
-    pub fn unstarted(self, end: End) -> Outcome {
-        self.outcome(end)
+    pub fn unstarted(self, end: End) -> Ended {
+        Self { started: None, ..self }.finish(end)
     }
 
-    pub fn outcome_of_command(self, tree: &mut Tree) -> Outcome {
-        let end = match tree.status {
-            Some(status) if status.success() => End::Succeeded,
-            status => {
-                let code =
-                    if status.is_some_and(|status| status.signal().is_some()) { Code::Signal } else { Code::ExitCode };
-                End::Failed(tree.meter.killed_by_cgroup().unwrap_or_else(|| Reason::new(code, describe(status))))
-            }
-        };
-        Outcome { exit_code: tree.status.and_then(exit_code), ..self.measured(end, tree) }
+    /// Like [`Self::ended`], with what the event loop's tree has used.
+    pub fn measured(self, end: End, event_loop: &mut EventLoop) -> Ended {
+        let mut ended = self.ended(end, event_loop.run());
+        let tree = event_loop.tree();
+        (ended.outcome.peak_memory, ended.outcome.cpu_ms) = tree.meter.usage(tree.is_gone());
+        ended.outcome.peak_cpus = tree.meter.peak_cpus();
+        ended
     }
 
-    pub fn outcome_of_container(
-        mut self,
-        Ending { end, exit_code, peak_memory, cpu_ms, peak_cpus }: Ending,
-    ) -> Outcome {
-        let end = self.verdict.take().or(self.log_fault()).unwrap_or(end);
-        Outcome { exit_code, peak_memory, cpu_ms, peak_cpus, ..self.outcome(end) }
+    /// `end` is the task's own. It stands unless the keeper stopped the task, or lost some of its output.
+    pub fn ended(self, end: End, run: &Run) -> Ended {
+        let end = run.verdict.clone().or(self.log_fault()).unwrap_or(end);
+        self.finish(end)
     }
 
-    pub fn outcome_of_call(self, tree: &mut Tree, call: &mut Conversation) -> Outcome {
-        match call.take_answer() {
-            Some(Answer::Result(result)) => {
-                let outcome = self.measured(End::Succeeded, tree);
-                Outcome { result: (outcome.end == End::Succeeded).then_some(result), ..outcome }
-            }
-            Some(Answer::Error(reason) | Answer::Broken(reason)) => self.measured(End::Failed(reason), tree),
-            None => {
-                let message = format!("the function's process {} before it answered", describe(tree.status));
-                let reason = tree.meter.killed_by_cgroup().unwrap_or(Reason::new(Code::FunctionCrashed, message));
-                Outcome { exit_code: tree.status.and_then(exit_code), ..self.measured(End::Failed(reason), tree) }
-            }
-        }
-    }
-
-    fn measured(mut self, end: End, tree: &mut Tree) -> Outcome {
-        let end = self.verdict.take().or(self.log_fault()).unwrap_or(end);
-        let outcome = self.outcome(end);
-        let (peak_memory, cpu_ms) = tree.meter.usage(tree.is_gone());
-        Outcome { peak_memory, cpu_ms, peak_cpus: tree.meter.peak_cpus(), ..outcome }
-    }
-
-    fn outcome(self, end: End) -> Outcome {
+    fn finish(mut self, end: End) -> Ended {
         let took = clock::now() - self.began_at;
-        Outcome {
+        let cards = self.cards.filter(|_| self.started.is_some());
+        let outcome = Outcome {
             end,
-            cards: self
-                .cards
-                .filter(|_| self.started.is_some())
-                .map(|meter| Box::new(meter.finish(self.began_at + took))),
+            cards: cards.map(|meter| Box::new(meter.finish(self.began_at + took))),
             started: self.started,
             micros: took.as_micros() as u64,
-            stdout: self.stdout.finish(took > LONG_TASK),
-            stderr: self.stderr.finish(took > LONG_TASK),
+            stdout: self.stdout.take_tail(),
+            stderr: self.stderr.take_tail(),
             ..Outcome::default()
-        }
-    }
-}
-
-fn exit_code(status: ExitStatus) -> Option<i32> {
-    status.code().or(status.signal().map(|signal| 128 + signal))
-}
-
-fn describe(status: Option<ExitStatus>) -> String {
-    match (status.and_then(|status| status.code()), status.and_then(|status| status.signal())) {
-        (Some(code), _) => format!("exited with code {code}"),
-        (_, Some(signal)) => match signal_hook::low_level::signal_name(signal) {
-            Some(name) => format!("was killed by {name}"),
-            None => format!("was killed by signal {signal}"),
-        },
-        _ => "ended".into(),
+        };
+        Ended { outcome, old_logs: if took > LONG_TASK { vec![self.stdout, self.stderr] } else { Vec::new() } }
     }
 }

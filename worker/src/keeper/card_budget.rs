@@ -8,7 +8,7 @@ use fairq_common::reason::Code;
 use fairq_common::{Reason, units};
 
 use crate::clock::Moment;
-use crate::wire::Glance;
+use crate::wire::CardUpdate;
 
 /// A tree is killed when it has been above its budget for this many intervals.
 const TOLERATED: u32 = 5;
@@ -38,10 +38,10 @@ impl CardBudget {
         Self { bytes, tolerated, seen_at: now, peak: 0, over_since: None, was_warned: false, known_at: Some(now) }
     }
 
-    pub fn take(&mut self, glance: &Glance) -> Option<Finding> {
-        let at = Some(glance.at).filter(|at| *at > self.seen_at)?;
+    pub fn take(&mut self, update: &CardUpdate) -> Option<Finding> {
+        let at = Some(update.at).filter(|at| *at > self.seen_at)?;
         self.seen_at = at;
-        let Some(memory) = glance.most_memory() else {
+        let Some(memory) = update.most_memory() else {
             let note = "this worker can't tell which GPU processes are this task's, so its gpu_memory isn't policed";
             return self.known_at.take_if(|known| at >= *known + self.tolerated).map(|_| Finding::Note(note.into()));
         };
@@ -70,14 +70,14 @@ mod tests {
 
     use super::*;
     use crate::clock::ms;
-    use crate::wire::Share;
+    use crate::wire::CardShare;
 
     /// The findings of a task that booked 4 GiB, each with its second.
     fn findings(memories: &[Option<u64>]) -> Vec<(u64, Finding)> {
         let mut budget = CardBudget::new(4 * GIB, ms(2000), Moment::ZERO);
         let take = |(n, gib): (u64, &Option<u64>)| {
-            let shares = vec![Share { memory: gib.map(|gib| gib * GIB), utilization: None }];
-            Some((2 * n, budget.take(&Glance { at: ms(2000 * n), shares, ..Glance::default() })?))
+            let shares = vec![CardShare { memory: gib.map(|gib| gib * GIB), utilization: None }];
+            Some((2 * n, budget.take(&CardUpdate { at: ms(2000 * n), shares, ..CardUpdate::default() })?))
         };
         (1..).zip(memories).filter_map(take).collect()
     }

@@ -1,12 +1,12 @@
 //! What one attempt makes of its real cards. No I/O and no clock: the daemon samples the cards, and
-//! passes on a [`Glance`].
+//! passes on a [`CardUpdate`].
 
 use std::time::Duration;
 
 use fairq_common::protocol::{Booking, CardUse};
 
 use crate::clock::{Moment, ms};
-use crate::wire::{Glance, Grant};
+use crate::wire::{BookedCards, CardUpdate};
 
 pub struct CardMeter {
     cards: Vec<Card>,
@@ -33,15 +33,15 @@ struct Card {
 
 impl CardMeter {
     /// `None` without real cards.
-    pub fn new(grant: &Grant, booking: &Booking, now: Moment) -> Option<Self> {
-        let interval = grant.interval?;
+    pub fn new(booked_cards: &BookedCards, booking: &Booking, now: Moment) -> Option<Self> {
+        let interval = booked_cards.interval?;
         let card = |((_, bytes), memory): (&(String, u64), &u64)| Card {
             share: *bytes as f64 / (*memory).max(1) as f64,
             utilization: None,
             has_computed: None,
         };
         Some(Self {
-            cards: booking.cards.iter().zip(&grant.memories).map(card).collect(),
+            cards: booking.cards.iter().zip(&booked_cards.memories).map(card).collect(),
             booked: booking.cards.iter().map(|(_, bytes)| *bytes).max()?,
             interval,
             began_at: now,
@@ -54,22 +54,22 @@ impl CardMeter {
         })
     }
 
-    pub fn take(&mut self, glance: &Glance) {
-        if glance.fault.is_some() {
+    pub fn take(&mut self, update: &CardUpdate) {
+        if update.fault.is_some() {
             self.idle = Duration::ZERO;
         }
         // A repeat, or a sample of the task before this one.
-        if glance.at <= self.seen_at {
+        if update.at <= self.seen_at {
             return;
         }
-        for (card, share) in self.cards.iter_mut().zip(&glance.shares) {
+        for (card, share) in self.cards.iter_mut().zip(&update.shares) {
             card.utilization = share.utilization;
             card.has_computed = card.has_computed.max(share.utilization.map(|percent| percent > 0));
         }
-        let span = self.advance(glance.at);
+        let span = self.advance(update.at);
         let is_idle = self.cards.iter().all(|card| card.utilization == Some(0));
         self.idle = if is_idle { self.idle + span } else { Duration::ZERO };
-        let memory = glance.most_memory();
+        let memory = update.most_memory();
         self.peak = self.peak.max(memory);
         self.sight += if memory.is_some() { 1 } else { -1 };
     }
@@ -113,33 +113,35 @@ mod tests {
     use fairq_common::units::GIB;
 
     use super::*;
-    use crate::wire::Share;
+    use crate::wire::CardShare;
 
     /// On cards of 16 GiB.
     fn meter(booked: &[u64]) -> CardMeter {
-        let grant = Grant { memories: vec![16 * GIB; booked.len()], numbers: None, interval: Some(ms(2000)) };
+        let booked_cards =
+            BookedCards { memories: vec![16 * GIB; booked.len()], numbers: None, interval: Some(ms(2000)) };
         let booking =
             Booking { cards: booked.iter().map(|gib| (String::new(), gib * GIB)).collect(), ..Booking::default() };
-        CardMeter::new(&grant, &booking, Moment::ZERO).unwrap()
+        CardMeter::new(&booked_cards, &booking, Moment::ZERO).unwrap()
     }
 
-    fn glance(second: u64, shares: &[(Option<u64>, Option<u32>)]) -> Glance {
-        let share = |&(gib, utilization): &(Option<u64>, _)| Share { memory: gib.map(|gib| gib * GIB), utilization };
-        Glance { at: ms(second * 1000), shares: shares.iter().map(share).collect(), ..Glance::default() }
+    fn update(second: u64, shares: &[(Option<u64>, Option<u32>)]) -> CardUpdate {
+        let share =
+            |&(gib, utilization): &(Option<u64>, _)| CardShare { memory: gib.map(|gib| gib * GIB), utilization };
+        CardUpdate { at: ms(second * 1000), shares: shares.iter().map(share).collect(), ..CardUpdate::default() }
     }
 
     #[test]
     fn time_is_held_by_the_share_and_used_by_the_utilization() {
         let mut whole = meter(&[16, 16]);
-        (1..=5).for_each(|n| whole.take(&glance(2 * n, &[(Some(3), Some(50)), (Some(0), Some(0))])));
+        (1..=5).for_each(|n| whole.take(&update(2 * n, &[(Some(3), Some(50)), (Some(0), Some(0))])));
         let (booked, peak) = (16 * GIB, Some(3 * GIB));
         let wanted =
             CardUse { held_ms: 22_000, measured_ms: 22_000, used_ms: 5500, idle_ms: 0, unused_cards: 1, booked, peak };
         assert_eq!(whole.finish(ms(11_000)), wanted);
 
         let mut quarter = meter(&[4]);
-        quarter.take(&glance(2, &[(None, Some(100))]));
-        quarter.take(&glance(4, &[(None, None)]));
+        quarter.take(&update(2, &[(None, Some(100))]));
+        quarter.take(&update(4, &[(None, None)]));
         let CardUse { held_ms, measured_ms, used_ms, .. } = quarter.so_far();
         assert_eq!((held_ms, measured_ms, used_ms), (1000, 500, 500));
     }
@@ -148,7 +150,7 @@ mod tests {
     fn only_time_that_was_seen_counts_as_idle() {
         let mut meter = meter(&[16]);
         let mut idle = |second, utilization| {
-            meter.take(&glance(second, &[(None, utilization)]));
+            meter.take(&update(second, &[(None, utilization)]));
             meter.so_far().idle_ms
         };
         assert_eq!(

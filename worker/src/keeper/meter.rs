@@ -2,7 +2,7 @@
 //!
 //! The tree is sampled, so without a cgroup a task can be over its limit between two samples.
 
-use std::rc::Rc;
+use std::sync::Arc;
 use std::time::Duration;
 
 use fairq_common::reason::Code;
@@ -10,21 +10,20 @@ use fairq_common::{Reason, units};
 
 use crate::cgroup::Cgroup;
 use crate::clock::{self, Moment, ms};
-use crate::procs::{Descendants, Stat};
+use crate::procs::{self, Stat};
 
 /// A task that ends sooner costs no sample.
 const FIRST_SAMPLE: Duration = ms(50);
 const INTERVAL_WITH_LIMIT: Duration = ms(100);
 const INTERVAL: Duration = ms(1000);
-/// Samples take at most about one part in this many of the time, up to the longest interval.
-const THRIFT: u32 = 50;
+/// The pause after a sample is this many times as long as the sample took, up to the longest interval.
+const IDLE_FACTOR: u32 = 50;
 const LONGEST_INTERVAL: Duration = ms(5000);
 
 pub struct Meter {
     limit: Option<u64>,
     /// The cgroup that enforces the limit too, and its overruns before this tree.
-    cgroup: Option<(Rc<Cgroup>, u64)>,
-    descendants: Descendants,
+    cgroup: Option<(Arc<Cgroup>, u64)>,
     due: Moment,
     /// The last sample was over the limit.
     suspected: bool,
@@ -41,11 +40,10 @@ pub struct Meter {
 }
 
 impl Meter {
-    pub fn new(limit: Option<u64>, cgroup: Option<Rc<Cgroup>>) -> Self {
+    pub fn new(limit: Option<u64>, cgroup: Option<Arc<Cgroup>>) -> Self {
         Self {
             limit,
             cgroup: cgroup.map(|cgroup| (cgroup.clone(), cgroup.overruns())),
-            descendants: Descendants::default(),
             due: clock::now() + if limit.is_some() { FIRST_SAMPLE } else { INTERVAL },
             suspected: false,
             examined: 0,
@@ -79,9 +77,9 @@ impl Meter {
         let used = self.sample();
         let interval = if self.limit.is_some() { INTERVAL_WITH_LIMIT } else { INTERVAL };
         let after = clock::now();
-        self.due = after + ((after - now) * THRIFT).clamp(interval, LONGEST_INTERVAL);
+        self.due = after + ((after - now) * IDLE_FACTOR).clamp(interval, LONGEST_INTERVAL);
         let exceeded = self.limit.filter(|limit| used > *limit);
-        // Twice in a row, since a child counts its parent's memory again between vfork and exec.
+        // It takes two samples in a row, since a child counts its parent's memory again between vfork and exec.
         if !std::mem::replace(&mut self.suspected, exceeded.is_some()) && self.suspected {
             self.due = after + ms(10);
             return None;
@@ -97,7 +95,7 @@ impl Meter {
 
     /// Returns the memory in use, or an upper bound of it if that is within the limit.
     fn sample(&mut self) -> u64 {
-        let processes = self.descendants.find();
+        let processes = procs::descendants(std::process::id() as i32);
         self.living_cpu_ms = processes.iter().map(|process| process.cpu_ms).sum();
         self.cpu_before_ms = self.cpu_before_ms.or(Some(self.cpu_ms()));
         self.cores.note(clock::now(), self.cpu_ms());

@@ -1,59 +1,62 @@
 //! A keeper: a small process that executes one run at a time, and outlives the daemon.
 //!
-//! It is a subreaper with at most one tree of processes below it: a task's, or a warm function's.
-//! So when it has no children, that tree is gone, whatever its members did to escape. It is one
-//! thread, and waits only in [`Desk::wait`], which also serves the daemon.
+//! Each task goes through the [`stages`], then through one of the [`drivers`], and then through
+//! [`collection`].
+//!
+//! A keeper is a subreaper with at most one tree of processes below it: a task's, or a warm
+//! function's. So when it has no children, that tree is gone, whatever its members did to escape.
+//!
+//! The main thread does all the work, and runs the [`event_loop`] whenever it waits. Every call that
+//! touches a file system or the name service goes through [`MainThread::blocking`], so that the
+//! [`standby`] thread runs the loop if the call hangs.
 
-mod answers;
 mod attempt;
-mod blame;
 mod card_budget;
+mod card_faults;
 mod card_meter;
-mod card_variables;
-mod contained;
-mod conversation;
-mod desk;
-mod launch;
-mod line;
+mod collection;
+mod connection;
+mod drivers;
+mod event_loop;
 mod meter;
-mod rendezvous;
 mod run;
-mod scratch;
+mod stages;
+mod standby;
 mod tree;
+mod workspace;
 
+use std::fs::File;
 use std::os::fd::AsFd;
 use std::path::PathBuf;
-use std::rc::Rc;
 use std::{env, io};
 
 use anyhow::Context;
-use fairq_common::protocol::{Assignment, Call, End, Leg, Outcome, Started};
-use fairq_common::spec::Program;
+use fairq_common::protocol::Assignment;
 use rustix::process;
 
-use self::attempt::Attempt;
-use self::conversation::Conversation;
-use self::desk::Desk;
-use self::launch::Launcher;
-pub use self::launch::{TAG, inherited_variables};
+use self::drivers::WarmFunction;
+use self::event_loop::{EventLoop, Woken};
 pub use self::meter::{CorePeak, out_of_memory};
-use self::tree::Tree;
-use crate::clock::{self, Moment, ms};
-use crate::functions;
+use self::standby::{Blocker, MainThread};
+use self::tree::Watched;
+use self::workspace::Workspace;
+pub use self::workspace::inherited_variables;
+use crate::clock::Moment;
 use crate::state::{self, StateDir};
-use crate::wire::Shape;
 
 /// The `argv[0]` that makes the program a keeper. The state directory and the keeper's id follow,
 /// and its stdin is the socket to listen on.
 pub const PROGRAM: &str = "fairq-keeper";
-/// A warm process between calls has nothing to save.
-const WARM_GRACE_MS: u64 = 2000;
+/// The variable that holds the keeper's id in each of its tasks, so that they can be found if it dies.
+pub const TAG: &str = "FAIRQ_KEEPER";
 
 struct Keeper {
-    desk: Desk,
-    launcher: Launcher,
-    /// The process that `desk.warm` describes.
-    warm: Option<(Tree, Conversation)>,
+    main: MainThread,
+    workspace: Workspace,
+    /// The function's process that the event loop's `warm` describes, while it is between calls.
+    warm: Option<WarmFunction>,
+    /// An empty file for the next final record.
+    spare_record: Option<File>,
     buffer: Vec<u8>,
 }
 
@@ -64,147 +67,65 @@ pub fn serve() -> anyhow::Result<()> {
     let _ = rustix::thread::set_name(c"fairq-keeper");
     process::setsid().context("can't start a session")?;
     process::set_child_subreaper(Some(process::getpid())).context("can't become a subreaper")?;
-    let mut desk = Desk::open(state.clone(), id, io::stdin().as_fd().try_clone_to_owned()?.into())?;
-    if let Some(setup) = desk.wait_for_setup() {
-        let launcher = Launcher::new(state.clone(), id, setup)?;
-        Keeper { desk, launcher, warm: None, buffer: vec![0; 64 << 10] }.serve();
+    // All that can fail comes before the greeting, so the daemon knows that a silent keeper started nothing.
+    let null = File::open("/dev/null")?;
+    let event_loop = EventLoop::open(id, io::stdin().as_fd().try_clone_to_owned()?.into())?;
+    let mut main = MainThread::start(event_loop).context("can't start a thread")?;
+    match main.wait_for_setup() {
+        Some(setup) => {
+            let workspace = Workspace::new(state, id, setup, null);
+            Keeper { main, workspace, warm: None, spare_record: None, buffer: vec![0; 64 << 10] }.serve();
+        }
+        None => state.remove_keeper(id),
     }
-    state.remove_keeper(id);
     Ok(())
 }
 
 impl Keeper {
     fn serve(mut self) {
         loop {
-            if let Some(assignment) = self.desk.assignment() {
-                self.execute(assignment);
-            } else if self.desk.should_leave() {
-                return self.stop_warm();
+            if let Some(assignment) = self.main.assignment() {
+                self.execute(&assignment);
+            } else if self.main.should_leave() {
+                self.stop_warm();
+                return self.main.blocking(Blocker::StateDir, || self.workspace.remove());
             } else {
                 self.wait_between_tasks(None);
             }
         }
     }
 
+    fn execute(&mut self, assignment: &Assignment) {
+        self.workspace.begin_run(self.main.run(), &assignment.booking);
+        for (leg, call) in assignment.tasks() {
+            if !self.main.run().begin_task() {
+                break;
+            }
+            let ended = self.drive(assignment, leg, call);
+            self.collect(ended);
+        }
+        self.finish_run();
+    }
+
+    /// Runs the event loop until a watched file is ready, or the deadline has come, or sooner.
+    fn wait(&mut self, watched: &[Watched], deadline: Option<Moment>) -> Woken {
+        let woken = self.main.wait(watched, deadline);
+        if let Some(due) = self.main.due_report() {
+            if due.is_worth_storing {
+                // This record matters only if keeper and daemon both die, and the attempt is lost then anyway.
+                let _ = self.main.blocking(Blocker::StateDir, || self.workspace.state.store(&due.record));
+            }
+            self.main.send_report(due);
+        }
+        woken
+    }
+
     fn wait_between_tasks(&mut self, deadline: Option<Moment>) {
-        if self.desk.wait(&[], deadline).child_ended
-            && let Some((tree, _)) = &mut self.warm
-        {
-            tree.reap();
-            if !tree.is_running() {
+        if self.wait(&[], deadline).child_ended && self.warm.is_some() {
+            self.main.tree().reap();
+            if !self.main.tree().is_running() {
                 self.stop_warm();
             }
         }
-    }
-
-    fn execute(&mut self, assignment: Rc<Assignment>) {
-        self.launcher.weigh(&assignment.booking);
-        self.launcher.grant = std::mem::take(&mut self.desk.run().grant);
-        for (leg, call) in assignment.tasks() {
-            if !self.desk.run().begin_task() {
-                break;
-            }
-            let outcome = match &leg.spec.program {
-                Program::Function(name) if name == functions::ECHO => self.echo(call),
-                Program::Function(name) => self.call(&assignment, leg, call, name),
-                _ => self.spawn(&assignment, leg, call),
-            };
-            let outcome = self.blame_cards(outcome);
-            self.desk.run().end_task(outcome);
-        }
-        self.desk.finish_run();
-    }
-
-    fn echo(&mut self, Call(_, _, input): &Call) -> Outcome {
-        let started = Some(Started { at: self.desk.run().cluster_time(clock::now()), ..Started::default() });
-        match input.as_ref().map_or(Ok(()), answers::check_size) {
-            Ok(()) => Outcome { started, result: input.clone(), ..Outcome::default() },
-            Err(reason) => Outcome { started, end: End::Failed(reason), ..Outcome::default() },
-        }
-    }
-
-    fn spawn(&mut self, assignment: &Assignment, leg: &Leg, call: &Call) -> Outcome {
-        self.stop_warm();
-        let mut attempt = self.launcher.attempt(assignment, leg, call);
-        if let Some(image) = &leg.spec.image {
-            let outcome = self.contain(assignment, attempt, call, image);
-            self.launcher.clean_up();
-            return outcome;
-        }
-        let launched = self.may_start(assignment).and_then(|()| self.launcher.command(assignment, &mut attempt, call));
-        let outcome = match launched {
-            Ok(mut tree) => {
-                attempt.supervise(&mut self.desk, &mut tree, None, &mut self.buffer);
-                attempt.outcome_of_command(&mut tree)
-            }
-            Err(end) => attempt.unstarted(end),
-        };
-        self.launcher.clean_up();
-        outcome
-    }
-
-    fn call(&mut self, assignment: &Assignment, leg: &Leg, call: &Call, function: &str) -> Outcome {
-        if !self.desk.warm.as_ref().is_some_and(|shape| shape.serves(assignment, leg)) {
-            self.stop_warm();
-        }
-        let mut attempt = self.launcher.attempt(assignment, leg, call);
-        loop {
-            let (mut tree, mut conversation) = match self.take_or_start_warm(assignment, &mut attempt, function) {
-                Ok(warm) => warm,
-                Err(end) => return attempt.unstarted(end),
-            };
-            conversation.ask(leg.job, call);
-            attempt.supervise(&mut self.desk, &mut tree, Some(&mut conversation), &mut self.buffer);
-            if tree.is_running() {
-                let outcome = attempt.outcome_of_call(&mut tree, &mut conversation);
-                self.warm = Some((tree, conversation));
-                return outcome;
-            }
-            self.forget_warm();
-            // A process that ended after its last answer is no fault of this call.
-            if attempt.was_stopped() || !conversation.ended_between_calls() {
-                return attempt.outcome_of_call(&mut tree, &mut conversation);
-            }
-        }
-    }
-
-    fn take_or_start_warm(
-        &mut self,
-        assignment: &Assignment,
-        attempt: &mut Attempt,
-        function: &str,
-    ) -> Result<(Tree, Conversation), End> {
-        self.may_start(assignment)?;
-        if let Some(warm) = self.warm.take() {
-            return Ok(warm);
-        }
-        let started = self.launcher.function(assignment, attempt, function)?;
-        self.desk.warm = Some(Shape::of(assignment, attempt.leg));
-        Ok(started)
-    }
-
-    /// An order may have come while an earlier warm process was being stopped.
-    fn may_start(&mut self, assignment: &Assignment) -> Result<(), End> {
-        self.desk.run().stop.clone().map_or(Ok(()), Err)?;
-        self.launcher.choose_account(assignment)
-    }
-
-    fn stop_warm(&mut self) {
-        let Some((mut tree, conversation)) = self.warm.take() else { return };
-        drop(conversation);
-        tree.reap();
-        tree.stop(ms(WARM_GRACE_MS));
-        while !tree.is_gone() {
-            let woken = self.desk.wait(&tree.watched(), tree.next_step());
-            tree.read_output(&woken.ready, &mut self.buffer, |_, _| {});
-            tree.reap();
-            tree.step();
-        }
-        self.forget_warm();
-    }
-
-    fn forget_warm(&mut self) {
-        self.desk.warm = None;
-        self.launcher.clean_up();
     }
 }

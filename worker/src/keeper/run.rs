@@ -1,15 +1,16 @@
 //! The run that a keeper is executing: its report, when to send that, and how much of it to keep.
 
 use std::collections::BTreeMap;
-use std::rc::Rc;
+use std::sync::Arc;
 use std::time::Duration;
 
 use fairq_common::protocol::{Assignment, End, Leg, Outcome, Report, Started, Steer, Token};
+use fairq_common::reason::Code;
 use fairq_common::time::Millis;
-use fairq_common::{JobId, Json};
+use fairq_common::{JobId, Json, Reason, units};
 
 use crate::clock::{self, Moment, ms};
-use crate::wire::{Glance, Grant, Record, Start};
+use crate::wire::{BookedCards, CardUpdate, Record, Start};
 
 /// A change waits this long for the run's end, so that short tasks cost one report a run.
 const LONE_TASK_DELAY: Duration = ms(5);
@@ -21,12 +22,15 @@ const HEAVIEST_OUTCOMES: usize = 1 << 20;
 const MOST_FAILURES_IN_A_ROW: u32 = 8;
 
 pub struct Run {
-    pub assignment: Rc<Assignment>,
+    pub assignment: Arc<Assignment>,
     /// The end to give the current task, which must be stopped.
     pub stop: Option<End>,
-    pub grant: Grant,
+    /// Why the keeper stopped the current task. This stands, whatever its process does next.
+    pub verdict: Option<End>,
+    pub booked_cards: BookedCards,
+    pub shared_scripts: BTreeMap<JobId, Token>,
     /// The latest news of its cards, until that is taken.
-    pub glance: Option<Glance>,
+    pub card_update: Option<CardUpdate>,
     report: Report,
     sent_at: Millis,
     received_at: Moment,
@@ -34,6 +38,7 @@ pub struct Run {
     time_limits_ms: BTreeMap<JobId, Option<u64>>,
     /// A task is between `begin_task` and `end_task`.
     in_task: bool,
+    limits: Option<Limits>,
     weight: usize,
     failures_in_a_row: u32,
     delay: Duration,
@@ -42,15 +47,26 @@ pub struct Run {
     progress_sent_at: Moment,
 }
 
+/// The current task's limits, as it was assigned.
+struct Limits {
+    job: JobId,
+    began_at: Moment,
+    time_limit_ms: Option<u64>,
+    grace: Duration,
+}
+
 impl Run {
-    pub fn new(Start { assignment, sent_at, received_at, grant }: Start) -> Self {
+    pub fn new(Start { assignment, sent_at, received_at, booked_cards, shared_scripts }: Start) -> Self {
         let keep = assignment.tasks().count() as u32;
         Self {
             report: Report { token: assignment.token, keep, ..Report::default() },
             assignment: assignment.into(),
             stop: None,
-            grant,
-            glance: None,
+            booked_cards,
+            card_update: None,
+            verdict: None,
+            shared_scripts,
+            limits: None,
             sent_at,
             received_at,
             began_at: clock::now(),
@@ -69,8 +85,42 @@ impl Run {
         self.sent_at + moment.saturating_sub(self.received_at).as_millis() as u64
     }
 
-    pub fn time_limit_ms(&self, leg: &Leg) -> Option<u64> {
-        self.time_limits_ms.get(&leg.job).copied().unwrap_or(leg.time_limit_ms)
+    pub fn set_limits(&mut self, leg: &Leg, began_at: Moment) {
+        self.limits =
+            Some(Limits { job: leg.job, began_at, time_limit_ms: leg.time_limit_ms, grace: ms(leg.grace_ms) });
+    }
+
+    pub fn grace(&self) -> Duration {
+        self.limits.as_ref().map_or(Duration::ZERO, |limits| limits.grace)
+    }
+
+    fn time_limit_ms(&self) -> Option<u64> {
+        let limits = self.limits.as_ref()?;
+        self.time_limits_ms.get(&limits.job).copied().unwrap_or(limits.time_limit_ms)
+    }
+
+    pub fn time_limit_at(&self) -> Option<Moment> {
+        Some(self.limits.as_ref()?.began_at + ms(self.time_limit_ms()?))
+    }
+
+    /// Gives a reason once the current task has reached its time limit.
+    pub fn overtime(&self) -> Option<Reason> {
+        let limit = self.time_limit_ms().filter(|_| self.time_limit_at().is_some_and(|at| clock::now() >= at))?;
+        Some(Reason::new(Code::TimeLimit, format!("reached its time limit of {}", units::duration(limit))))
+    }
+
+    /// The end to give the current task, if it must be stopped. `is_over` says that it has exited or answered.
+    pub fn cause_to_stop(&self, is_over: bool) -> Option<End> {
+        match &self.stop {
+            // When a host shuts down the task gets its own TERM, so even its exit proves nothing.
+            Some(end @ End::Interrupted(_)) => Some(end.clone()),
+            _ if is_over => None,
+            stop => stop.clone().or_else(|| self.overtime().map(End::Failed)),
+        }
+    }
+
+    pub fn check_not_stopped(&self) -> Result<(), End> {
+        self.stop.clone().map_or(Ok(()), Err)
     }
 
     /// False if the next task has been handed back.
@@ -82,7 +132,16 @@ impl Run {
 
     pub fn task_started(&mut self, started: Started) {
         self.report.current = Some(started);
-        self.change();
+        self.note_change();
+    }
+
+    /// Takes back a start whose process never read its call.
+    pub fn task_not_started(&mut self) {
+        self.report.current = None;
+    }
+
+    pub fn has_task_started(&self) -> bool {
+        self.report.current.is_some()
     }
 
     pub fn progress(&mut self, progress: Json) {
@@ -99,10 +158,21 @@ impl Run {
         let is_faulted = matches!(outcome.end, End::Faulted(_));
         self.report.outcomes.push(outcome);
         (self.report.current, self.progress_due, self.in_task) = (None, None, false);
-        self.change();
+        (self.limits, self.verdict) = (None, None);
+        self.note_change();
         if is_faulted || self.weight > HEAVIEST_OUTCOMES || self.failures_in_a_row >= MOST_FAILURES_IN_A_ROW {
             self.hand_back();
         }
+    }
+
+    /// Ends the current task with its verdict, and hands back the rest.
+    pub fn abandon(&mut self) {
+        if let Some(end) = self.verdict.take().filter(|_| self.in_task) {
+            let took = self.limits.as_ref().map_or(Duration::ZERO, |limits| clock::now() - limits.began_at);
+            let started = self.report.current.take().map(|started| Started { progress: None, ..started });
+            self.end_task(Outcome { end, started, micros: took.as_micros() as u64, ..Outcome::default() });
+        }
+        self.hand_back();
     }
 
     pub fn steer(&mut self, steer: Steer) {
@@ -117,11 +187,11 @@ impl Run {
         }
     }
 
-    pub fn hear_of_cards(&mut self, glance: Glance) {
-        if let Some(fault) = glance.fault.clone().filter(|_| glance.is_broken) {
+    pub fn update_cards(&mut self, update: CardUpdate) {
+        if let Some(fault) = update.fault.clone().filter(|_| update.is_broken) {
             self.stop_with(End::Interrupted(fault));
         }
-        self.glance = Some(glance);
+        self.card_update = Some(update);
     }
 
     /// The current task's place in the run.
@@ -155,11 +225,11 @@ impl Run {
     fn hand_back(&mut self) {
         if self.begun() < self.report.keep {
             self.report.keep = self.begun();
-            self.change();
+            self.note_change();
         }
     }
 
-    fn change(&mut self) {
+    pub fn note_change(&mut self) {
         self.change_due.get_or_insert_with(|| clock::now() + self.delay);
     }
 
@@ -207,9 +277,7 @@ impl Run {
 
 #[cfg(test)]
 mod tests {
-    use fairq_common::Reason;
     use fairq_common::protocol::Call;
-    use fairq_common::reason::Code;
 
     use super::*;
 
@@ -219,7 +287,7 @@ mod tests {
         let legs = vec![Leg { job: 1, spec: Default::default(), time_limit_ms: Some(5), grace_ms: 0, calls }];
 
         let assignment = Box::new(Assignment { token: Token(1), legs, ..Assignment::default() });
-        let run = Run::new(Start { assignment, sent_at: 0, received_at: clock::now(), grant: Grant::default() });
+        let run = Run::new(Start::new(assignment, 0, BookedCards::default()));
         Run { began_at: clock::now() + ms(3_600_000), ..run }
     }
 

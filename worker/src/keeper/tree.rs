@@ -15,29 +15,36 @@ use super::card_budget::CardBudget;
 use super::meter::Meter;
 use crate::account::Account;
 use crate::clock::{self, Moment, ms};
-use crate::procs::Descendants;
+use crate::procs;
 
-/// How long what is left gets to end by itself: a `tee` or a `gzip` at the end of a pipe.
+/// Processes that outlive the main one, such as a `tee` at the end of a pipe, get this long to end.
 const LINGER: Duration = ms(100);
 
 pub struct Tree {
     pub pid: u32,
     pub cwd: String,
     pub meter: Meter,
-    /// Set by its first task, if that has `gpu_memory` on real cards.
+    /// The tree's first task sets this, if it has `gpu_memory` on real cards.
     pub budget: Option<CardBudget>,
-    /// Of the main process, once it has ended.
+    /// The main process's status, once it has ended.
     pub status: Option<ExitStatus>,
-    /// What ends it after the grace: KILL, unless it has to end something else first.
+    /// The signal that ends it after the grace. That is KILL, except for a container's helper.
     pub last_signal: Signal,
-    pipes: [PipeReader; 2],
-    /// It holds the pipes' other ends, so that they never wake the keeper just to close.
-    _command: Command,
-    stage: Stage,
+    phase: Phase,
 }
 
+/// The pipes of a tree's stdout and stderr.
+pub struct Output {
+    pipes: [PipeReader; 2],
+    /// The command holds the pipes' other ends, so that they never wake the keeper just to close.
+    _command: Command,
+}
+
+/// A file to wait for, and what to wait for.
+pub type Watched<'a> = (BorrowedFd<'a>, PollFlags);
+
 #[derive(Clone, Copy, PartialEq)]
-enum Stage {
+enum Phase {
     Running,
     Lingering { until: Moment, grace: Duration },
     Terminated { until: Moment },
@@ -47,49 +54,35 @@ enum Stage {
 
 impl Tree {
     /// Without `pre_exec` and with a path to the program, this takes the fast `posix_spawn`.
-    pub fn spawn(mut command: Command, cwd: String, meter: Meter, account: Option<&Account>) -> io::Result<Self> {
+    pub fn spawn(
+        mut command: Command,
+        cwd: String,
+        meter: Meter,
+        account: Option<&Account>,
+    ) -> io::Result<(Self, Output)> {
         let ((stdout, stdout_end), (stderr, stderr_end)) = (io::pipe()?, io::pipe()?);
         rustix::io::ioctl_fionbio(&stdout, true)?;
         rustix::io::ioctl_fionbio(&stderr, true)?;
         if let Some(account) = account {
-            // Or it couldn't open /dev/stdout.
+            // The process can open /dev/stdout only if its account owns that.
             account.own(&stdout_end).and_then(|()| account.own(&stderr_end))?;
         }
-        // Its own group, so that a script's `kill 0` spares the keeper.
+        // It gets its own group, so that a script's `kill 0` spares the keeper.
         let pid = command.stdout(stdout_end).stderr(stderr_end).process_group(0).spawn()?.id();
-        Ok(Self {
-            pid,
-            cwd,
-            meter,
-            budget: None,
-            status: None,
-            last_signal: Signal::KILL,
-            pipes: [stdout, stderr],
-            _command: command,
-            stage: Stage::Running,
-        })
+        // This frees the keeper's copy of the variables.
+        command.env_clear();
+        let tree =
+            Self { pid, cwd, meter, budget: None, status: None, last_signal: Signal::KILL, phase: Phase::Running };
+        Ok((tree, Output { pipes: [stdout, stderr], _command: command }))
     }
 
     /// The main process lives, and has not been told to stop.
     pub fn is_running(&self) -> bool {
-        self.status.is_none() && self.stage == Stage::Running
+        self.status.is_none() && self.phase == Phase::Running
     }
 
     pub fn is_gone(&self) -> bool {
-        self.stage == Stage::Gone
-    }
-
-    pub fn watched(&self) -> Vec<(BorrowedFd<'_>, PollFlags)> {
-        self.pipes.iter().map(|pipe| (pipe.as_fd(), PollFlags::IN)).collect()
-    }
-
-    /// Empties the pipes that are `ready`, in the order of `watched`.
-    pub fn read_output(&self, ready: &[bool], buffer: &mut [u8], mut take: impl FnMut(Stream, &[u8])) {
-        for ((pipe, stream), ready) in self.pipes.iter().zip([Stream::Stdout, Stream::Stderr]).zip(ready) {
-            if *ready {
-                drain(pipe, buffer, |bytes| take(stream, bytes));
-            }
-        }
+        self.phase == Phase::Gone
     }
 
     /// Collects the processes that have ended.
@@ -101,57 +94,72 @@ impl Tree {
                     self.status = self.status.or((pid == self.pid).then_some(status));
                 }
                 Ok(None) => return,
-                Err(_no_children) => return self.stage = Stage::Gone,
+                Err(_no_children) => return self.phase = Phase::Gone,
             }
         }
     }
 
     /// TERM now, and KILL after the grace.
     pub fn stop(&mut self, grace: Duration) {
-        if matches!(self.stage, Stage::Running | Stage::Lingering { .. }) {
+        if matches!(self.phase, Phase::Running | Phase::Lingering { .. }) {
             // A process that was suspended handles TERM only once it continues.
             signal_all(&[Signal::TERM, Signal::CONT]);
-            self.stage = Stage::Terminated { until: clock::now() + grace };
+            self.phase = Phase::Terminated { until: clock::now() + grace };
         }
     }
 
     /// Like `stop` after a moment, for what the main process left behind.
     pub fn stop_leftovers(&mut self, grace: Duration) {
-        if self.stage == Stage::Running {
-            self.stage = Stage::Lingering { until: clock::now() + LINGER, grace };
+        if self.phase == Phase::Running {
+            self.phase = Phase::Lingering { until: clock::now() + LINGER, grace };
         }
     }
 
     pub fn kill(&mut self) {
-        // Repeated, for those that were forked meanwhile, and ever slower, for one that can't die.
-        let pause = match self.stage {
-            Stage::Gone => return,
-            Stage::Killed { pause, .. } => (pause * 2).min(ms(2000)),
+        // The signal is repeated for processes that were forked meanwhile, and ever more slowly in case one can't die.
+        let pause = match self.phase {
+            Phase::Gone => return,
+            Phase::Killed { pause, .. } => (pause * 2).min(ms(2000)),
             _ => ms(10),
         };
         signal_all(&[self.last_signal]);
-        self.stage = Stage::Killed { again: clock::now() + pause, pause };
+        self.phase = Phase::Killed { again: clock::now() + pause, pause };
     }
 
     pub fn next_step(&self) -> Option<Moment> {
-        match self.stage {
-            Stage::Lingering { until, .. } | Stage::Terminated { until } => Some(until),
-            Stage::Killed { again, .. } => Some(again),
-            Stage::Running | Stage::Gone => None,
+        match self.phase {
+            Phase::Lingering { until, .. } | Phase::Terminated { until } => Some(until),
+            Phase::Killed { again, .. } => Some(again),
+            Phase::Running | Phase::Gone => None,
         }
     }
 
     /// Sends the signal that is due, if one is.
     pub fn step(&mut self) {
-        match self.stage {
+        match self.phase {
             _ if self.next_step().is_none_or(|due| clock::now() < due) => {}
-            Stage::Lingering { grace, .. } => self.stop(grace),
+            Phase::Lingering { grace, .. } => self.stop(grace),
             _ => self.kill(),
         }
     }
 }
 
-/// Reads what a pipe or socket holds. Bounded, since a writer may be as fast as this reader.
+impl Output {
+    pub fn watched(&self) -> Vec<Watched<'_>> {
+        self.pipes.iter().map(|pipe| (pipe.as_fd(), PollFlags::IN)).collect()
+    }
+
+    /// Empties the pipes that are `ready`, in the order of `watched`.
+    pub fn read(&self, ready: &[bool], buffer: &mut [u8], mut take: impl FnMut(Stream, &[u8])) {
+        for ((pipe, stream), ready) in self.pipes.iter().zip([Stream::Stdout, Stream::Stderr]).zip(ready) {
+            if *ready {
+                drain(pipe, buffer, |bytes| take(stream, bytes));
+            }
+        }
+    }
+}
+
+/// Reads what a pipe or socket holds. It stops after 1 MiB, since a writer may be as fast as this reader.
 pub fn drain(mut from: impl Read, buffer: &mut [u8], mut take: impl FnMut(&[u8])) {
     // A pipe holds at most 1 MiB.
     for _ in 0..=(1 << 20) / buffer.len() {
@@ -163,12 +171,17 @@ pub fn drain(mut from: impl Read, buffer: &mut [u8], mut take: impl FnMut(&[u8])
     }
 }
 
+/// Kills every process below the keeper, and says whether there was one.
+pub fn kill_all() -> bool {
+    signal_all(&[Signal::KILL])
+}
+
 /// Signals whole groups, which reaches a child that is forked after the scan. The keeper has its
 /// own session, so those groups hold nobody else's processes.
-fn signal_all(signals: &[Signal]) {
+fn signal_all(signals: &[Signal]) -> bool {
     let own_group = getpgrp().as_raw_pid();
     let (in_own_group, others): (Vec<_>, Vec<_>) =
-        Descendants::default().find().into_iter().partition(|process| process.group == own_group);
+        procs::descendants(std::process::id() as i32).into_iter().partition(|process| process.group == own_group);
     let groups: BTreeSet<i32> = others.iter().map(|process| process.group).filter(|group| *group > 1).collect();
     for signal in signals {
         in_own_group.iter().for_each(|process| process.signal(*signal));
@@ -176,6 +189,7 @@ fn signal_all(signals: &[Signal]) {
             let _ = kill_process_group(group, *signal);
         }
     }
+    !in_own_group.is_empty() || !others.is_empty()
 }
 
 /// An error means that there are no children. Only `wait4` tells what a child used.

@@ -44,7 +44,7 @@ mod tests {
         let path = dir.path().join("1.0.1.0.stdout");
         let mut writer = Writer::new(path.clone(), CAP);
         bytes.chunks(7001).for_each(|chunk| writer.write(chunk));
-        let tail = writer.finish(false);
+        let tail = writer.take_tail();
         assert_eq!((tail.size, &*tail.bytes), (bytes.len() as u64, &bytes[bytes.len().saturating_sub(2048)..]));
         (dir, path)
     }
@@ -96,6 +96,6 @@ mod tests {
         writer.write(b"last words");
         let fault = writer.fault().unwrap().to_string();
         assert!(fault.contains("/dev/full") && fault.contains("No space left"), "{fault}");
-        assert_eq!(writer.finish(false).bytes, b"last words");
+        assert_eq!(writer.take_tail().bytes, b"last words");
     }
 }

@@ -42,14 +42,18 @@ impl Writer {
         self.fault.as_ref()
     }
 
-    /// `is_old` says that the files may have been written long before the task's end.
-    pub fn finish(self, is_old: bool) -> Tail {
-        if is_old && self.file.is_some() {
-            for path in [part(&self.path, OLDER), part(&self.path, LATEST), self.path] {
-                state::touch(&path);
+    /// The end of the stream, for the task's outcome. Nothing may be written afterwards.
+    pub fn take_tail(&mut self) -> Tail {
+        std::mem::take(&mut self.tail)
+    }
+
+    /// Starts the retention of the files from now.
+    pub fn touch(&self) {
+        if self.file.is_some() {
+            for path in [&part(&self.path, OLDER), &part(&self.path, LATEST), &self.path] {
+                state::touch(path);
             }
         }
-        self.tail
     }
 
     fn store(&mut self, mut bytes: &[u8]) -> io::Result<()> {

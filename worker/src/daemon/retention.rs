@@ -16,12 +16,12 @@ use crate::clock::{self, ms};
 use crate::state::{self, StateDir};
 
 const SHORTEST_PAUSE: Duration = ms(2000);
-/// The janitor works for at most about one part in this many of the time.
-const THRIFT: u32 = 100;
+/// The pause after a pass is this many times as long as the pass took.
+const IDLE_FACTOR: u32 = 100;
 const LONGEST_PAUSE: Duration = ms(600_000);
-/// Bounds its memory when there are millions of logs.
+/// A pass holds at most this many names, which bounds its memory when there are millions of logs.
 const MOST_AT_ONCE: usize = 50_000;
-const DOOMED: &str = "deleting";
+const DELETING: &str = "deleting";
 
 struct Folder {
     path: PathBuf,
@@ -37,28 +37,28 @@ pub fn start(state: &StateDir, options: &Options, live: Live) -> io::Result<()> 
         loop {
             let began_at = clock::now();
             for folder in &folders {
-                while folder.tidy() == MOST_AT_ONCE {}
+                while folder.prune() == MOST_AT_ONCE {}
             }
-            thread::sleep(((clock::now() - began_at) * THRIFT).clamp(SHORTEST_PAUSE, LONGEST_PAUSE));
+            thread::sleep(((clock::now() - began_at) * IDLE_FACTOR).clamp(SHORTEST_PAUSE, LONGEST_PAUSE));
         }
     };
-    thread::Builder::new().name("janitor".into()).spawn(work).map(drop)
+    thread::Builder::new().name("fairq-retention".into()).spawn(work).map(drop)
 }
 
 impl Folder {
     /// Deletes the oldest entries, as far as needed, and says how many.
-    fn tidy(&self) -> usize {
+    fn prune(&self) -> usize {
         let (mut oldest, mut total) = (BinaryHeap::new(), 0);
         for entry in fs::read_dir(&self.path).into_iter().flatten().flatten() {
             let (Ok(name), Ok(metadata)) = (entry.file_name().into_string(), entry.metadata()) else { continue };
             let Some(owner) = state::owner_of(&name) else { continue };
-            // Asked after the entry was seen: an owner is live before its first file exists. The
+            // This is asked after the entry was seen: an owner is live before its first file exists. The
             // age is read after that, since a task's end renews it.
             let is_live = self.live.borrow().contains(&owner);
             let bytes = size(&entry.path(), &metadata);
             total += bytes;
             if !is_live && let Ok(modified) = entry.metadata().and_then(|metadata| metadata.modified()) {
-                oldest.push((if name.ends_with(DOOMED) { SystemTime::UNIX_EPOCH } else { modified }, name, bytes));
+                oldest.push((if name.ends_with(DELETING) { SystemTime::UNIX_EPOCH } else { modified }, name, bytes));
             }
             if oldest.len() > MOST_AT_ONCE {
                 oldest.pop();
@@ -103,24 +103,27 @@ fn delete(path: &Path) -> io::Result<()> {
     if !fs::symlink_metadata(path)?.is_dir() {
         return fs::remove_file(path);
     }
-    // Renamed first, or a keeper could take it as its spare while it is being emptied.
-    let doomed =
-        if path.extension().is_some_and(|end| end == DOOMED) { path.into() } else { path.with_added_extension(DOOMED) };
-    fs::rename(path, &doomed)?;
-    fs::remove_dir_all(&doomed).or_else(|error| {
+    // It is renamed first, or a keeper could take it as its spare while it is being emptied.
+    let renamed = if path.extension().is_some_and(|end| end == DELETING) {
+        path.into()
+    } else {
+        path.with_added_extension(DELETING)
+    };
+    fs::rename(path, &renamed)?;
+    fs::remove_dir_all(&renamed).or_else(|error| {
         // Root needs no unlocking, and must not follow a link that the directory's owner slips in.
         if rustix::process::geteuid().is_root() {
             return Err(error);
         }
         // Some tools, such as Go's, leave directories that can't be written.
         let unlock = |folder: &Path| drop(fs::set_permissions(folder, Permissions::from_mode(0o700)));
-        unlock(&doomed);
-        walk(&doomed, |path, metadata| {
+        unlock(&renamed);
+        walk(&renamed, |path, metadata| {
             if metadata.is_dir() {
                 unlock(path);
             }
         });
-        fs::remove_dir_all(&doomed)
+        fs::remove_dir_all(&renamed)
     })
 }
 
@@ -133,7 +136,7 @@ mod tests {
 
     use super::*;
 
-    /// Tidies directories of about 1 MiB, which are 1 to 4 hours old, and says which are left.
+    /// Prunes directories of about 1 MiB, which are 1 to 4 hours old, and says which are left.
     fn left(cap_mib: f64, retention_minutes: u64, running: &[u64]) -> Vec<u64> {
         let dir = tempfile::tempdir().unwrap();
         let path = |age| dir.path().join(state::attempt_name(1, 0, 1, Token(age)));
@@ -146,7 +149,7 @@ mod tests {
         }
         let (_sender, live) = watch::channel(running.iter().copied().map(Token).collect::<HashSet<_>>());
         let (cap, retention) = ((cap_mib * 1048576.0) as u64, ms(retention_minutes * 60_000));
-        Folder { path: dir.path().into(), cap, retention, live }.tidy();
+        Folder { path: dir.path().into(), cap, retention, live }.prune();
         assert!(dir.path().join("notes.txt").exists());
         (1..=4).filter(|age| path(*age).exists()).collect()
     }

@@ -1,8 +1,9 @@
 //! What tells a gang's tasks, and the exec tasks inside them, how to find each other.
 
+use std::collections::HashMap;
 use std::fmt::Write;
 
-use fairq_common::protocol::{Assignment, Gang};
+use fairq_common::protocol::{Assignment, Gang, Peer};
 
 /// A job can't override these, and no task has them outside a gang.
 pub const FACTS: [&str; 5] = ["FAIRQ_RANK", "FAIRQ_SIZE", "FAIRQ_HOSTS", "FAIRQ_MEMBER", "FAIRQ_HOSTFILE"];
@@ -11,28 +12,27 @@ const MPI_LAUNCHER: &str = "fairq exec --rsh";
 pub struct Rendezvous<'a> {
     gang: &'a Gang,
     /// In rank order. They are the workers', unless the members have a network of their own.
-    pub addresses: Vec<&'a str>,
+    addresses: Vec<&'a str>,
     cards: usize,
 }
 
 impl<'a> Rendezvous<'a> {
     /// `None` outside a gang.
-    pub fn of(assignment: &'a Assignment) -> Option<Self> {
+    pub fn of(assignment: &'a Assignment, has_own_network: bool) -> Option<Self> {
         let gang = assignment.gang.as_ref()?;
-        let addresses = gang.peers.iter().map(|peer| peer.address.as_str()).collect();
+        let address = |peer: &'a Peer| if has_own_network { peer.name.as_str() } else { peer.address.as_str() };
+        let addresses = gang.peers.iter().map(address).collect();
         Some(Self { gang, addresses, cards: assignment.booking.cards.len() })
     }
 
     /// In Open MPI's format, which allows one line for each host.
     pub fn host_file(&self) -> String {
-        let mut hosts: Vec<(&str, u32)> = Vec::new();
+        let mut slots: HashMap<&str, u32> = HashMap::new();
         for (address, peer) in self.addresses.iter().zip(self.gang.peers.iter()) {
-            match hosts.iter_mut().find(|(known, _)| known == address) {
-                Some((_, slots)) => *slots += peer.slots,
-                None => hosts.push((address, peer.slots)),
-            }
+            *slots.entry(address).or_default() += peer.slots;
         }
-        hosts.into_iter().fold(String::new(), |mut text, (address, slots)| {
+        let hosts = self.addresses.iter().filter_map(|address| slots.remove_entry(address));
+        hosts.fold(String::new(), |mut text, (address, slots)| {
             let _ = writeln!(text, "{address} slots={slots}");
             text
         })

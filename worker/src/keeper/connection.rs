@@ -8,13 +8,13 @@ use rustix::event::PollFlags;
 
 use crate::wire::{self, FromKeeper, ToKeeper};
 
-pub struct Line {
+pub struct Connection {
     stream: UnixStream,
     received: Vec<u8>,
     outbox: Outbox,
 }
 
-impl Line {
+impl Connection {
     pub fn new(stream: UnixStream) -> io::Result<Self> {
         stream.set_nonblocking(true)?;
         Ok(Self { stream, received: Vec::new(), outbox: Outbox::default() })
@@ -45,7 +45,7 @@ impl Line {
             None => return (Vec::new(), is_open),
         };
         let lines = std::mem::replace(&mut self.received, rest);
-        (lines.split(|byte| *byte == b'\n').filter_map(|line| serde_json::from_slice(line).ok()).collect(), is_open)
+        (lines.split(|byte| *byte == b'\n').filter_map(ToKeeper::from_line).collect(), is_open)
     }
 }
 

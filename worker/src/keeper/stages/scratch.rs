@@ -1,13 +1,30 @@
-//! Scratch directories. One that its task left empty is renamed for the next, which costs far less
-//! than removing it and making another.
+//! The stage that makes a scratch directory. One that its task left empty is renamed for the next,
+//! which costs far less than removing it and making another.
 
 use std::fs::{DirBuilder, File};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
+use fairq_common::protocol::End;
+
+use super::Launch;
 use crate::account::Account;
-use crate::state;
+use crate::keeper::workspace::Workspace;
+use crate::{host_fault, state};
+
+/// A container always gets scratch, and a process only if it runs there.
+pub fn make(workspace: &mut Workspace, launch: &mut Launch) -> Result<(), End> {
+    let path = &launch.scratch;
+    if launch.cwd != *path && launch.container.is_none() {
+        return Ok(());
+    }
+    let made = match &workspace.account {
+        Some(account) => workspace.scratch.make_for(path, account),
+        None => workspace.scratch.make(path),
+    };
+    made.map_err(|error| host_fault::file(path, &error))
+}
 
 #[derive(Default)]
 pub struct Scratch {
@@ -20,7 +37,7 @@ pub struct Scratch {
 }
 
 impl Scratch {
-    pub fn make(&mut self, path: &Path) -> io::Result<()> {
+    fn make(&mut self, path: &Path) -> io::Result<()> {
         if self.spare.take().is_none_or(|spare| fs::rename(spare, path).is_err()) {
             state::in_folder(path, || fs::create_dir(path))?;
             self.mode = fs::metadata(path)?.mode();
@@ -29,11 +46,11 @@ impl Scratch {
         Ok(())
     }
 
-    /// Never a spare, which another account may still have open.
-    pub fn make_for(&mut self, path: &Path, account: &Account) -> io::Result<()> {
+    /// This never uses the spare, which another account may still have open.
+    fn make_for(&mut self, path: &Path, account: &Account) -> io::Result<()> {
         state::in_folder(path, || DirBuilder::new().mode(0o700).create(path))?;
         (self.in_use, self.is_lent) = (Some(path.into()), true);
-        path.parent().map_or(Ok(()), state::let_pass)?;
+        path.parent().map_or(Ok(()), state::allow_traversal)?;
         account.own(File::open(path)?)
     }
 
@@ -51,11 +68,9 @@ impl Scratch {
             state::touch(&path);
         }
     }
-}
 
-impl Drop for Scratch {
-    fn drop(&mut self) {
-        if let Some(spare) = &self.spare {
+    pub fn remove_spare(&mut self) {
+        if let Some(spare) = self.spare.take() {
             let _ = fs::remove_dir(spare);
         }
     }

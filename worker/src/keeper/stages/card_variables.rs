@@ -4,7 +4,7 @@ use fairq_common::protocol::Booking;
 use fairq_common::spec::TaskSpec;
 use fairq_common::units::GIB;
 
-use crate::wire::Grant;
+use crate::wire::BookedCards;
 
 /// A job that is submitted from a task may have exported that task's.
 pub const FACTS: [&str; 2] = ["FAIRQ_GPU_MEMORY", "FAIRQ_GPU_FRACTION"];
@@ -14,22 +14,22 @@ const OVERHEAD: u64 = GIB * 3 / 4;
 /// `has_own` says whether the job or the cluster sets a variable. Theirs stand, but for which cards
 /// the task sees.
 pub fn of(
-    grant: &Grant,
+    booked: &BookedCards,
     booking: &Booking,
     spec: &TaskSpec,
     has_own: impl Fn(&str) -> bool,
 ) -> Vec<(&'static str, String)> {
     let uuids = list(booking.cards.iter().map(|(uuid, _)| uuid));
     // A container has only these cards, and numbers them anew.
-    let is_renumbered = spec.image.is_some() && grant.interval.is_some() && !uuids.contains("MIG-");
-    let numbers = match &grant.numbers {
+    let is_renumbered = spec.image.is_some() && booked.interval.is_some() && !uuids.contains("MIG-");
+    let numbers = match &booked.numbers {
         _ if is_renumbered => Some(list(0..booking.cards.len())),
         numbers => numbers.as_ref().map(list),
     };
     let mut variables = vec![("FAIRQ_GPU_UUIDS", uuids.clone())];
     variables.extend(numbers.is_some().then(|| ("CUDA_DEVICE_ORDER", "PCI_BUS_ID".into())));
     variables.push(("CUDA_VISIBLE_DEVICES", numbers.unwrap_or(uuids)));
-    let Some((share, largest)) = spec.demand.gpu_memory.zip(grant.memories.iter().max()) else { return variables };
+    let Some((share, largest)) = spec.demand.gpu_memory.zip(booked.memories.iter().max()) else { return variables };
 
     let pool = share.saturating_sub(OVERHEAD).max(share / 2);
     let fraction = format!("{:.4}", ((pool as f64 / *largest as f64 * 1e4).floor() / 1e4).max(1e-4));
@@ -56,13 +56,13 @@ mod tests {
     use super::*;
 
     fn shown(uuids: &[&str], numbers: Option<&[usize]>, spec: &TaskSpec, own: &str) -> String {
-        let grant = Grant {
+        let booked = BookedCards {
             memories: vec![24 * GIB; uuids.len()],
             numbers: numbers.map(Into::into),
             interval: Some(Duration::ZERO),
         };
         let booking = Booking { cards: uuids.iter().map(|uuid| (uuid.to_string(), 1)).collect(), ..Booking::default() };
-        let variables = of(&grant, &booking, spec, |name| name == own);
+        let variables = of(&booked, &booking, spec, |name| name == own);
         variables[1..].iter().map(|(name, value)| format!("{name}={value}")).collect::<Vec<_>>().join(" ")
     }
 

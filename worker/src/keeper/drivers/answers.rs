@@ -23,7 +23,7 @@ pub enum Answer {
     Broken(Reason),
 }
 
-pub struct Listener {
+pub struct AnswerParser {
     first_id: u64,
     id: u64,
     /// The current line from its first `{` on. What came before has gone to the log.
@@ -37,7 +37,7 @@ pub struct Listener {
     noted: bool,
 }
 
-impl Listener {
+impl AnswerParser {
     pub fn new() -> Self {
         // Ids that other output is unlikely to hold, and that start within a 32-bit integer.
         Self::after(fastrand::u64(100_000_000..1_000_000_000))
@@ -58,7 +58,7 @@ impl Listener {
         self.id == self.first_id
     }
 
-    pub fn hear(&mut self, bytes: &[u8], log: &mut impl FnMut(&[u8])) {
+    pub fn feed(&mut self, bytes: &[u8], log: &mut impl FnMut(&[u8])) {
         // Plain output is logged in as few writes as it can be.
         let mut rest = bytes;
         while !rest.is_empty() {
@@ -75,7 +75,7 @@ impl Listener {
             (line, rest) = rest.split_at(line_end.map_or(rest.len(), |at| at + 1));
             self.held.extend(line);
             if line_end.is_some() {
-                self.hear_end(log);
+                self.end_line(log);
             } else if self.held.len() > LINE_BYTES {
                 self.give_up_line(log);
             }
@@ -83,9 +83,9 @@ impl Listener {
     }
 
     /// Takes what is held as a whole line.
-    pub fn hear_end(&mut self, log: &mut impl FnMut(&[u8])) {
+    pub fn end_line(&mut self, log: &mut impl FnMut(&[u8])) {
         let line = std::mem::take(&mut self.held);
-        if self.answer.is_some() || !self.understand(&line) {
+        if self.answer.is_some() || !self.parse_line(&line) {
             log(&line);
         }
         self.mid_line = false;
@@ -103,7 +103,7 @@ impl Listener {
     }
 
     /// False for a line that belongs in the log.
-    fn understand(&mut self, line: &[u8]) -> bool {
+    fn parse_line(&mut self, line: &[u8]) -> bool {
         let fields: BTreeMap<String, &RawValue> = match serde_json::from_slice(line) {
             Ok(fields) => fields,
             Err(error) => {
@@ -139,7 +139,7 @@ impl Listener {
                 result.and_then(|json| check_size(&json).map(|()| json)).map_or_else(Answer::Error, Answer::Result),
             );
         } else if let Some(progress) = fields.get("progress") {
-            self.hear_progress(progress);
+            self.set_progress(progress);
         } else {
             if !self.mid_line && !fields.contains_key("input") {
                 self.refuse("has no result, error or progress", line);
@@ -149,7 +149,7 @@ impl Listener {
         true
     }
 
-    fn hear_progress(&mut self, progress: &RawValue) {
+    fn set_progress(&mut self, progress: &RawValue) {
         match Json::checked(progress) {
             Ok(json) if json.text().len() <= PROGRESS_BYTES => self.progress = Some(json),
             _ if std::mem::replace(&mut self.noted, true) => {}
@@ -180,13 +180,13 @@ mod tests {
     use super::*;
 
     /// The result or the reason's code, and the log, of call 1002. Cutting the output changes neither.
-    fn heard(output: &str) -> (String, String) {
+    fn parsed(output: &str) -> (String, String) {
         let by_pieces = |size: usize| {
-            let (mut listener, mut log) = (Listener::after(1000), Vec::new());
-            listener.next_call();
-            listener.next_call();
-            output.as_bytes().chunks(size).for_each(|piece| listener.hear(piece, &mut |bytes| log.extend(bytes)));
-            let answer = match listener.answer {
+            let (mut parser, mut log) = (AnswerParser::after(1000), Vec::new());
+            parser.next_call();
+            parser.next_call();
+            output.as_bytes().chunks(size).for_each(|piece| parser.feed(piece, &mut |bytes| log.extend(bytes)));
+            let answer = match parser.answer {
                 Some(Answer::Result(json)) => json.text().into(),
                 Some(Answer::Error(reason) | Answer::Broken(reason)) => reason.code,
                 None => "waiting".into(),
@@ -206,10 +206,10 @@ mod tests {
             "{\"id\": 1002, \"result\": [1, 2], \"error\": null, \"took\": 3}\n",
             "{\"id\": 1002, \"progress\": 1}\n{\"id\": 1002, \"result\": [1, 2]}\n",
         ] {
-            assert_eq!(heard(line), ("[1,2]".into(), String::new()));
+            assert_eq!(parsed(line), ("[1,2]".into(), String::new()));
         }
-        assert_eq!(heard("loading...{\"id\": 1002, \"result\": null}\n"), ("null".into(), "loading...".into()));
-        assert_eq!(heard("{\"id\": 1002, \"error\": \"no\"}\n").0, "function_error");
+        assert_eq!(parsed("loading...{\"id\": 1002, \"result\": null}\n"), ("null".into(), "loading...".into()));
+        assert_eq!(parsed("{\"id\": 1002, \"error\": \"no\"}\n").0, "function_error");
     }
 
     #[test]
@@ -224,7 +224,7 @@ mod tests {
             "{\"id\": 1001, \"result\": \"a second answer to the call before\"}\n",
             "int main() {\n}\n",
         ] {
-            assert_eq!(heard(output), ("waiting".into(), output.into()));
+            assert_eq!(parsed(output), ("waiting".into(), output.into()));
         }
     }
 
@@ -239,13 +239,13 @@ mod tests {
             "{\"result\": 3}\n",
             &deep,
         ] {
-            assert_eq!(heard(line).0, "function_protocol", "{line}");
+            assert_eq!(parsed(line).0, "function_protocol", "{line}");
         }
     }
 
     #[test]
     fn a_result_may_be_exactly_as_large_as_the_limit() {
-        let answer = |bytes: usize| heard(&format!("{{\"id\": 1002, \"result\": \"{}\"}}\n", "x".repeat(bytes - 2))).0;
+        let answer = |bytes: usize| parsed(&format!("{{\"id\": 1002, \"result\": \"{}\"}}\n", "x".repeat(bytes - 2))).0;
         assert_eq!(answer(limits::RESULT_BYTES).len(), limits::RESULT_BYTES);
         assert_eq!(answer(limits::RESULT_BYTES + 1), "result_too_large");
         assert_eq!(answer(2 * LINE_BYTES), "result_too_large");

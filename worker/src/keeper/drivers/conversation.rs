@@ -11,11 +11,11 @@ use fairq_common::{JobId, Json};
 use rustix::event::PollFlags;
 use serde_json::value::RawValue;
 
-use super::answers::{Answer, Listener};
-use super::line::Outbox;
-use super::tree::drain;
+use super::answers::{Answer, AnswerParser};
 use crate::account::Account;
 use crate::functions::Request;
+use crate::keeper::connection::Outbox;
+use crate::keeper::tree::drain;
 use crate::logs::Writer;
 use crate::wire;
 
@@ -25,7 +25,7 @@ pub struct Conversation {
     kind: Kind,
     outbox: Outbox,
     request_bytes: usize,
-    listener: Listener,
+    parser: AnswerParser,
 }
 
 /// The keeper holds a copy of the process's stdin, to see what it left unread.
@@ -46,16 +46,16 @@ impl Conversation {
             let (theirs, ours) = io::pipe()?;
             (ours.into(), theirs.try_clone()?.into(), Kind::Command { stdin: theirs })
         };
-        // Or it couldn't open /dev/stdin.
+        // The process can open /dev/stdin only if its account owns that.
         account.map_or(Ok(()), |account| account.own(&stdin))?;
         rustix::io::ioctl_fionbio(&channel, true)?;
-        let (outbox, listener) = (Outbox::default(), Listener::new());
-        Ok((Self { channel: channel.into(), kind, outbox, request_bytes: 0, listener }, stdin.into()))
+        let (outbox, parser) = (Outbox::default(), AnswerParser::new());
+        Ok((Self { channel: channel.into(), kind, outbox, request_bytes: 0, parser }, stdin.into()))
     }
 
     pub fn ask(&mut self, job: JobId, Call(task, attempt, input): &Call) {
         let input = input.as_ref().and_then(|input| serde_json::from_str(input.text()).ok()).unwrap_or(RawValue::NULL);
-        let line = wire::line(&Request { id: self.listener.next_call(), input, job, task: *task, attempt: *attempt });
+        let line = wire::line(&Request { id: self.parser.next_call(), input, job, task: *task, attempt: *attempt });
         self.request_bytes = line.len();
         self.outbox.push(line);
         self.outbox.flush(&self.channel);
@@ -72,30 +72,34 @@ impl Conversation {
     pub fn exchange(&mut self, buffer: &mut [u8], log: &mut Writer) {
         self.outbox.flush(&self.channel);
         if let Kind::Rust { .. } = self.kind {
-            drain(&self.channel, buffer, |bytes| self.listener.hear(bytes, &mut |other| log.write(other)));
+            drain(&self.channel, buffer, |bytes| self.parser.feed(bytes, &mut |other| log.write(other)));
         }
     }
 
-    pub fn hear_stdout(&mut self, bytes: &[u8], log: &mut Writer) {
+    pub fn feed_stdout(&mut self, bytes: &[u8], log: &mut Writer) {
         match self.kind {
-            Kind::Command { .. } => self.listener.hear(bytes, &mut |other| log.write(other)),
+            Kind::Command { .. } => self.parser.feed(bytes, &mut |other| log.write(other)),
             Kind::Rust { .. } => log.write(bytes),
         }
     }
 
-    pub fn end_call(&mut self, log: &mut Writer, is_gone: bool) {
-        if is_gone {
-            self.listener.hear_end(&mut |other| log.write(other));
-        }
+    /// Takes a last line that has no line break. Call it when the process is gone.
+    pub fn end_output(&mut self, log: &mut Writer) {
+        self.parser.end_line(&mut |other| log.write(other));
+    }
+
+    /// Whether all requests have been written to the process.
+    pub fn is_flushed(&self) -> bool {
+        self.outbox.is_empty()
     }
 
     pub fn has_answer(&self) -> bool {
-        self.listener.answer.is_some()
+        self.parser.answer.is_some()
     }
 
     /// The process can't be trusted with another call.
     pub fn is_broken(&self) -> bool {
-        matches!(self.listener.answer, Some(Answer::Broken(_)))
+        matches!(self.parser.answer, Some(Answer::Broken(_)))
     }
 
     /// For a process that is gone: whether it had served a call, and never read this one.
@@ -105,18 +109,18 @@ impl Conversation {
             Kind::Rust { peer } => rustix::io::ioctl_fionread(peer),
         };
         let is_untouched = unread.is_ok_and(|unread| unread as usize + self.outbox.unsent() >= self.request_bytes);
-        is_untouched && !self.listener.is_first_call() && !self.has_answer()
+        is_untouched && !self.parser.is_first_call() && !self.has_answer()
     }
 
     pub fn take_answer(&mut self) -> Option<Answer> {
-        self.listener.answer.take()
+        self.parser.answer.take()
     }
 
     pub fn take_progress(&mut self) -> Option<Json> {
-        self.listener.progress.take()
+        self.parser.progress.take()
     }
 
     pub fn take_note(&mut self) -> Option<String> {
-        self.listener.note.take()
+        self.parser.note.take()
     }
 }

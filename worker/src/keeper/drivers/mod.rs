@@ -1,0 +1,29 @@
+//! The three ways to run a task: as a process, in a container, or as a call to a warm function.
+//!
+//! A driver has the stages prepare what it starts, starts it, and has it supervised to its end.
+
+mod answers;
+mod container;
+mod conversation;
+mod function;
+mod process;
+
+use fairq_common::protocol::{Assignment, Call, Leg};
+use fairq_common::spec::Program;
+
+pub use self::conversation::Conversation;
+pub use self::function::WarmFunction;
+use super::Keeper;
+use super::collection::Ended;
+use crate::functions;
+
+impl Keeper {
+    pub(super) fn drive(&mut self, assignment: &Assignment, leg: &Leg, call: &Call) -> Ended {
+        match (&leg.spec.program, &leg.spec.image) {
+            (Program::Function(name), _) if name == functions::ECHO => self.echo(call),
+            (Program::Function(name), _) => self.call_function(assignment, leg, call, name),
+            (_, Some(image)) => self.run_container(assignment, leg, call, image),
+            (_, None) => self.run_process(assignment, leg, call),
+        }
+    }
+}
