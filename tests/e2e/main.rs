@@ -52,6 +52,7 @@ mod scheduling;
 mod services;
 mod share;
 mod sharing;
+mod sick_hosts;
 mod spool;
 mod storage;
 mod tasks;
