@@ -9,6 +9,7 @@ x-rabbitmq: &rabbitmq
   extends: { file: compose.yaml, service: rabbitmq }
 
 x-cluster-conf: &cluster-conf ./deploy/ha/rabbitmq.conf:/etc/rabbitmq/conf.d/40-cluster.conf:ro
+x-advanced-conf: &advanced-conf ./deploy/ha/advanced.config:/etc/rabbitmq/advanced.config:ro
 
 # Sentinel stalls on a name that doesn't resolve, as that of a stopped container doesn't. So Redis
 # and its Sentinels have fixed addresses.
@@ -42,17 +43,17 @@ services:
     <<: *rabbitmq
     hostname: rabbitmq-1
     ports: !override ["${FAIRQ_LISTEN:-127.0.0.1}:${FAIRQ_TLS_PORT:-5671}:5671"]
-    volumes: [rabbitmq-1:/var/lib/rabbitmq, *cluster-conf]
+    volumes: [rabbitmq-1:/var/lib/rabbitmq, *cluster-conf, *advanced-conf]
   rabbitmq-2:
     <<: *rabbitmq
     hostname: rabbitmq-2
     ports: !override ["${FAIRQ_LISTEN:-127.0.0.1}:${FAIRQ_TLS_PORT_2:-5681}:5671"]
-    volumes: [rabbitmq-2:/var/lib/rabbitmq, *cluster-conf]
+    volumes: [rabbitmq-2:/var/lib/rabbitmq, *cluster-conf, *advanced-conf]
   rabbitmq-3:
     <<: *rabbitmq
     hostname: rabbitmq-3
     ports: !override ["${FAIRQ_LISTEN:-127.0.0.1}:${FAIRQ_TLS_PORT_3:-5691}:5671"]
-    volumes: [rabbitmq-3:/var/lib/rabbitmq, *cluster-conf]
+    volumes: [rabbitmq-3:/var/lib/rabbitmq, *cluster-conf, *advanced-conf]
 
   redis-1:
     <<: *redis

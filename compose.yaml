@@ -54,7 +54,7 @@ services:
 
   rabbitmq:
     <<: *daemon
-    image: ${FAIRQ_RABBITMQ_IMAGE:-rabbitmq:4}
+    image: ${FAIRQ_RABBITMQ_IMAGE:-rabbitmq:4.3}
     # Its data is stored under the host's name.
     hostname: rabbitmq
     stop_grace_period: 30s
@@ -85,7 +85,7 @@ services:
 
   redis:
     <<: *daemon
-    image: ${FAIRQ_REDIS_IMAGE:-redis:8}
+    image: ${FAIRQ_REDIS_IMAGE:-redis:8.8}
     # The image's own entrypoint would load modules that fairq has no use for.
     entrypoint: [redis-server, /etc/redis/fairq.conf]
     user: redis

@@ -1,9 +1,9 @@
 //! fairq as shipped, in a namespace of its own.
 
-use std::path::PathBuf;
+use std::fs;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::{Duration, Instant};
-use std::{env, fs};
 
 use anyhow::{Result, ensure};
 use fairq_common::view::Summary;
@@ -23,41 +23,70 @@ pub struct Cluster<'a> {
     dir: PathBuf,
     pub endpoint: Endpoint,
     pub client: Client,
+    pub launcher: Launcher,
+}
+
+/// Makes the commands of one `fairq` program that reach one cluster.
+#[derive(Clone)]
+pub struct Launcher {
+    program: PathBuf,
+    dir: PathBuf,
+    amqp: String,
+    namespace: String,
+}
+
+impl Launcher {
+    /// `wrapper` is a command that runs the rest of its arguments, or nothing.
+    pub fn command(&self, wrapper: &[&str], arguments: &[&str]) -> Command {
+        let mut command = Command::new(wrapper.first().map_or(&*self.program, Path::new));
+        if let [_, rest @ ..] = wrapper {
+            command.args(rest).arg(&self.program);
+        }
+        command.args(arguments).current_dir(&self.dir).env_remove("RUST_LOG");
+        command.env("FAIRQ_AMQP", &self.amqp).env("FAIRQ_NAMESPACE", &self.namespace);
+        command
+    }
 }
 
 impl<'a> Cluster<'a> {
     /// Starts no daemon. `config` is the text of its cluster.toml.
     pub async fn new(rig: &'a Rig, config: &str) -> Result<Self> {
+        Self::of(&rig.fairq, rig, config).await
+    }
+
+    /// A cluster whose daemons are another `fairq` program.
+    pub async fn of(program: &Path, rig: &'a Rig, config: &str) -> Result<Self> {
         rig.reset_redis("always").await?;
         let namespace = format!("bench{:08x}", fastrand::u32(..));
         let dir = rig.dir.join(&namespace);
         fs::create_dir(&dir)?;
         fs::write(dir.join("cluster.toml"), config)?;
         let endpoint = Endpoint::new(&rig.broker.url(), &namespace)?;
-        Ok(Self { rig, dir, client: Client::connect(&endpoint).await?, endpoint })
+        let launcher = Launcher { program: program.into(), dir: dir.clone(), amqp: rig.broker.url(), namespace };
+        Ok(Self { rig, dir, client: Client::connect(&endpoint).await?, endpoint, launcher })
     }
 
     /// Returns once it leads or stands by.
     pub async fn scheduler(&self) -> Result<Process> {
-        let mut command = self.fairq("scheduler")?;
-        command.args(["--http", "0", "--config", "cluster.toml"]).env("FAIRQ_REDIS", self.rig.redis.url());
-        self.start(&mut command, &["leading", "standing by"]).await
+        let mut command = self.launcher.command(&[], &["scheduler", "--http", "0", "--config", "cluster.toml"]);
+        self.start(command.env("FAIRQ_REDIS", self.rig.redis.url()), &["leading", "standing by"]).await
     }
 
     /// Returns once it has joined. It offers the function `python`.
     pub async fn worker(&self) -> Result<Process> {
         let function =
             format!("python='{}' '{}'", self.rig.python.display(), python_folder().join("warm.py").display());
-        let mut command = self.fairq("worker")?;
-        command.args(["--name", "bench", "--gpu-ids", "none", "--cpus", &SLOTS.to_string(), "--function", &function]);
-        self.start(command.arg("--state-dir").arg(self.dir.join("worker")), &["joined the cluster"]).await
+        self.worker_under(&[], "bench", &["--gpu-ids", "none", "--function", &function]).await
     }
 
-    fn fairq(&self, subcommand: &str) -> Result<Command> {
-        let mut command = Command::new(env::current_exe()?.with_file_name("fairq"));
-        command.arg(subcommand).current_dir(&self.dir).env_remove("RUST_LOG");
-        command.env("FAIRQ_AMQP", self.rig.broker.url()).env("FAIRQ_NAMESPACE", self.endpoint.namespace());
-        Ok(command)
+    /// Returns once it has joined. `wrapper` is as in [`Launcher::command`].
+    pub async fn worker_under(&self, wrapper: &[&str], name: &str, flags: &[&str]) -> Result<Process> {
+        let mut command = self.launcher.command(wrapper, &["worker", "--name", name, "--cpus", &SLOTS.to_string()]);
+        self.start(command.args(flags).arg("--state-dir").arg(self.state_dir(name)), &["joined the cluster"]).await
+    }
+
+    pub fn state_dir(&self, worker: &str) -> PathBuf {
+        self.dir.join(worker)
     }
 
     async fn start(&self, command: &mut Command, ready: &[&str]) -> Result<Process> {

@@ -34,6 +34,21 @@ impl Figures {
         }
         table
     }
+
+    /// The medians of the figures that both have.
+    pub fn table_against(&self, other: &Self) -> Table {
+        let mut table = markdown(["Figure", "This fairq", "The other", "This ÷ the other"]);
+        for (name, values) in &other.0 {
+            if let (Some(ours), theirs) = (self.median(name), percentile(values, 50)) {
+                table.add_row([name.clone(), rounded(ours), rounded(theirs), rounded(ours / theirs)]);
+            }
+        }
+        table
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
 }
 
 pub fn markdown<const COLUMNS: usize>(header: [&str; COLUMNS]) -> Table {

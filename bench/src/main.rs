@@ -2,6 +2,7 @@
 //!
 //! A wrong or missing result ends the run with an error. A missed target only shows in the table.
 
+mod careless;
 mod cluster;
 mod endless;
 mod figures;
@@ -28,7 +29,7 @@ use self::rig::Rig;
 #[derive(Parser)]
 #[command(name = "bench/run")]
 struct Args {
-    /// What to run [default: all, which takes about 25 minutes]
+    /// What to run [default: all, which takes about 30 minutes]
     parts: Vec<Part>,
     /// Shrinks every count and duration to this percentage, for a smoke run
     #[arg(long, default_value_t = 100, value_parser = clap::value_parser!(u64).range(1..=100))]
@@ -36,6 +37,15 @@ struct Args {
     /// How often to run speed, peers and floors; the table has the medians
     #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u8).range(1..))]
     runs: u8,
+    /// Another fairq program, whose speed is measured by turns with this one's
+    #[arg(long, value_name = "PROGRAM")]
+    against: Option<PathBuf>,
+    /// The cases of `careless` to run [default: all]
+    #[arg(long, value_delimiter = ',')]
+    cases: Vec<careless::Case>,
+    /// The multiples of the usual size at which to run each of them
+    #[arg(long, value_delimiter = ',', default_value = "1,10", value_parser = clap::value_parser!(u64).range(1..=10))]
+    sizes: Vec<u64>,
     /// A Python that has the peers
     #[arg(long, hide = true)]
     python: PathBuf,
@@ -57,30 +67,56 @@ enum Part {
     Flood,
     /// Memory during ten minutes of an endless job
     Endless,
+    /// One user's small jobs while another does each of many harmful things
+    Careless,
 }
 
 #[tokio::main]
 async fn main() -> Result<()> {
-    let Args { parts, percent, runs, python } = Args::parse();
+    let Args { parts, percent, runs, against, cases, sizes, python } = Args::parse();
+    let against = against.map(|path| path.canonicalize().context(path.display().to_string())).transpose()?;
     let load = std::fs::read_to_string("/proc/loadavg")?;
     let (rig, mut figures) = (Rig::start(python, percent).await?, Figures::default());
     // The contenders take turns, so that a slow minute doesn't fall on one alone.
     let repeated = [Part::Speed, Part::Peers, Part::Floors].repeat(runs.into());
-    let all = repeated.into_iter().chain([Part::Scale, Part::Pages, Part::Flood, Part::Endless]);
+    let all = repeated.into_iter().chain([Part::Scale, Part::Pages, Part::Flood, Part::Endless, Part::Careless]);
+    let (mut others, mut is_other_first, mut tables) = (Figures::default(), false, Vec::new());
     for part in all.filter(|part| parts.is_empty() || parts.contains(part)) {
         let measured = match part {
-            Part::Speed => speed::run(&rig, &mut figures).await,
+            Part::Speed => {
+                let mut contenders = vec![(&rig.fairq, &mut figures)];
+                contenders.extend(against.as_ref().map(|program| (program, &mut others)));
+                // Whichever goes second finds the broker warm.
+                if is_other_first {
+                    contenders.reverse();
+                }
+                is_other_first = !is_other_first;
+                for (program, figures) in contenders {
+                    eprintln!("measuring {}", program.display());
+                    speed::run(&rig, program, figures).await.context("the part Speed failed")?;
+                }
+                Ok(())
+            }
             Part::Peers => peers::run(&rig, &mut figures).await,
             Part::Floors => floors::run(&rig, &mut figures).await,
             Part::Scale => scale::run(&rig, &mut figures).await,
             Part::Pages => pages::run(&rig, &mut figures).await,
             Part::Flood => flood::run(&rig, &mut figures).await,
             Part::Endless => endless::run(&rig, &mut figures).await,
+            Part::Careless => careless::run(&rig, &cases, &sizes).await.map(|table| tables.push(table)),
         };
         measured.with_context(|| format!("the part {part:?} failed"))?;
     }
     let (cores, load) = (std::thread::available_parallelism()?, load.split(' ').next().unwrap_or_default());
-    println!("{percent}% of the full size, on {cores} cores with a load of {load} beforehand\n");
-    println!("{}\n\n{}", figures.table(), targets::table(&figures));
+    println!("{percent}% of the full size, on {cores} cores with a load of {load} beforehand");
+    if !figures.is_empty() {
+        tables.splice(..0, [figures.table(), targets::table(&figures)]);
+    }
+    if !others.is_empty() {
+        tables.push(figures.table_against(&others));
+    }
+    for table in tables {
+        println!("\n{table}");
+    }
     Ok(())
 }

@@ -17,6 +17,8 @@ pub struct Rig {
     pub redis: Server,
     pub dir: PathBuf,
     pub python: PathBuf,
+    /// The program that was built together with the benchmark.
+    pub fairq: PathBuf,
     connection: MultiplexedConnection,
     percent: u64,
     _cleaner: Lifeline,
@@ -35,7 +37,8 @@ impl Rig {
         let patient = redis::AsyncConnectionConfig::new().set_response_timeout(None).set_connection_timeout(None);
         let client = redis::Client::open(redis.url())?;
         let connection = client.get_multiplexed_async_connection_with_config(&patient).await?;
-        Ok(Self { broker, redis, dir, python, connection, percent, _cleaner })
+        let fairq = env::current_exe()?.with_file_name("fairq");
+        Ok(Self { broker, redis, dir, python, fairq, connection, percent, _cleaner })
     }
 
     /// A count or duration of the full benchmark, at the size that was asked for.

@@ -1,5 +1,6 @@
 //! fairq's rates, round trip and idle memory, with one worker of four slots.
 
+use std::path::Path;
 use std::time::{Instant, SystemTime, UNIX_EPOCH};
 
 use anyhow::{Result, ensure};
@@ -16,8 +17,8 @@ use crate::{floors, usage};
 
 pub const ROUND_TRIPS: u64 = 1000;
 
-pub async fn run(rig: &Rig, figures: &mut Figures) -> Result<()> {
-    let cluster = Cluster::new(rig, "").await?;
+pub async fn run(rig: &Rig, program: &Path, figures: &mut Figures) -> Result<()> {
+    let cluster = Cluster::of(program, rig, "").await?;
     let (first_scheduler, worker) = (cluster.scheduler().await?, cluster.worker().await?);
     figures.add("idle worker, MiB", usage::tree_mib(worker.pid())?);
 

@@ -12,6 +12,11 @@ pub fn peak_mib(pid: u32) -> Result<f64> {
     mib(pid, "VmHWM:")
 }
 
+/// Makes the peak start again from what the process has now.
+pub fn forget_peak(pid: u32) -> Result<()> {
+    Ok(fs::write(format!("/proc/{pid}/clear_refs"), "5")?)
+}
+
 /// With its descendants. Pages that they share count once for each.
 pub fn tree_mib(pid: u32) -> Result<f64> {
     let mut total = resident_mib(pid)?;

@@ -107,7 +107,24 @@ fn definitions(vault: &Vault, namespace: &str) -> Result<Value> {
         "vhosts": [{"name": "/"}],
         "users": ACCOUNTS.iter().map(user).collect::<Result<Value>>()?,
         "permissions": ACCOUNTS.map(|(login, role)| grant(role, login, "/", namespace)),
+        "policies": queue_bounds(namespace),
     }))
+}
+
+/// These are policies, since a queue's own arguments can't be changed once it exists, and since
+/// clients declare their reply queues themselves.
+fn queue_bounds(namespace: &str) -> [Value; 2] {
+    let own = namespace.replace('.', r"\.");
+    let intake = json!({"max-length": 5_000_000, "max-length-bytes": 4u64 << 30, "overflow": "reject-publish"});
+    let replies = json!({"max-length": 1_000_000, "max-length-bytes": 256 << 20});
+    let policies = [
+        ("intake", format!(r"^{own}\.(submit|request|leader\.express)$"), intake),
+        ("replies", format!(r"^({own}\.reply\.|amq\.gen-)"), replies),
+    ];
+    policies.map(|(name, pattern, definition)| {
+        let name = format!("{namespace}.{name}");
+        json!({"vhost": "/", "name": name, "pattern": pattern, "apply-to": "queues", "priority": 0, "definition": definition})
+    })
 }
 
 /// The scheme, and what follows the place of the password.

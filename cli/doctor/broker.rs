@@ -17,7 +17,7 @@ const PERMISSIONS: Topic = Topic("permissions");
 const NOWHERE: &str = "fairq-doctor";
 const ALARM_WAIT: Duration = Duration::from_secs(3);
 
-/// Gives a broker that works.
+/// Checks each broker, and gives one that works.
 pub async fn reach(endpoint: &Endpoint, checks: &mut Vec<Check>) -> Option<Endpoint> {
     let try_one = async |broker: Endpoint| (open(&broker).await.map(drop), broker);
     let tried = join_all(endpoint.each_broker().map(try_one)).await;
@@ -40,7 +40,18 @@ pub async fn reach(endpoint: &Endpoint, checks: &mut Vec<Check>) -> Option<Endpo
 
 fn remedy(cause: &str) -> &'static str {
     let remedies = [
-        ("ACCESS_REFUSED", "check the login and password; an admin can remove the account and add it again"),
+        (
+            "is down",
+            "the virtual host has crashed, as on a full disk; on the broker's host, make room and run \
+             `rabbitmqctl restart_vhost`, with --vhost if the URL names one",
+        ),
+        // RabbitMQ 4.2 loses its accounts when its disk is full, until it is restarted.
+        (
+            "ACCESS_REFUSED",
+            "check the login and password; an admin can remove the account and add it again. If the broker \
+             refuses every account, its disk may have been full: make room, and restart it",
+        ),
+        ("alarm", "free memory or disk on the broker's host; `rabbitmq-diagnostics alarms` says which"),
         ("NOT_ALLOWED", "check the URL's virtual host, and give the account a role there with `fairq permissions`"),
         ("not valid for name", "use a name that the certificate has, or set FAIRQ_ADDRESS or --listen to this one"),
         ("expired", "check this host's clock, or renew the broker's certificate"),
@@ -83,8 +94,7 @@ pub async fn find_role(endpoint: &Endpoint, checks: &mut Vec<Check>) -> Option<R
             return intake.then_some(Role::Client).or(reports.then_some(Role::Worker));
         }
         Err(error) => {
-            let fix = "free memory or disk on the broker's host; `rabbitmq-diagnostics alarms` says which";
-            checks.push(BROKER.failed(error, fix));
+            checks.push(BROKER.failed(&error, remedy(&error.to_string())));
             return None;
         }
     };

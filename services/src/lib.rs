@@ -140,6 +140,10 @@ impl Server {
         Ok(ready)
     }
 
+    pub fn pid(&self) -> Result<u32> {
+        self.processes.last().map(Process::pid).with_context(|| format!("{} is not started", self.name()))
+    }
+
     pub fn is_running(&mut self) -> bool {
         self.processes.last_mut().is_some_and(|process| process.exit_status().is_none())
     }

@@ -30,6 +30,7 @@ pub fn spawn(server: &Server) -> Result<Vec<Process>> {
          distribution.listener.interface = 127.0.0.1\n\
          default_user = {LOGIN}\n\
          default_pass = {}\n\
+         vhost_restart_strategy = stop_node\n\
          log.console = true\n\
          log.console.level = warning\n\
          log.console.use_colors = off\n\

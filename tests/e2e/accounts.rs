@@ -88,6 +88,9 @@ fn a_cluster_runs_on_what_setup_makes_and_trusts_only_its_own_authority() {
     part("worker/worker", &["worker", "--gpu-ids", "none"]).spawn();
     assert_eq!(part("scheduler/admin", &["run", "--user", "bo", "echo", "hi"]).run().success(), "hi\n");
 
+    let policies = cluster.broker().rabbitmqctl(&["list_queues", "--silent", "name", "policy"]);
+    assert_eq!(policies.lines().filter(|line| line.ends_with(".intake")).count(), 3, "{policies}");
+
     let password = files.read("secrets/admin.password");
     let ask = |host: &str, query: &str| {
         let url = format!("amqps://admin:{password}@{host}:{port}{query}");

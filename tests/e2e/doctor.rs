@@ -81,3 +81,23 @@ fn doctor_names_a_redis_that_fills_up_or_has_no_limit() {
         assert_says(doctor(), "redis", 0, &[words]);
     }
 }
+
+#[test]
+fn doctor_names_a_virtual_host_that_is_down_and_the_cluster_comes_back_with_it() {
+    // This is RabbitMQ's default, which the shipped settings change.
+    let cluster = Cluster::private_with("vhost_restart_strategy = continue", "");
+    cluster.scheduler().start();
+    cluster.worker("w1").start();
+    crate::witness::start_gated(&cluster, "runs-on");
+    // A full disk crashes the message store again and again, until RabbitMQ gives the virtual host up.
+    let crash = r#"catch rabbit_vhosts:disable_reconciliation(),
+        Store = fun() -> rabbit_vhost_msg_store:vhost_store_pid(<<"/">>, msg_store_persistent) end,
+        [{catch exit(Store(), kill), timer:sleep(300)} || _ <- lists:seq(1, 8)],
+        rabbit_vhost_sup_sup:is_vhost_alive(<<"/">>)."#;
+    eventually("it is down", || cluster.broker().rabbitmqctl(&["eval", crash]), |alive| alive.trim() == "false");
+    assert_says(cluster.cli(&["doctor"]), "broker", 1, &["vhost '/' is down", "rabbitmqctl restart_vhost"]);
+
+    cluster.broker().rabbitmqctl(&["restart_vhost"]);
+    crate::witness::succeeds_once(&cluster, "runs-on");
+    assert_says(cluster.cli(&["doctor"]), "broker", 0, &["\"ok\""]);
+}

@@ -41,6 +41,9 @@ impl Leader {
 
     fn hear(&mut self, Heard { message, login, .. }: Heard) -> usize {
         let _span = tracing::debug_span!("worker_message", worker = %message.worker).entered();
+        for Report { token, revision, outcomes, .. } in &message.reports {
+            tracing::debug!(%token, revision, outcomes = outcomes.len(), "took a report");
+        }
         let bytes = message.reports.iter().map(Report::weight).sum();
         self.cluster.hear(*message, &login);
         bytes

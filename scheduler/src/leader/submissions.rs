@@ -1,6 +1,8 @@
 //! The submissions of one turn.
 
 use fairq_common::Refusal;
+use fairq_common::spec::Submission;
+use fairq_core::Sender;
 
 use super::Leader;
 use crate::answers::{self, Repeat};
@@ -50,7 +52,9 @@ impl Leader {
     pub(super) fn admit(&mut self, submissions: Vec<Intake>, batch: &mut Batch) -> Vec<Repeat> {
         let mut repeats = Vec::new();
         for Intake { submission, sender, delivery, body, ack, .. } in submissions {
-            let span = tracing::debug_span!("submission", user = sender.login, job = tracing::field::Empty).entered();
+            let span =
+                tracing::debug_span!("submission", user = user_of(&submission, &sender), job = tracing::field::Empty)
+                    .entered();
             let admitted =
                 submission.and_then(|submission| self.cluster.submit(submission, &sender, delivery.as_ref()));
             if let Ok(admission) = &admitted
@@ -85,4 +89,10 @@ impl Leader {
         }
         repeats
     }
+}
+
+/// The user that a message's first job names, or else the sender's login.
+fn user_of<'a>(submission: &'a Result<Submission, Refusal>, sender: &'a Sender) -> Option<&'a str> {
+    let named = submission.as_ref().ok().and_then(|submission| submission.jobs.first()?.0.user.as_deref());
+    named.or(sender.login.as_deref())
 }

@@ -94,3 +94,24 @@ fn logs_can_be_json_to_the_last_line() {
     assert_eq!(lines(failed).last().unwrap()["level"], "ERROR");
     assert_eq!(cluster.request(json!({"op": "ping"}))["http"], Value::Null);
 }
+
+#[test]
+fn at_debug_level_a_schedulers_lines_name_the_job_its_user_and_its_worker() {
+    let cluster = Cluster::new();
+    let scheduler = cluster.scheduler().args(["--log-format", "json"]).env("RUST_LOG", "fairq_scheduler=debug").start();
+    cluster.worker("w1").start();
+    let id = cluster.submit(json!({"command": "true", "user": "ana"}));
+    cluster.wait(id);
+    cluster.logs(json!({"job": id, "task": 0}));
+
+    let lines: Vec<Value> = scheduler.log().lines().map(|line| serde_json::from_str(line).expect(line)).collect();
+    let has = |message: &str, fields: Value| {
+        let matches =
+            |line: &Value| fields.as_object().unwrap().iter().all(|(name, value)| line["span"][name] == *value);
+        assert!(lines.iter().any(|line| line["message"] == message && matches(line)), "{message} in {lines:#?}");
+    };
+    let login = cluster.endpoint().login().to_owned();
+    has("accepted a job", json!({"job": id, "user": "ana"}));
+    has("took a report", json!({"worker": "w1"}));
+    has("carried out a request", json!({"job": id, "task": 0, "user": login}));
+}
