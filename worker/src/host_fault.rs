@@ -63,7 +63,7 @@ pub fn check_processes(run_as: Option<&RunAs>) -> Result<(), String> {
         match shell {
             // Any task of that account could have suspended it, so it is not left to end by itself.
             Ok(mut shell) => _ = shell.kill().and_then(|()| shell.wait()),
-            Err(error) if host_fault::is_shortage(&error) => {
+            Err(error) if is_shortage(&error) => {
                 result = Err(format!("it can't start processes: {error}"));
             }
             Err(_) => {}
