@@ -52,7 +52,6 @@ impl ToKeeper {
             let mut writer = parts::Writer::default();
             out.extend(br#"{"with_parts":{"message":"#);
             writer.write(out, self);
-            out.extend(br#","parts":"#);
             parts::append(out, &writer.finish());
             out.extend(b"}}\n");
         } else {
