@@ -1,9 +1,10 @@
-//! What keepers share, and what the worker logs of them.
+//! What keepers share, what they cost, and what the worker logs of them.
 
 use std::collections::BTreeSet;
+use std::fs;
 
 use crate::harness::*;
-use crate::tasks::{until, with_worker};
+use crate::tasks::{pids, until, with_worker};
 
 #[test]
 fn a_gangs_members_on_one_host_share_one_file_of_a_large_script() {
@@ -36,6 +37,37 @@ fn a_task_that_changes_or_removes_its_script_does_not_affect_the_next_of_its_run
     let job = cluster.wait(cluster.submit(json!({"script": script, "array": "0-299"})));
     assert_eq!(job["counts"]["succeeded"], 300, "{job}");
     assert_eq!(cluster.read("seen").lines().count(), 300);
+}
+
+/// The CPU time for which a process's main thread runs each time that it wakes, in nanoseconds. It is
+/// the least of several measurements, since a busy machine only adds to it.
+fn cost_of_a_wake(pid: u32) -> u64 {
+    let read = || {
+        let [times, status] = ["schedstat", "status"].map(|name| fs::read_to_string(format!("/proc/{pid}/{name}")));
+        let (times, status) = (times.unwrap(), status.unwrap());
+        let sleeps = status.lines().find_map(|line| line.strip_prefix("voluntary_ctxt_switches:"));
+        [times.split(' ').next(), sleeps].map(|number| number.unwrap().trim().parse::<u64>().unwrap())
+    };
+    let measure = |_| {
+        let [time_before, sleeps_before] = read();
+        let [time, sleeps] = eventually("the keeper has woken", read, |[_, sleeps]| *sleeps >= sleeps_before + 4);
+        (time - time_before) / (sleeps - sleeps_before)
+    };
+    (0..4).map(measure).min().unwrap()
+}
+
+#[test]
+fn a_keeper_costs_no_more_when_its_host_has_many_other_processes() {
+    let cluster = Cluster::start();
+    // A task with `memory` is sampled ten times a second.
+    let command = format!("echo $PPID > '{}'; exec sleep 600", cluster.path("keeper").display());
+    cluster.submit(json!({"command": command, "memory": "64MiB"}));
+    let keeper = pids(&cluster, "keeper", 1)[0];
+    let alone = cost_of_a_wake(keeper);
+    let crowd = "for _ in $(seq 2000); do sleep 600 & done; echo up; wait";
+    cluster.program("sh").args(["-c", crowd]).spawn().wait_for_stdout("up");
+    let crowded = cost_of_a_wake(keeper);
+    assert!(crowded < 3 * alone, "a sample took {alone} ns, and {crowded} ns beside 2,000 other processes");
 }
 
 #[test]
