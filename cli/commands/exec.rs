@@ -67,10 +67,11 @@ pub async fn run(args: Args, session: &Session<'_>) -> Result<ExitCode> {
     let indices: Vec<String> = started.iter().map(|started| started.task.to_string()).collect();
     let request = op::Cancel { job: job.into(), tasks: Some(TaskIndices::parse("tasks", &indices.join(","))?) };
     let stop = async {
-        session.call_patiently(&request).await?;
+        let cancel = async { Ok(session.call_patiently(&request).await?) };
         match left {
-            Some(error) => Err(error),
-            None => end.await.map(drop),
+            Some(error) => cancel.await.and(Err(error)),
+            // Both are polled, since `end` may be making the connection that the cancel waits for.
+            None => tokio::try_join!(end, cancel).map(drop),
         }
     };
     tokio::select! {

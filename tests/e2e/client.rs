@@ -1,7 +1,10 @@
 //! The client and the CLI, against a stand-in for a scheduler whose answers the test chooses.
 
-use fairq_common::State;
+use std::pin::pin;
+
 use fairq_common::amqp::short;
+use fairq_common::{Client, State};
+use futures_util::FutureExt;
 use lapin::options::ExchangeDeclareOptions;
 use lapin::{BasicProperties, ExchangeKind};
 
@@ -37,6 +40,22 @@ fn a_wait_that_is_told_busy_asks_again_and_gives_the_end() {
     let (job, asked) = answering(&cluster, &answers, || block_on(cluster.client().wait(7)));
     assert_eq!(job.unwrap().state, State::Succeeded);
     assert_eq!(asked, vec![json!({"op": "wait", "job": 7}); 3]);
+}
+
+#[test]
+fn a_call_that_is_no_longer_polled_holds_up_no_other() {
+    let cluster = Cluster::new();
+    let answers = [json!({"ok": true, "job": {"id": 7, "state": "cancelled"}})];
+    let caller = || {
+        block_on(async {
+            let client = Client::connect(&cluster.endpoint()).await.unwrap();
+            let ping = json!({"op": "ping"});
+            let mut suspended = pin!(client.request::<Value>(&ping));
+            let _ = suspended.as_mut().now_or_never();
+            client.cancel(7).await
+        })
+    };
+    assert_eq!(answering(&cluster, &answers, caller).0.unwrap().state, State::Cancelled);
 }
 
 #[test]

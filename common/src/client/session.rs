@@ -12,11 +12,11 @@ use futures_util::StreamExt;
 use lapin::options::{BasicConsumeOptions, BasicPublishOptions, ConfirmSelectOptions};
 use lapin::{BasicProperties, Channel, Confirmation, Consumer, PublisherConfirm};
 use serde::Deserialize;
-use tokio::sync::{Notify, mpsc};
+use tokio::sync::{Notify, mpsc, oneshot};
 
 use crate::amqp::{
-    EXPRESS_BACKLOG, EXPRESS_READ_KEY, EXPRESS_REQUEST_KEY, EXPRESS_SUBMIT_KEY, Exposure, Link, SUBMIT_KEY,
-    express_weight, short, timed,
+    EXPRESS_BACKLOG, EXPRESS_READ_KEY, EXPRESS_REQUEST_KEY, EXPRESS_SUBMIT_KEY, Exposure, Link, REQUEST_KEY,
+    SUBMIT_KEY, express_weight, short, timed,
 };
 use crate::{Endpoint, Error};
 
@@ -37,15 +37,30 @@ const EVENT_OVERHEAD: usize = 512;
 pub struct Session {
     link: Link,
     exchange: String,
-    /// Its messages carry no `user_id`.
-    is_anonymous: bool,
+    /// What each of its messages carries.
+    properties: BasicProperties,
     inbox: Arc<Inbox>,
-    /// Senders wait for this lock in the order in which they came, and publish while they hold it.
-    outbound: tokio::sync::Mutex<Outbound>,
+    outgoing: mpsc::UnboundedSender<Outgoing>,
 }
 
-#[derive(Default)]
-struct Outbound {
+/// A message that waits for the [`Publisher`].
+struct Outgoing {
+    id: String,
+    /// Its plain key, and its express key.
+    keys: (&'static str, &'static str),
+    body: Vec<u8>,
+    properties: BasicProperties,
+    /// This gets the confirm to wait for, unless it has come. Closing it takes the message back.
+    published: oneshot::Sender<Result<Option<PublisherConfirm>, Error>>,
+}
+
+/// Publishes a session's messages in the order in which they came. It is a task of its own, so that a
+/// call which its program has stopped polling holds up no other.
+struct Publisher {
+    channel: Channel,
+    exchange: String,
+    properties: BasicProperties,
+    inbox: Arc<Inbox>,
     route: Route,
     /// The weight of all that has gone to the express queue. A message's position is this, after it.
     sent: u64,
@@ -53,9 +68,8 @@ struct Outbound {
     ping: Option<(u64, Instant)>,
 }
 
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy)]
 enum Route {
-    #[default]
     Untried,
     Express,
     /// The express keys led nowhere at that time.
@@ -77,6 +91,8 @@ struct Calls {
     unread_bytes: usize,
     /// Of the events that have come since the scheduler was last told.
     unconfirmed_bytes: usize,
+    /// No queue took a message, and the [`Publisher`] has not acted on that yet.
+    was_returned: bool,
     closed: bool,
 }
 
@@ -152,7 +168,20 @@ impl Session {
         let answers = link.consume(DIRECT_REPLY_TO, BasicConsumeOptions { no_ack: true, ..Default::default() }).await?;
         let (inbox, exchange) = (Arc::new(Inbox::default()), endpoint.namespace().to_owned());
         tokio::spawn(inbox.clone().receive(answers, link.channel.clone(), exchange.clone()));
-        Ok(Self { link, exchange, is_anonymous, inbox, outbound: Default::default() })
+        let properties = if is_anonymous { BasicProperties::default() } else { link.properties() };
+        let properties = properties.with_reply_to(short(DIRECT_REPLY_TO));
+        let publisher = Publisher {
+            channel: link.channel.clone(),
+            exchange: exchange.clone(),
+            properties: properties.clone(),
+            inbox: inbox.clone(),
+            route: Route::Untried,
+            sent: 0,
+            ping: None,
+        };
+        let (outgoing, waiting) = mpsc::unbounded_channel();
+        tokio::spawn(publisher.run(waiting));
+        Ok(Self { link, exchange, properties, inbox, outgoing })
     }
 
     pub fn is_open(&self) -> bool {
@@ -192,35 +221,79 @@ impl Session {
     pub async fn close(&self) {
         self.link.close().await;
     }
+}
 
-    fn properties(&self, correlation_id: &str, expires: Option<Duration>) -> BasicProperties {
-        let properties = if self.is_anonymous { BasicProperties::default() } else { self.link.properties() };
-        let properties = properties.with_reply_to(short(DIRECT_REPLY_TO)).with_correlation_id(short(correlation_id));
-        match expires {
-            Some(expires) => properties.with_expiration(short(&expires.as_millis().to_string())),
-            None => properties,
+impl Publisher {
+    async fn run(mut self, mut waiting: mpsc::UnboundedReceiver<Outgoing>) {
+        while let Some(Outgoing { id, keys, body, properties, mut published }) = waiting.recv().await {
+            let result = tokio::select! {
+                biased;
+                () = published.closed() => continue,
+                result = self.send(&id, keys, &body, properties) => result,
+            };
+            published.send(result).ok();
+        }
+    }
+
+    async fn send(
+        &mut self,
+        id: &str,
+        (mut key, express_key): (&str, &str),
+        body: &[u8],
+        properties: BasicProperties,
+    ) -> Result<Option<PublisherConfirm>, Error> {
+        // A trial goes alone, since lapin gives a returned message to whichever confirm comes next.
+        if self.is_trial_due() {
+            if is_routed(self.publish(express_key, body, properties.clone()).await?).await? {
+                self.route = Route::Express;
+                return Ok(None);
+            }
+            self.route = Route::Plain(Instant::now());
+        }
+        if let Route::Express = self.route {
+            self.wait_for_window().await?;
+            self.sent += u64::from(express_weight(body));
+            if let Some(waiting) = self.inbox.calls().waiting.get_mut(id) {
+                waiting.position = self.sent;
+            }
+            key = express_key;
+        }
+        self.publish(key, body, properties).await.map(Some)
+    }
+
+    /// Whether the next message should find out if the express keys lead anywhere.
+    fn is_trial_due(&mut self) -> bool {
+        let mut calls = self.inbox.calls();
+        if std::mem::take(&mut calls.was_returned) {
+            (self.route, calls.taken) = (Route::Untried, self.sent);
+        }
+        match self.route {
+            Route::Untried => true,
+            Route::Express => false,
+            // A change of queue must not let this message overtake another.
+            Route::Plain(since) => since.elapsed() >= TRY_AGAIN && calls.waiting.len() == 1,
         }
     }
 
     async fn publish(&self, key: &str, body: &[u8], properties: BasicProperties) -> Result<PublisherConfirm, Error> {
         let mandatory = BasicPublishOptions { mandatory: true, ..Default::default() };
-        timed(self.link.channel.basic_publish(short(&self.exchange), short(key), mandatory, body, properties)).await
+        timed(self.channel.basic_publish(short(&self.exchange), short(key), mandatory, body, properties)).await
     }
 
     /// Waits until the window has room. The messages in it may be answered only much later, as a
     /// `wait` is, so a ping goes behind them, whose answer shows that they have been taken.
-    async fn wait_for_window(&self, outbound: &mut Outbound) -> Result<(), Error> {
+    async fn wait_for_window(&mut self) -> Result<(), Error> {
         loop {
             let taken = match &*self.inbox.calls() {
                 Calls { closed: true, .. } => return Err(connection_lost()),
                 calls => calls.taken,
             };
-            if outbound.sent < taken + WINDOW {
+            if self.sent < taken + WINDOW {
                 return Ok(());
             }
-            if outbound.ping.is_none_or(|(position, at)| position <= taken || at.elapsed() >= TRY_AGAIN) {
-                outbound.ping = Some((outbound.sent, Instant::now()));
-                let properties = self.properties(&format!("{WINDOW_PING}{}", outbound.sent), Some(TRY_AGAIN));
+            if self.ping.is_none_or(|(position, at)| position <= taken || at.elapsed() >= TRY_AGAIN) {
+                self.ping = Some((self.sent, Instant::now()));
+                let properties = for_call(&self.properties, &format!("{WINDOW_PING}{}", self.sent), Some(TRY_AGAIN));
                 self.publish(EXPRESS_REQUEST_KEY, br#"{"op":"ping"}"#, properties).await?;
             }
             tokio::time::timeout(TRY_AGAIN, self.inbox.window_moved.notified()).await.ok();
@@ -240,44 +313,20 @@ impl Call {
     /// waiting, so that it can't take effect much later.
     pub async fn send(&self, key: &str, body: &[u8], expires: Option<Duration>) -> Result<(), Error> {
         let session = &*self.session;
-        let (mut properties, mut express_key) = (session.properties(&self.id, expires), EXPRESS_REQUEST_KEY);
+        let mut properties = for_call(&session.properties, &self.id, expires);
+        let mut keys = (REQUEST_KEY, EXPRESS_REQUEST_KEY);
         if key == SUBMIT_KEY {
             properties = properties.with_delivery_mode(2).with_message_id(short(&self.id));
-            express_key = EXPRESS_SUBMIT_KEY;
+            keys = (SUBMIT_KEY, EXPRESS_SUBMIT_KEY);
         }
-        let mut outbound = session.outbound.lock().await;
-        let is_trial = match outbound.route {
-            Route::Untried => true,
-            Route::Express => false,
-            // A change of queue must not let this message overtake another.
-            Route::Plain(since) => since.elapsed() >= TRY_AGAIN && session.inbox.calls().waiting.len() == 1,
-        };
-        // A trial goes alone, since lapin gives a returned message to whichever confirm comes next.
-        if is_trial {
-            if is_routed(session.publish(express_key, body, properties.clone()).await?).await? {
-                outbound.route = Route::Express;
-                return Ok(());
-            }
-            outbound.route = Route::Plain(Instant::now());
-        }
-        let mut key = key;
-        if let Route::Express = outbound.route {
-            session.wait_for_window(&mut outbound).await?;
-            outbound.sent += u64::from(express_weight(body));
-            if let Some(waiting) = session.inbox.calls().waiting.get_mut(&self.id) {
-                waiting.position = outbound.sent;
-            }
-            key = express_key;
-        }
-        let confirm = session.publish(key, body, properties).await?;
-        drop(outbound);
+        let (published, confirm) = oneshot::channel();
+        session.outgoing.send(Outgoing { id: self.id.clone(), keys, body: body.into(), properties, published }).ok();
+        let Some(confirm) = confirm.await.map_err(|_| connection_lost())?? else { return Ok(()) };
         if is_routed(confirm).await? {
             return Ok(());
         }
         // The namespace is not set up, or no longer, so the next message finds its way anew.
-        let mut outbound = session.outbound.lock().await;
-        outbound.route = Route::Untried;
-        session.inbox.calls().taken = outbound.sent;
+        session.inbox.calls().was_returned = true;
         let exchange = &session.exchange;
         Err(Error::NoScheduler(format!("the broker is up, but no scheduler has set up namespace {exchange:?}")))
     }
@@ -296,6 +345,14 @@ impl Drop for Call {
         while let Ok(answer) = self.answers.try_recv() {
             calls.note_read(&answer);
         }
+    }
+}
+
+fn for_call(properties: &BasicProperties, correlation_id: &str, expires: Option<Duration>) -> BasicProperties {
+    let properties = properties.clone().with_correlation_id(short(correlation_id));
+    match expires {
+        Some(expires) => properties.with_expiration(short(&expires.as_millis().to_string())),
+        None => properties,
     }
 }
 
