@@ -23,7 +23,10 @@ fn unreadable_messages_among_good_jobs_are_each_refused_once() {
         cluster.publish("request", body);
         cluster.publish("submit", r#"{"command": "true"}"#);
     }
-    assert_eq!(cluster.submit(json!({"command": "true"})), 9);
+    // The client's express key would let this job overtake the others.
+    let mut inbox = cluster.inbox();
+    inbox.send("submit", r#"{"command": "true"}"#);
+    assert_eq!(inbox.receive()["id"], 9);
     all_end(&cluster, &[1, 2, 3, 4, 5, 6, 7, 8, 9], "succeeded");
     let rejected = cluster.list(json!({"op": "rejected", "limit": 3}));
     assert_eq!(rejected.len(), bodies.len());

@@ -31,7 +31,9 @@ fn a_refused_submission_is_kept_and_shown_without_its_private_text() {
     let mut of_release_1 = listed[2].clone();
     of_release_1["body"] = json!({"name": "older", "env": {"TOKEN": SECRET}}).to_string().into();
     let _: () = cluster.redis().zadd(&key, format!("{:014}{of_release_1}", 4), 0).unwrap();
-    for shown in [page_with(&http, "/rejected", "older"), cluster.run(&["--json", "jobs", "--rejected"]).success()] {
+    assert!(!http.get("/rejected").expect(200).text.contains(SECRET));
+    let page = page_with(&http.as_owner(&cluster), "/rejected", "older");
+    for shown in [page, cluster.run(&["--json", "jobs", "--rejected"]).success()] {
         assert!(shown.contains("nosuch") && shown.contains("older") && !shown.contains(SECRET), "{shown}");
     }
 }

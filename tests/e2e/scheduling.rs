@@ -89,6 +89,8 @@ fn a_job_gets_all_that_it_asks_for_and_status_says_so() {
     assert_eq!(cluster.stdout(id), format!("me {} 5 {}\n", cluster.path("").display(), uuid.as_str().unwrap()));
 
     cluster.publish("submit", r#"{"command": "true"}"#);
+    // The client's express key would let the next job overtake this one.
+    eventually("the plain job is admitted", || cluster.list(json!({"op": "jobs"})), |jobs| jobs[0]["id"] == id + 1);
     let signed = cluster.submit(json!({"command": "true"}));
     assert_eq!(cluster.status(signed)["user"], cluster.endpoint().login());
     let plain = cluster.wait(id + 1);
