@@ -20,6 +20,10 @@ pub const NAME_BYTES: usize = 128;
 pub const INDEX: u64 = (1 << 53) - 1;
 /// Separate ranges in one `array` or `tasks`.
 pub const RANGES: usize = 10_000;
+/// Separate ranges of cancelled tasks in one job.
+pub const CANCELLED_RANGES: usize = 100_000;
+/// The hosts, labels and resources that one job names, counted for each unlike member.
+pub const CONSTRAINTS: usize = 100_000;
 /// The ledger's Lua counts exactly up to 14 digits.
 pub const SIZE: u64 = 64 << 40;
 pub const COUNT: u64 = 1_000_000_000_000;

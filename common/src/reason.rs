@@ -85,6 +85,7 @@ codes! {
     Resources = "resources", Public;
     ShorterFits = "shorter_fits", Public;
     SmallerFits = "smaller_fits", Public;
+    StoreFull = "store_full", Public;
     // How the scheduler ended a task or a job.
     Cancelled = "cancelled", Public;
     Damaged = "damaged", Public;

@@ -1,11 +1,12 @@
 //! How everything outside the loop reaches the cluster.
 
 use std::collections::HashMap;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
 use fairq_common::indices::Indices;
 use fairq_common::{JobId, Refusal};
-use fairq_core::{Cluster, Sender};
+use fairq_core::{Applied, Command, Query, Sender};
 use tokio::sync::{mpsc, oneshot, watch};
 
 use crate::broker::{Heard, Outbox, Probe};
@@ -14,13 +15,13 @@ use crate::monitor::Monitor;
 use crate::store::{Store, Vitals};
 
 /// Runs once the turn's commit is stored.
-pub type Afterwards = Box<dyn FnOnce(&mut Cluster) + Send>;
+pub type Afterwards = Box<dyn FnOnce(Query<'_>) + Send>;
 
 pub enum Work {
     Worker(Heard),
     Probe(Probe),
-    /// Runs in the turn.
-    Change(Box<dyn FnOnce(&mut Cluster) -> Afterwards + Send>),
+    /// The function takes the command's result.
+    Change(Command, Box<dyn FnOnce(Result<Applied, Refusal>) -> Afterwards + Send>),
     Inspect(Afterwards),
     Retry(RetryPage),
 }
@@ -29,10 +30,10 @@ pub struct RetryPage {
     pub job: JobId,
     pub tasks: Option<Indices>,
     pub sender: Sender,
-    /// `None` for the first page.
+    /// The position at which this page starts, or `None` for a retry that has just been asked for.
     pub from: Option<u64>,
-    /// Gets the position at which the next page starts, if there is one.
-    pub done: oneshot::Sender<Result<Option<u64>, Refusal>>,
+    /// It is told when the last page is stored.
+    pub done: Option<oneshot::Sender<Result<(), Refusal>>>,
 }
 
 #[derive(Clone)]
@@ -114,25 +115,28 @@ impl Handle {
     }
 
     /// Changes the cluster, and gives the result once the change is stored.
-    pub async fn change<T: Send + 'static>(
+    pub async fn change(&self, command: Command) -> Result<Applied, Refusal> {
+        self.change_and_look(command, |applied, _| Ok(applied)).await
+    }
+
+    /// Changes the cluster, and looks at it once the change is stored.
+    pub async fn change_and_look<T: Send + 'static>(
         &self,
-        change: impl FnOnce(&mut Cluster) -> Result<T, Refusal> + Send + 'static,
+        command: Command,
+        look: impl FnOnce(Applied, Query<'_>) -> Result<T, Refusal> + Send + 'static,
     ) -> Result<T, Refusal> {
         let (done, result) = oneshot::channel();
-        self.send(Work::Change(Box::new(move |cluster| {
-            let result = change(cluster);
-            Box::new(move |_| drop(done.send(result)))
-        })));
+        self.send(Work::Change(command, Box::new(move |applied| answering(done, move |query| look(applied?, query)))));
         result.await.map_err(term_ended)?
     }
 
     /// Looks at the cluster when all that it holds is stored, and this scheduler is known to lead.
     pub async fn inspect<T: Send + 'static>(
         &self,
-        look: impl FnOnce(&mut Cluster) -> Result<T, Refusal> + Send + 'static,
+        look: impl FnOnce(Query<'_>) -> Result<T, Refusal> + Send + 'static,
     ) -> Result<T, Refusal> {
         let (done, result) = oneshot::channel();
-        self.send(Work::Inspect(Box::new(move |cluster| drop(done.send(look(cluster))))));
+        self.send(Work::Inspect(answering(done, look)));
         result.await.map_err(term_ended)?
     }
 
@@ -155,4 +159,23 @@ impl Handle {
         lock(&self.watchers).retain(|_, watcher| !watcher.is_closed());
         lock(&self.log_reads).prune();
     }
+}
+
+/// A query can't change the cluster, so one that panics costs only its own answer.
+fn answering<T: Send + 'static>(
+    done: oneshot::Sender<Result<T, Refusal>>,
+    look: impl FnOnce(Query<'_>) -> Result<T, Refusal> + Send + 'static,
+) -> Afterwards {
+    Box::new(move |query| {
+        drop(done.send(catch_unwind(AssertUnwindSafe(|| look(query))).unwrap_or_else(internal_error)))
+    })
+}
+
+/// The refusal of a message that caused a panic off the loop. If the panic ended the term instead,
+/// the broker would hand the same message to every next leader.
+pub fn internal_error<T, P>(_panic: P) -> Result<T, Refusal> {
+    Err(Refusal::new(
+        "internal",
+        "the scheduler failed on this message, which is a bug in fairq; its log has the cause",
+    ))
 }

@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use anyhow::anyhow;
 use fairq_common::Endpoint;
 use fairq_common::amqp::Names;
+use fairq_core::{Applied, Command};
 use tokio::sync::{mpsc, watch};
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
@@ -53,7 +54,10 @@ pub async fn lead(
     let watched = vitals.clone();
     duties.spawn(async move { watcher.watch(&watched, &lineage).await });
     if let Some(path) = &site.config {
-        log_config(path, crate::read_config(path).and_then(|config| Ok(cluster.apply_config_file(config)?)));
+        log_config(
+            path,
+            crate::read_config(path).and_then(|config| Ok(cluster.apply(Command::ApplyConfigFile(Box::new(config)))?)),
+        );
     }
     let names = Arc::new(Names::new(site.endpoint.namespace()));
     let (work, inbox) = mpsc::unbounded_channel();
@@ -71,7 +75,7 @@ pub async fn lead(
     }
     tracing::info!(name = site.name, epoch = lease.epoch, loaded_in = ?began.elapsed(), "leading");
 
-    let clock = clock.at_least(cluster.now());
+    let clock = clock.at_least(cluster.query().now());
     let leader = Leader::new(cluster, store, last_commit, clock, handle);
     let mut turns = JoinSet::new();
     turns.spawn(leader.run(inbox, submissions, stop.clone()));
@@ -101,7 +105,7 @@ async fn watch_config(path: PathBuf, handle: Handle) -> anyhow::Result<()> {
             known.clone_from(&bytes);
             let applied = async {
                 let config = crate::read_config(&path)?;
-                Ok(handle.change(|cluster| cluster.apply_config_file(config)).await?)
+                Ok(handle.change(Command::ApplyConfigFile(Box::new(config))).await?)
             };
             log_config(&path, applied.await);
         }
@@ -109,10 +113,10 @@ async fn watch_config(path: PathBuf, handle: Handle) -> anyhow::Result<()> {
     }
 }
 
-fn log_config(path: &std::path::Path, applied: anyhow::Result<bool>) {
+fn log_config(path: &std::path::Path, applied: anyhow::Result<Applied>) {
     match applied {
-        Ok(true) => tracing::info!(file = %path.display(), "configuration applied"),
-        Ok(false) => {}
+        Ok(Applied::Done) => tracing::info!(file = %path.display(), "configuration applied"),
+        Ok(_) => {}
         Err(error) => tracing::error!("the configuration stays as it was: {error:#}"),
     }
 }

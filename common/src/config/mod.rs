@@ -14,6 +14,9 @@ use crate::json::is_default;
 use crate::spec::DEFAULT_QUEUE;
 use crate::time::DAY_MS;
 
+/// Half of the `maxmemory` that fairq ships with.
+const HISTORY_SIZE: Size = Size(1 << 30);
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Config {
@@ -23,6 +26,9 @@ pub struct Config {
     pub worker_timeout: Duration,
     /// Of finished jobs, their results and their keys.
     pub retention: Duration,
+    /// The cap on finished jobs and their results. The oldest leave before their `retention` ends.
+    #[serde(skip_serializing_if = "is_usual_history_size")]
+    pub history_size: Size,
     /// The cap on the event log, compressed.
     pub event_log_size: Size,
     /// The cap on the task records of each endless job.
@@ -48,6 +54,11 @@ pub struct Config {
     pub queues: BTreeMap<String, Queue>,
 }
 
+/// Programs of release 1 refuse a configuration with a field that they don't know.
+fn is_usual_history_size(size: &Size) -> bool {
+    *size == HISTORY_SIZE
+}
+
 impl Default for Config {
     fn default() -> Self {
         Self {
@@ -55,6 +66,7 @@ impl Default for Config {
             half_life: Duration(DAY_MS),
             worker_timeout: Duration(30_000),
             retention: Duration(7 * DAY_MS),
+            history_size: HISTORY_SIZE,
             event_log_size: Size(64 << 20),
             endless_results_size: Size(32 << 20),
             require_identity: Flag(false),

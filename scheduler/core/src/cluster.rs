@@ -1,184 +1,203 @@
-//! The state of a cluster. The other modules each add the methods of one concern.
+//! The way in: commands change a cluster, queries read it, and a turn ends with a commit.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
-use std::hash::{BuildHasher, RandomState};
+use std::collections::BTreeMap;
+use std::hash::RandomState;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use fairq_common::JobId;
-use fairq_common::config::Config;
-use fairq_common::protocol::Token;
+use fairq_common::protocol::Orders;
 use fairq_common::time::Millis;
+use fairq_common::{JobId, Refusal, text};
+use fairq_journal::Turn;
+use fairq_journal::store::{Commit, Entry, Meta};
+use fairq_query::Query;
+use fairq_state::stored::slot;
+use fairq_state::timers::Timer;
 
-use crate::jobs::Job;
-use crate::jobs::dependencies::Dependencies;
-use crate::jobs::receipts::Receipts;
-use crate::policy::backlog::Backlog;
-use crate::policy::fair_share::Accounts;
-use crate::policy::forecast::History;
-use crate::policy::packing::{Mix, Unhashed};
-use crate::policy::reservation::Reservation;
-use crate::store::Meta;
-use crate::turn::Changes;
-use crate::workers::allocation::Allocation;
-use crate::workers::{WorkerId, Workers};
+use crate::command::{AdminChange, Applied, Command, JobChange};
+use crate::lifecycle::{self, Context};
+use crate::suspects::{Crash, Suspect};
 
 pub struct Cluster {
-    pub(crate) now: Millis,
-    pub(crate) epoch: u64,
-    pub(crate) random: fastrand::Rng,
-    /// See [`Cluster::key_tokens`].
-    token_key: Option<RandomState>,
-    pub(crate) config: Config,
-    pub(crate) meta: Meta,
-    /// Unfinished jobs, and those that finished in this turn.
-    pub(crate) jobs: BTreeMap<JobId, Box<Job>>,
-    pub(crate) dependencies: Dependencies,
-    pub(crate) receipts: Receipts,
-    pub(crate) allocations: HashMap<Token, Allocation, Unhashed>,
-    pub(crate) workers: Workers,
-    /// What is booked of each cluster-wide resource.
-    pub(crate) shared: BTreeMap<String, u64>,
-    pub(crate) accounts: Accounts,
-    pub(crate) backlog: Backlog,
-    pub(crate) mix: Mix,
-    pub(crate) history: History,
-    pub(crate) reservation: Option<Reservation>,
-    /// When victims for preemption were last looked for.
-    pub(crate) searched_at: Millis,
-    /// Allocations whose cards have been idle for their queue's `max_gpu_idle`.
-    pub(crate) idlers: BTreeSet<Token>,
-    /// By user, the card time that was measured and used, and is not in the ledger yet.
-    pub(crate) card_use: BTreeMap<String, (u64, u64)>,
-    /// Unfinished jobs by queue, then by state: pending, starting, running.
-    pub(crate) tallies: BTreeMap<String, [u64; 3]>,
-    pub(crate) timers: BTreeSet<(Millis, Timer)>,
-    pub(crate) ignored_reports: u64,
-    /// False in a replay, which has no reader for them.
-    pub keeps_events: bool,
-    pub(crate) changes: Changes,
+    pub(crate) context: Context,
+    /// Once there is one, nothing more is done.
+    crash: Option<Crash>,
+    /// The messages that were admitted in this turn, by their last job. Those jobs are not stored yet, so a
+    /// failure over one of them counts against its message.
+    admitted: BTreeMap<JobId, (JobId, Suspect)>,
+    /// A suspect's jobs are stored before they are placed, so that a failure can be put down to one of them.
+    skips_plan: bool,
 }
-
-/// A timer only prompts a look at the state, so one that is out of date is harmless.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Timer {
-    Job(JobId),
-    BackedOff(JobId, u64),
-    Worker(WorkerId),
-    Plan,
-    Minute,
-}
-
-/// So that one commit stays small, whatever falls due at once.
-pub(crate) const STEPS_PER_TURN: usize = 2000;
 
 impl Cluster {
     /// An empty cluster. `seed` makes the tokens, so it must differ between leaders.
     pub fn new(epoch: u64, seed: u64, now: Millis) -> Self {
-        Self {
-            now,
-            epoch,
-            random: fastrand::Rng::with_seed(seed),
-            token_key: None,
-            config: Config::default(),
-            meta: Meta::default(),
-            jobs: BTreeMap::new(),
-            dependencies: Dependencies::default(),
-            receipts: Receipts::default(),
-            allocations: HashMap::default(),
-            workers: Workers::default(),
-            shared: BTreeMap::new(),
-            accounts: Accounts::default(),
-            backlog: Backlog::default(),
-            mix: Mix::default(),
-            history: History::default(),
-            reservation: None,
-            searched_at: 0,
-            idlers: BTreeSet::new(),
-            card_use: BTreeMap::new(),
-            tallies: BTreeMap::new(),
-            timers: BTreeSet::from([(now + 60_000, Timer::Minute)]),
-            ignored_reports: 0,
-            keeps_events: true,
-            changes: Changes::default(),
+        Self::around(Context::new(epoch, seed, now, Meta::default()))
+    }
+
+    pub(crate) fn around(context: Context) -> Self {
+        Self { context, crash: None, admitted: BTreeMap::new(), skips_plan: false }
+    }
+
+    /// Passes further tokens through SipHash with this secret key, so that a worker can't work out others from
+    /// those that it has seen. Simulations leave it out, and repeat by their seed.
+    pub fn key_tokens(&mut self, key: RandomState) {
+        self.context.token_key = Some(key);
+    }
+
+    /// A replay has no reader for events.
+    pub fn keep_no_events(&mut self) {
+        self.context.journal.keep_no_events();
+    }
+
+    pub fn query(&self) -> Query<'_> {
+        self.context.query()
+    }
+
+    /// When the next turn is due if nothing arrives.
+    pub fn next_turn(&self) -> Millis {
+        self.next_decision().min(self.context.state.timers.next(|_| true))
+    }
+
+    /// Like [`Cluster::next_turn`], less the turns that only keep the books.
+    pub fn next_decision(&self) -> Millis {
+        let state = &self.context.state;
+        if state.needs_plan() || state.jobs.has_chores() {
+            state.now
+        } else {
+            state.timers.next(|timer| timer != Timer::Minute)
         }
     }
 
     /// Starts a turn.
     pub fn advance(&mut self, now: Millis) {
-        self.now = self.now.max(now);
-        for _ in 0..STEPS_PER_TURN {
-            let Some(&(at, timer)) = self.timers.first().filter(|(at, _)| *at <= self.now) else { break };
-            self.timers.remove(&(at, timer));
-            match timer {
-                Timer::Job(job) => self.touch(job),
-                Timer::BackedOff(job, position) => self.end_back_off(job, position),
-                Timer::Worker(worker) => {
-                    self.review_health(worker);
-                    self.review_cards(worker);
-                }
-                Timer::Plan => self.backlog.stir(),
-                Timer::Minute => {
-                    self.charge_holders();
-                    self.enter_card_use();
-                    self.forget_long_lost_workers();
-                    // The longer ago the last commit, the further a new generation's ids must skip.
-                    self.changes.notes_time = !self.meta.lineage.is_empty();
-                    self.timers.insert((self.now + 60_000, Timer::Minute));
-                }
+        self.admitted.clear();
+        if self.guard(None, Suspect::Job, |context| lifecycle::advance(context, now)) == Some(true) {
+            self.apply(Command::KeepBooks).ok();
+        }
+    }
+
+    /// A refused command has changed nothing.
+    pub fn apply(&mut self, command: Command) -> Result<Applied, Refusal> {
+        let suspect = suspect_behind(&command);
+        if self.context.suspects.is_out(&suspect) {
+            return Err(lifecycle::refuse(&mut self.context, &command));
+        }
+        let first_id = self.context.state.jobs.totals().last_id + 1;
+        let applied = self.guard(Some(&suspect), Suspect::Job, |context| lifecycle::apply(context, command));
+        let last_id = self.context.state.jobs.totals().last_id;
+        if last_id >= first_id {
+            self.skips_plan |= self.context.suspects.has_strikes(&suspect);
+            self.admitted.insert(last_id, (first_id, suspect));
+        }
+        applied.unwrap_or_else(|| Err(Refusal::new("unavailable", "the scheduler is starting afresh; send it again")))
+    }
+
+    /// Starts what can start, and gathers all that has changed into one commit.
+    pub fn finish_turn(&mut self) -> Result<Turn, Box<Crash>> {
+        self.end_turn(|context| context.journal.seal(&mut context.state))
+    }
+
+    /// Ends a turn that nobody will store, as in a replay, and gives only its orders.
+    pub fn finish_turn_unstored(&mut self) -> Result<Vec<Orders>, Box<Crash>> {
+        self.end_turn(|context| context.journal.discard(&mut context.state))
+    }
+
+    /// The store has refused this turn's commit. Only an overbooked slot has suspects, since loading the cluster
+    /// anew mends the rest.
+    pub fn refused(&mut self, commit: &Commit, code: &str, detail: &str) -> Crash {
+        let books_slot = |entry: &Entry| match entry {
+            Entry::Book { token, amounts, .. } if amounts.iter().any(|(slot, _)| slot == detail) => {
+                self.context.state.allocations.get(*token)
             }
+            _ => None,
+        };
+        let mut suspects = Vec::new();
+        if let Some(allocation) = commit.ledger.iter().rev().find_map(books_slot) {
+            suspects.extend(slot::is_of_a_worker(detail).then(|| Suspect::Host(allocation.worker.clone())));
+            suspects.extend(allocation.job().map(|id| self.blame(id, Suspect::Booking)));
         }
+        self.context.suspects.strike(
+            suspects,
+            &format!("Redis refused a commit ({code}: {detail})"),
+            self.context.state.now,
+        )
     }
 
-    /// When the next turn is due if nothing arrives.
-    pub fn next_turn(&self) -> Millis {
-        self.next_decision().min(self.timers.first().map_or(Millis::MAX, |(at, _)| *at))
-    }
-
-    /// Like [`Cluster::next_turn`], less the turns that only keep the books.
-    pub fn next_decision(&self) -> Millis {
-        let has_chores = self.backlog.is_stirred() || self.dependencies.has_news() || !self.changes.touched.is_empty();
-        if has_chores {
-            self.now
-        } else {
-            self.timers.iter().find(|(_, timer)| *timer != Timer::Minute).map_or(Millis::MAX, |(at, _)| *at)
+    /// Does some work, unless this or earlier work panics. A panic counts against `suspect`, and against the job
+    /// that was being examined.
+    pub(crate) fn guard<T>(
+        &mut self,
+        suspect: Option<&Suspect>,
+        of_job: fn(JobId) -> Suspect,
+        work: impl FnOnce(&mut Context) -> T,
+    ) -> Option<T> {
+        if self.crash.is_some() {
+            return None;
         }
+        self.context.state.examine(None);
+        let result = catch_unwind(AssertUnwindSafe(|| work(&mut self.context))).ok();
+        if result.is_none() {
+            let examined = self.context.state.examined().map(|id| self.blame(id, of_job));
+            let suspects = examined.into_iter().chain(suspect.cloned()).collect();
+            self.crash = Some(self.context.suspects.strike(suspects, "the scheduler panicked", self.context.state.now));
+        }
+        result
     }
 
-    pub fn now(&self) -> Millis {
-        self.now
+    pub(crate) fn take_crash(&mut self) -> Option<Box<Crash>> {
+        self.crash.take().map(Box::new)
     }
 
-    pub fn config(&self) -> &Config {
-        &self.config
+    fn end_turn<T>(&mut self, close: impl FnOnce(&mut Context) -> T) -> Result<T, Box<Crash>> {
+        self.guard(None, Suspect::Job, lifecycle::settle);
+        if !std::mem::take(&mut self.skips_plan) {
+            self.guard(None, Suspect::Placement, lifecycle::plan);
+            self.guard(None, Suspect::Job, lifecycle::settle);
+        }
+        self.context.recalled = Default::default();
+        let closed = self.guard(None, Suspect::Job, close);
+        closed.ok_or_else(|| self.take_crash().expect("a guard gives nothing only after a crash"))
     }
 
-    /// The last event's number.
-    pub fn seq(&self) -> u64 {
-        self.meta.seq
-    }
-
-    pub fn job(&self, id: JobId) -> Option<&Job> {
-        self.jobs.get(&id).map(Box::as_ref)
-    }
-
-    /// Passes further tokens through SipHash with this secret key, so that a worker can't work out
-    /// others from those that it has seen. Simulations leave it out, and repeat by their seed.
-    pub fn key_tokens(&mut self, key: RandomState) {
-        self.token_key = Some(key);
-    }
-
-    pub(crate) fn new_token(&mut self) -> Token {
-        let drawn = self.random.u64(..);
-        Token(self.token_key.as_ref().map_or(drawn, |key| key.hash_one(drawn)))
+    fn blame(&self, id: JobId, of_job: fn(JobId) -> Suspect) -> Suspect {
+        let message = self.admitted.range(id..).next().filter(|(_, (first, _))| *first <= id);
+        message.map_or_else(|| of_job(id), |(_, (_, suspect))| suspect.clone())
     }
 }
 
-#[test]
-fn keyed_tokens_do_not_follow_from_the_seed() {
-    let token = |key: Option<RandomState>| {
-        let mut cluster = Cluster::new(1, 7, 0);
-        key.into_iter().for_each(|key| cluster.key_tokens(key));
-        cluster.new_token()
+/// What is set aside if this command keeps failing. Its name appears in the log, so it quotes nothing private.
+fn suspect_behind(command: &Command) -> Suspect {
+    let name = match command {
+        Command::Hear { message, .. } => return Suspect::Worker(message.worker.clone()),
+        Command::Submit { message, .. } => format!("submission {}", message.digest),
+        Command::Reject { body, .. } => format!("the record of refused message {}", text::fingerprint(body)),
+        Command::Job { id, change, .. } => {
+            let action = match change {
+                JobChange::Wait => "wait",
+                JobChange::Cancel(_) => "cancel",
+                JobChange::Retry(..) => "retry",
+                JobChange::Update(_) => "update",
+                JobChange::Place(_) => "place",
+                JobChange::Exec { .. } => "exec",
+            };
+            format!("`{action}` on job {id}")
+        }
+        Command::Admin { change: AdminChange::ApplyConfig { config, .. }, .. } | Command::ApplyConfigFile(config) => {
+            format!("configuration {}", text::fingerprint(&fairq_common::json::to_bytes(config)))
+        }
+        Command::Admin {
+            change:
+                AdminChange::Drain { worker: name, .. }
+                | AdminChange::Pause { queue: name, .. }
+                | AdminChange::SetResource { name, .. },
+            ..
+        } => {
+            format!("a change to {name}")
+        }
+        Command::Recall(_) => "recalling jobs".into(),
+        Command::Listened(_) | Command::HearAnew => "listening for workers".into(),
+        Command::ChargeHolders | Command::KeepBooks => "keeping the books".into(),
+        Command::MeasureStore { .. } | Command::Expire(_) => "deleting history".into(),
     };
-    assert_eq!(token(None), token(None));
-    assert_ne!(token(Some(RandomState::new())), token(Some(RandomState::new())));
+    Suspect::Command(name)
 }

@@ -1,23 +1,38 @@
 //! The scheduler's decisions, with no I/O, clock or ambient randomness.
 //!
-//! A [`Cluster`] is a cache of what Redis holds. Its owner tells it the time and what has arrived,
-//! then calls [`Cluster::finish_turn`] and gets a [`Turn`]: one commit, and the messages to send
-//! once that commit is stored. If the commit is refused or its fate stays unknown, the owner drops
+//! A [`Cluster`] is a cache of what Redis holds. Its owner tells it the time, applies a [`Command`] for each
+//! thing that has arrived, then calls [`Cluster::finish_turn`] and gets a [`Turn`]: one commit, and the messages
+//! to send once that commit is stored. If the commit is refused or its fate stays unknown, the owner drops
 //! the cluster and loads a new one. The daemon and the simulations all work this way.
+//!
+//! The layers below are crates, so that imports can run only one way: `fairq-state`, `fairq-policy`,
+//! `fairq-query` and `fairq-journal`. The `lifecycle` module is the only one that changes the state.
 
-mod access;
-mod bookings;
 mod cluster;
-mod configure;
-mod events;
-mod inspect;
-pub mod jobs;
-pub mod policy;
-pub mod store;
-mod turn;
-pub mod workers;
+mod command;
+mod lifecycle;
+mod load;
+mod receipts;
+mod suspects;
+#[cfg(test)]
+mod worker_tests;
 
-pub use access::{Caller, Sender};
-pub use cluster::Cluster;
-pub use inspect::{QueueView, Snapshot};
-pub use turn::{Notice, Tally, Turn};
+pub use fairq_journal::{Notice, Tally, Turn};
+pub use fairq_policy::Sender;
+pub use fairq_query::{Query, QueueView, Snapshot};
+pub use fairq_state::jobs::Caller;
+
+pub use self::cluster::Cluster;
+pub use self::command::{AdminChange, Admission, Applied, Command, JobChange, Message, Reopening};
+pub use self::load::Loader;
+pub use self::receipts::RECEIPTS_KEPT;
+pub use self::suspects::Crash;
+
+/// Jobs and tasks, as they are read from the store.
+pub mod jobs {
+    pub use fairq_policy::admission::Lookups;
+    pub use fairq_query::peek;
+    pub use fairq_state::jobs::{Job, JobRecord, Lists, Recalled, task};
+}
+
+pub use fairq_journal::store;

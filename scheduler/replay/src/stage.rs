@@ -9,7 +9,7 @@ use fairq_common::protocol::{
 use fairq_common::spec::{JobSpec, Reply, Submission};
 use fairq_common::time::Millis;
 use fairq_common::{JobId, Refusal};
-use fairq_core::{Cluster, Sender};
+use fairq_core::{Cluster, Command, JobChange, Message, Sender};
 
 const LOGIN: &str = "replay";
 
@@ -55,9 +55,11 @@ struct Held {
 impl Stage {
     pub fn new(config: Config, now: Millis) -> Self {
         let mut cluster = Cluster::new(1, 1, now);
-        cluster.keeps_events = false;
+        cluster.keep_no_events();
         let config = Config { require_identity: Default::default(), ..config };
-        cluster.apply_config_file(config).expect("a cluster without jobs takes any configuration");
+        cluster
+            .apply(Command::ApplyConfigFile(Box::new(config)))
+            .expect("a cluster without jobs takes any configuration");
         let (workers, run_ms, visits, held, ends) = Default::default();
         Self { cluster, workers, run_ms, visits, held, ends, assigned: 0 }
     }
@@ -70,7 +72,8 @@ impl Stage {
         let heartbeat = Heartbeat { number: 1, offer, ..Heartbeat::default() };
         self.say(self.workers.len() - 1, Vec::new(), Some(heartbeat));
         self.cluster
-            .incarnation_of(name)
+            .query()
+            .contact_of(name)
             .map(drop)
             .ok_or_else(|| format!("worker {name:?} has no cores or memory, or too much"))
     }
@@ -86,7 +89,7 @@ impl Stage {
             let Some(now) = next.into_iter().flatten().min() else { break };
             // The core's minutely chores decide nothing, and a year has many minutes.
             self.cluster.advance(now.min(self.cluster.next_decision()));
-            let now = self.cluster.now();
+            let now = self.cluster.query().now();
             while let Some(entry) = self.ends.first_entry().filter(|entry| entry.key().0 <= now) {
                 let token = entry.remove();
                 self.end(token, End::Succeeded);
@@ -105,18 +108,22 @@ impl Stage {
 
     /// Offers a job once. It runs for ever if it starts now, and is withdrawn if it doesn't.
     pub fn offer(&mut self, spec: JobSpec) -> Result<bool, Refusal> {
-        let id = self.submit(&Arrival { at: self.cluster.now(), spec, run_ms: vec![Millis::MAX / 2] })?;
+        let id = self.submit(&Arrival { at: self.cluster.query().now(), spec, run_ms: vec![Millis::MAX / 2] })?;
         self.settle();
         let has_started = self.visits.contains_key(&id);
         if !has_started {
-            self.cluster.cancel(id, None, &Sender::default())?;
+            self.cluster.apply(Command::Job { id, sender: Sender::default(), change: JobChange::Cancel(None) })?;
         }
         Ok(has_started)
     }
 
     fn submit(&mut self, arrival: &Arrival) -> Result<JobId, Refusal> {
         let submission = Submission { jobs: vec![(arrival.spec.clone(), Reply::Accepted)], is_list: false };
-        let id = self.cluster.submit(submission, &Sender::default(), None)?.ids[0];
+        let id = self
+            .cluster
+            .apply(Command::Submit { submission, sender: Sender::default(), message: Message::default() })?
+            .into_admission()
+            .ids[0];
         self.run_ms.insert(id, arrival.run_ms.clone());
         Ok(id)
     }
@@ -125,7 +132,7 @@ impl Stage {
     fn settle(&mut self) {
         loop {
             let mut needs_turn = false;
-            for orders in self.cluster.finish_turn_unstored() {
+            for orders in self.cluster.finish_turn_unstored().expect("the scheduler's core has failed") {
                 let Some(worker) = orders.to.map(|to| to.0 as usize) else { continue };
                 for order in orders.orders {
                     needs_turn |= match order {
@@ -135,10 +142,10 @@ impl Stage {
                     };
                 }
             }
-            if !needs_turn && self.cluster.next_decision() > self.cluster.now() {
+            if !needs_turn && self.cluster.next_decision() > self.cluster.query().now() {
                 return;
             }
-            self.cluster.advance(self.cluster.now());
+            self.cluster.advance(self.cluster.query().now());
         }
     }
 
@@ -172,7 +179,7 @@ impl Stage {
     }
 
     fn start(&mut self, token: Token) {
-        let now = self.cluster.now();
+        let now = self.cluster.query().now();
         let Some(held) = self.held.get_mut(&token) else { return };
         (held.started_at, held.revision) = (Some(now), 1);
         self.assigned += 1;
@@ -184,7 +191,7 @@ impl Stage {
 
     fn end(&mut self, token: Token, end: End) {
         let Some(held) = self.held.remove(&token) else { return };
-        let now = self.cluster.now();
+        let now = self.cluster.query().now();
         if end == End::Succeeded {
             self.visits.entry(held.job).or_default().ended_at = Some(now);
         }
@@ -202,6 +209,7 @@ impl Stage {
 
     fn say(&mut self, worker: usize, reports: Vec<Report>, heartbeat: Option<Heartbeat>) {
         let incarnation = Incarnation { home: Token(worker as u64), count: 1, id: Token(worker as u64) };
-        self.cluster.hear(FromWorker { worker: self.workers[worker].clone(), incarnation, reports, heartbeat }, LOGIN);
+        let message = Box::new(FromWorker { worker: self.workers[worker].clone(), incarnation, reports, heartbeat });
+        self.cluster.apply(Command::Hear { message, login: LOGIN.into() }).ok();
     }
 }

@@ -7,7 +7,7 @@ use fairq_common::request::{Page, Request};
 use fairq_common::spec::Submission;
 use fairq_common::{Refusal, Timestamp, limits, view};
 use fairq_core::jobs::Lookups;
-use fairq_core::{Cluster, Sender};
+use fairq_core::{AdminChange, Command, Query, Sender};
 use serde::Serialize;
 
 use super::unreadable;
@@ -17,7 +17,7 @@ pub async fn answer(handle: &Handle, sender: Sender, request: Request) -> Result
     let leader = handle.leader.clone();
     match request {
         Request::Ping => {
-            let look = |cluster: &mut Cluster| Ok((cluster.config().require_identity.0, Timestamp(cluster.now())));
+            let look = |cluster: Query<'_>| Ok((cluster.config().require_identity.0, Timestamp(cluster.now())));
             let (require_identity, time) = handle.inspect(look).await?;
             let (http, version) = (handle.monitor.dashboard().map(Into::into), env!("CARGO_PKG_VERSION").into());
             Ok(op::Ping::reply(&answer::Ping { http, leader, require_identity, time: Some(time), version }))
@@ -45,7 +45,8 @@ pub async fn answer(handle: &Handle, sender: Sender, request: Request) -> Result
         }
         Request::Users(asked) => {
             let skipped = asked.number()?.unwrap_or(0) as usize;
-            let mut users: Vec<_> = look(handle, sender, Cluster::users).await?.into_iter().skip(skipped).collect();
+            let mut users: Vec<_> =
+                look(handle, sender, |cluster| cluster.users()).await?.into_iter().skip(skipped).collect();
             let has_more = keep_one_page(&mut users, asked.limit_or(limits::PAGE_ITEMS));
             let next = has_more.then(|| (skipped + users.len()).to_string());
             Ok(op::Users::reply(&answer::Users { users, next }))
@@ -84,19 +85,28 @@ pub async fn answer(handle: &Handle, sender: Sender, request: Request) -> Result
         }
         Request::ApplyConfig { text, dry_run } => {
             let config = Config::parse(text.as_bytes())?;
-            handle.change(move |cluster| cluster.apply_config(config, dry_run, &sender)).await?;
+            handle
+                .change(Command::Admin {
+                    sender,
+                    change: AdminChange::ApplyConfig { config: Box::new(config), dry_run },
+                })
+                .await?;
             Ok(op::ApplyConfig::reply(&answer::Done {}))
         }
         Request::Drain { worker, on } => {
-            let worker = handle.change(move |cluster| cluster.drain(&worker, on, &sender)).await?;
-            Ok(op::Drain::reply(&answer::OneWorker { worker: Some(worker) }))
+            let drain = Command::Admin { sender, change: AdminChange::Drain { worker: worker.clone(), on } };
+            let worker = handle.change_and_look(drain, move |_, cluster| Ok(cluster.worker(&worker))).await?;
+            Ok(op::Drain::reply(&answer::OneWorker { worker }))
         }
         Request::Pause { queue, on } => {
-            handle.change(move |cluster| cluster.pause_queue(&queue, on, &sender)).await?;
+            handle.change(Command::Admin { sender, change: AdminChange::Pause { queue, on } }).await?;
             Ok(op::Drain::reply(&answer::OneWorker { worker: None }))
         }
         Request::SetResource { name, total, worker } => {
-            let resource = handle.change(move |cluster| cluster.set_resource(&name, total, worker.as_deref(), &sender));
+            let change = AdminChange::SetResource { name: name.clone(), total, worker: worker.clone() };
+            let resource = handle.change_and_look(Command::Admin { sender, change }, move |_, cluster| {
+                Ok(cluster.resource(&name, worker.as_deref()).unwrap_or_default())
+            });
             Ok(op::SetResource::reply(&answer::OneResource { resource: resource.await? }))
         }
         Request::DryRun(submission) => dry_run(handle, sender, submission).await,
@@ -112,10 +122,7 @@ async fn dry_run(handle: &Handle, sender: Sender, submission: Submission) -> Res
     });
     let (lookups, submission, sender) = noted.await?;
     let recalled = handle.store.recall(lookups, |_| true).await.map_err(unreadable)?;
-    let jobs = handle.inspect(move |cluster| {
-        recalled.hand_to(cluster);
-        cluster.dry_run(submission, &sender)
-    });
+    let jobs = handle.inspect(move |cluster| cluster.dry_run(submission, &sender, &recalled));
     Ok(op::DryRun::reply(&answer::DryRun { jobs: jobs.await? }))
 }
 
@@ -123,7 +130,7 @@ async fn dry_run(handle: &Handle, sender: Sender, submission: Submission) -> Res
 async fn look<T: Send + 'static>(
     handle: &Handle,
     sender: Sender,
-    look: impl FnOnce(&mut Cluster) -> T + Send + 'static,
+    look: impl FnOnce(Query<'_>) -> T + Send + 'static,
 ) -> Result<T, Refusal> {
     handle.inspect(move |cluster| sender.scope(cluster.config()).map(drop).map(|()| look(cluster))).await
 }

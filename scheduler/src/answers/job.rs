@@ -8,7 +8,7 @@ use fairq_common::spec::Reply;
 use fairq_common::{JobId, Refusal, Timestamp, view};
 use fairq_core::jobs::peek::{FIRST_TASKS, From, Peek, Window};
 use fairq_core::store::key_field;
-use fairq_core::{Caller, Cluster, Sender};
+use fairq_core::{Applied, Caller, Command, JobChange, Sender};
 use tokio::sync::oneshot;
 
 use super::{job_answer, logs, unreadable};
@@ -17,11 +17,11 @@ use crate::store::persist;
 
 pub async fn answer(handle: &Handle, sender: &Sender, job: JobRef, asked: JobOp) -> Result<Option<Vec<u8>>, Refusal> {
     let id = resolve(handle, sender, job).await?;
-    let asker = sender.clone();
+    let change = |change| Command::Job { id, sender: sender.clone(), change };
     match asked {
         JobOp::Status => {}
         JobOp::Wait => {
-            if handle.change(move |cluster| cluster.wait(id, &asker)).await? {
+            if handle.change(change(JobChange::Wait)).await? == Applied::Done {
                 return Ok(None);
             }
             let job = status(handle, sender, id).await?;
@@ -38,20 +38,15 @@ pub async fn answer(handle: &Handle, sender: &Sender, job: JobRef, asked: JobOp)
             return Ok(Some(op::Tasks::reply(&answer::Tasks { tasks, next: next.map(|index| index.to_string()) })));
         }
         JobOp::Logs(query) => return Ok(Some(op::Logs::reply(&logs::read(handle, sender, id, query).await?))),
-        JobOp::Cancel(tasks) => handle.change(move |cluster| cluster.cancel(id, tasks.as_ref(), &asker)).await?,
+        JobOp::Cancel(tasks) => _ = handle.change(change(JobChange::Cancel(tasks))).await?,
         JobOp::Retry(tasks) => retry(handle, sender, id, tasks).await?,
-        JobOp::Update(update) => {
-            change_unfinished(handle, sender, id, move |cluster| cluster.update(id, &update, &asker)).await?
-        }
-        JobOp::Place { workers } => {
-            change_unfinished(handle, sender, id, move |cluster| cluster.place(id, &workers, &asker)).await?
-        }
+        JobOp::Update(update) => change_unfinished(handle, sender, id, JobChange::Update(update)).await?,
+        JobOp::Place { workers } => change_unfinished(handle, sender, id, JobChange::Place(workers)).await?,
         JobOp::Exec { hosts, command } => {
-            return change_unfinished(handle, sender, id, move |cluster| cluster.exec(id, &hosts, &command, &asker))
-                .await
-                .map(|()| None);
+            return change_unfinished(handle, sender, id, JobChange::Exec { hosts, command }).await.map(|()| None);
         }
         JobOp::Why => {
+            let asker = sender.clone();
             let why = match handle.inspect(move |cluster| cluster.why(id, &asker)).await? {
                 Some(why) => why,
                 None => {
@@ -65,14 +60,9 @@ pub async fn answer(handle: &Handle, sender: &Sender, job: JobRef, asked: JobOp)
     Ok(Some(job_answer(status(handle, sender, id).await?)))
 }
 
-/// Makes a change that gives false for a job that has ended or doesn't exist.
-async fn change_unfinished(
-    handle: &Handle,
-    sender: &Sender,
-    id: JobId,
-    change: impl FnOnce(&mut Cluster) -> Result<bool, Refusal> + Send + 'static,
-) -> Result<(), Refusal> {
-    if handle.change(change).await? {
+/// Makes a change that needs the job to be unfinished.
+async fn change_unfinished(handle: &Handle, sender: &Sender, id: JobId, change: JobChange) -> Result<(), Refusal> {
+    if handle.change(Command::Job { id, sender: sender.clone(), change }).await? == Applied::Done {
         return Ok(());
     }
     let state = status(handle, sender, id).await?.state;
@@ -117,7 +107,7 @@ pub async fn peek(handle: &Handle, sender: &Sender, id: JobId, window: Window) -
 
 async fn stored(handle: &Handle, id: JobId, window: Window) -> Result<Peek, Refusal> {
     match handle.store.job(id).await.map_err(unreadable)? {
-        Some(job) => Ok(job.peek(window)),
+        Some(job) => Ok(Peek::of(&job, window)),
         None if handle.store.has_job(id).await.map_err(unreadable)? => {
             Err(Refusal::new("damaged", format!("job {id}'s stored record is damaged")))
         }
@@ -126,15 +116,9 @@ async fn stored(handle: &Handle, id: JobId, window: Window) -> Result<Peek, Refu
 }
 
 async fn retry(handle: &Handle, sender: &Sender, job: JobId, tasks: Option<Indices>) -> Result<(), Refusal> {
-    let mut from = None;
-    loop {
-        let (done, next) = oneshot::channel();
-        handle.send(Work::Retry(RetryPage { job, tasks: tasks.clone(), sender: sender.clone(), from, done }));
-        from = next.await.map_err(term_ended)??;
-        if from.is_none() {
-            return Ok(());
-        }
-    }
+    let (done, result) = oneshot::channel();
+    handle.send(Work::Retry(RetryPage { job, tasks, sender: sender.clone(), from: None, done: Some(done) }));
+    result.await.map_err(term_ended)?
 }
 
 /// A repeated submission of a job that is final, from a caller who wants its end.

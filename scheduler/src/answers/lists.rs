@@ -5,9 +5,9 @@ use std::collections::BTreeMap;
 use fairq_common::api::{Operation, answer, op};
 use fairq_common::request::{JobFilter, Page};
 use fairq_common::{Refusal, limits, view};
-use fairq_core::Sender;
 use fairq_core::jobs::JobRecord;
 use fairq_core::store::{Set, index, split_number};
+use fairq_core::{Command, Sender};
 
 use super::cluster::keep_one_page;
 use super::{scope, unreadable};
@@ -114,13 +114,8 @@ pub async fn usage(
     to_day: Option<u64>,
     by_group: bool,
 ) -> Result<Vec<u8>, Refusal> {
-    let sender = sender.clone();
-    let charged = handle.change(move |cluster| {
-        sender.scope(cluster.config())?;
-        cluster.charge_holders();
-        Ok(cluster.config().clone())
-    });
-    let config = charged.await?;
+    scope(handle, sender).await?;
+    let config = handle.change_and_look(Command::ChargeHolders, |_, cluster| Ok(cluster.config().clone())).await?;
     let mut rows: BTreeMap<String, Totals> = BTreeMap::new();
     for (user, totals) in
         handle.store.usage(from_day.unwrap_or(0), to_day.unwrap_or(limits::INDEX)).await.map_err(unreadable)?

@@ -9,8 +9,7 @@ pub use fairq_common::api::failure as refusal;
 use fairq_common::api::{self, Operation, answer, op};
 use fairq_common::request::Request;
 use fairq_common::{JobId, Refusal, view};
-use fairq_core::Sender;
-use fairq_core::jobs::Admission;
+use fairq_core::{Admission, Sender};
 
 pub use self::job::{Repeat, tell_finished};
 use crate::handle::Handle;

@@ -9,8 +9,7 @@ use std::time::Duration;
 
 use fairq_common::amqp::{EXPRESS_READ_KEY, EXPRESS_REQUEST_KEY, Link, Names, correlation_of, short, timed};
 use fairq_common::{Error, Refusal};
-use fairq_core::jobs::receipts;
-use fairq_core::{Caller, Sender};
+use fairq_core::{Caller, Command, RECEIPTS_KEPT, Sender};
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use lapin::Consumer;
@@ -30,7 +29,7 @@ const SUBMISSIONS_PREFETCH: u16 = 1024;
 const REQUESTS_PREFETCH: u16 = 256;
 const EXPRESS_PREFETCH: u16 = 8192;
 // Any of those submissions can be delivered again, so receipts must cover them all.
-const _: () = assert!((SUBMISSIONS_PREFETCH + EXPRESS_PREFETCH) as usize <= receipts::KEPT);
+const _: () = assert!((SUBMISSIONS_PREFETCH + EXPRESS_PREFETCH) as usize <= RECEIPTS_KEPT);
 const PRUNE_EVERY: Duration = Duration::from_secs(1);
 
 /// Reads the submit queue.
@@ -113,15 +112,6 @@ pub(super) fn sender_of(delivery: &Delivery, names: &Names) -> (Sender, Result<(
     (sender, if is_internal { Err(refusal()) } else { Ok(()) })
 }
 
-/// The refusal of a message that caused a panic off the loop. If the panic ended the term instead,
-/// the broker would hand the same message to every next leader.
-pub(super) fn internal_error<T, P>(_panic: P) -> Result<T, Refusal> {
-    Err(Refusal::new(
-        "internal",
-        "the scheduler failed on this message, which is a bug in fairq; its log has the cause",
-    ))
-}
-
 /// Takes a follower's word of how far it has read. Such a message is never answered.
 async fn confirm_read(delivery: Delivery, handle: &Handle) {
     #[derive(Deserialize)]
@@ -145,10 +135,7 @@ async fn list_as_rejected(delivery: Delivery, names: &Names, handle: &Handle) {
     let refusal =
         Refusal::new("undeliverable", "the broker gave up on this message: it expired, or was delivered too often");
     let (caller, answer, body) = (sender.caller.clone(), answers::refusal(&refusal), delivery.data.clone());
-    let kept = handle.change(move |cluster| {
-        cluster.reject(&sender, &refusal, &body);
-        Ok(())
-    });
+    let kept = handle.change(Command::Reject { sender, error: refusal, body });
     if kept.await.is_ok() {
         if let Some(caller) = caller {
             handle.outbox.reply(caller, answer).await;

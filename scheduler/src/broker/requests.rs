@@ -14,9 +14,10 @@ use tokio::sync::{Semaphore, SemaphorePermit};
 use tracing::Instrument;
 
 use super::clients::Share;
-use super::intake::{acknowledge, internal_error, sender_of};
+use super::intake::{acknowledge, sender_of};
 use crate::answers;
 use crate::handle::Handle;
+use crate::handle::internal_error;
 
 /// How many requests may wait for output at once. One client can follow both streams of the largest gang.
 const LONG_POLLS: usize = 16_384;

@@ -3,20 +3,18 @@
 use fairq_common::amqp::Names;
 use fairq_common::spec::{self, Submission};
 use fairq_common::{Refusal, text};
-use fairq_core::Sender;
-use fairq_core::jobs::receipts;
+use fairq_core::{Message, Sender};
 use lapin::message::Delivery;
 
 use super::acks::Ack;
 use super::clients::Share;
-use super::intake::{internal_error, sender_of};
+use super::intake::sender_of;
+use crate::handle::internal_error;
 
 pub struct Intake {
     pub submission: Result<Submission, Refusal>,
     pub sender: Sender,
-    /// What its receipt is kept under, if it has a `message_id`.
-    pub delivery: Option<receipts::Delivery>,
-    pub is_redelivered: bool,
+    pub message: Message,
     pub body: Vec<u8>,
     pub ack: Ack,
     /// Its client's number in the express queue. All messages of the submit queue share `None`.
@@ -28,17 +26,18 @@ pub struct Intake {
 impl Intake {
     pub(super) fn read(delivery: Delivery, names: &Names, client: Option<u64>) -> Self {
         let (sender, allowed) = sender_of(&delivery, names);
-        let receipt = delivery.properties.message_id().as_ref().map(|id| {
-            let parts = [id.as_str(), sender.login.as_deref().unwrap_or_default(), &text::fingerprint(&delivery.data)];
-            receipts::Delivery {
-                fingerprint: text::fingerprint(parts.join("\n").as_bytes()),
-                is_redelivered: delivery.redelivered,
-            }
-        });
-        let Delivery { delivery_tag, acker, data: body, redelivered: is_redelivered, .. } = delivery;
+        let id = delivery.properties.message_id().as_ref().map(|id| id.as_str());
+        let parts =
+            [id.unwrap_or_default(), sender.login.as_deref().unwrap_or_default(), &text::fingerprint(&delivery.data)];
+        let message = Message {
+            digest: text::fingerprint(parts.join("\n").as_bytes()),
+            has_id: id.is_some(),
+            is_redelivered: delivery.redelivered,
+        };
+        let Delivery { delivery_tag, acker, data: body, .. } = delivery;
         let parse = || std::panic::catch_unwind(|| spec::parse(&body)).unwrap_or_else(internal_error);
         let submission = allowed.and_then(|()| parse());
         let ack = if client.is_some() { Ack::Single(acker) } else { Ack::Ordered { delivery_tag, acker } };
-        Self { submission, sender, delivery: receipt, is_redelivered, body, ack, client, _share: None }
+        Self { submission, sender, message, body, ack, client, _share: None }
     }
 }

@@ -1,10 +1,10 @@
 //! What a turn must read from Redis before it can decide.
 
 use fairq_common::JobId;
-use fairq_core::Cluster;
 use fairq_core::jobs::task::{Shelf, TaskRecord};
-use fairq_core::jobs::{JobRecord, Lookups, Reopening};
+use fairq_core::jobs::{JobRecord, Lookups};
 use fairq_core::store::{Set, index};
+use fairq_core::{Applied, Command, JobChange, Reopening};
 use redis::RedisResult;
 
 use super::{Leader, TIDY_EVERY_MS};
@@ -15,36 +15,51 @@ use crate::store::{Range, persist};
 const RETRY_RECORDS: usize = 1000;
 const EXPIRED_JOBS: usize = 1000;
 
+/// Index entries of finished jobs with their records, and whether there are more.
+type Oldest = (Vec<(String, Option<JobRecord>)>, bool);
+
 pub struct FetchedRetry {
     page: RetryPage,
     reopening: Reopening,
     next: Option<u64>,
 }
 
-impl FetchedRetry {
-    pub fn apply(self, cluster: &mut Cluster) -> Afterwards {
-        let Self { page, reopening, next } = self;
-        let result = cluster.retry(page.job, page.tasks.as_ref(), reopening, &page.sender);
-        Box::new(move |_| drop(page.done.send(result.map(|()| next))))
-    }
-}
-
 impl Leader {
+    /// Applies a page of a retry. The next one is queued here, so that it comes even if its sender has gone.
+    pub(super) fn retry(&mut self, FetchedRetry { page, reopening, next }: FetchedRetry) -> Option<Afterwards> {
+        let change = JobChange::Retry(page.tasks.clone(), Box::new(reopening));
+        let result = self.cluster.apply(Command::Job { id: page.job, sender: page.sender.clone(), change });
+        if result.is_ok() && next.is_some() {
+            self.retries.push_back(RetryPage { from: next, ..page });
+            return None;
+        }
+        let done = page.done?;
+        Some(Box::new(move |_| drop(done.send(result.map(drop)))))
+    }
+
+    /// Deletes the jobs that must go. If all of a full page did, the next turn looks for more.
+    pub(super) fn expire(&mut self, (oldest, has_more): Oldest) {
+        if !oldest.is_empty() && self.cluster.apply(Command::Expire(oldest)) == Ok(Applied::Done) && has_more {
+            self.tidy_at = 0;
+        }
+    }
+
     pub(super) async fn fetch_lookups(&mut self, submissions: &[Intake]) -> RedisResult<()> {
         let mut lookups = Lookups::default();
         for intake in submissions {
-            intake
-                .submission
-                .iter()
-                .for_each(|submission| self.cluster.note_lookups(submission, &intake.sender, &mut lookups));
+            if let Ok(submission) = &intake.submission {
+                self.cluster.query().note_lookups(submission, &intake.sender, &mut lookups);
+            }
         }
         self.recall(lookups).await
     }
 
     async fn recall(&mut self, lookups: Lookups) -> RedisResult<()> {
-        let recalled = persist(|| self.store.recall(lookups.clone(), |id| self.cluster.job(*id).is_none())).await?;
-
-        recalled.hand_to(&mut self.cluster);
+        if !lookups.keys.is_empty() || !lookups.jobs.is_empty() {
+            let query = self.cluster.query();
+            let recalled = persist(|| self.store.recall(lookups.clone(), |id| query.job(*id).is_none())).await?;
+            self.cluster.apply(Command::Recall(recalled)).ok();
+        }
         Ok(())
     }
 
@@ -52,9 +67,9 @@ impl Leader {
     pub(super) async fn fetch_retry(&mut self) -> RedisResult<Option<FetchedRetry>> {
         let Some(page) = self.retries.pop_front() else { return Ok(None) };
         let id = page.job;
-        let stored = if self.cluster.job(id).is_none() { persist(|| self.store.job(id)).await? } else { None };
+        let stored = if self.cluster.query().job(id).is_none() { persist(|| self.store.job(id)).await? } else { None };
         let (mut records, mut next) = (Vec::new(), None::<u64>);
-        let job = self.cluster.job(id).or(stored.as_ref());
+        let job = self.cluster.query().job(id).or(stored.as_ref());
         for shelf in job.map_or(&[][..], |job| job.shelves_to_retry()) {
             let (from, (_, to)) = (shelf.key(id, page.from.unwrap_or(0)), shelf.range(id));
             let range = || Range { set: Set::Tasks, from: &from, to: &to, most: RETRY_RECORDS, floor: None };
@@ -76,19 +91,19 @@ impl Leader {
         Ok(Some(FetchedRetry { page, reopening, next }))
     }
 
-    /// The index entries and records of jobs that have outlived their retention.
-    pub(super) async fn fetch_expired(&mut self) -> RedisResult<Vec<(String, Option<JobRecord>)>> {
+    /// The finished jobs that may have to be deleted.
+    pub(super) async fn fetch_oldest(&mut self) -> RedisResult<Oldest> {
         let now = self.clock.now();
         if now < self.tidy_at {
-            return Ok(Vec::new());
+            return Ok(Oldest::default());
         }
         self.handle.prune();
-        let (from, to) = (index::finished(0), index::finished(self.cluster.retention_horizon()));
+        let (from, to) = (index::finished(0), index::finished(self.cluster.query().history_horizon()));
         let range = || Range { set: Set::Index, from: &from, to: &to, most: EXPIRED_JOBS, floor: None };
         let (entries, has_more) = persist(|| self.store.range(range())).await?;
-        self.tidy_at = if has_more { now } else { now + TIDY_EVERY_MS };
+        self.tidy_at = now + TIDY_EVERY_MS;
         let ids: Vec<JobId> = entries.iter().map(|entry| index::job_of(entry).unwrap_or(0)).collect();
         let records = persist(|| self.store.job_records(&ids)).await?;
-        Ok(entries.iter().map(|entry| String::from_utf8_lossy(entry).into_owned()).zip(records).collect())
+        Ok((entries.iter().map(|entry| String::from_utf8_lossy(entry).into_owned()).zip(records).collect(), has_more))
     }
 }

@@ -15,7 +15,8 @@ use std::time::{Duration, Instant};
 
 use anyhow::bail;
 use fairq_common::time::Millis;
-use fairq_core::{Cluster, Notice, Turn};
+use fairq_core::store::Commit;
+use fairq_core::{Cluster, Command, Notice, Sender, Turn};
 use tokio::sync::{mpsc, watch};
 
 use crate::answers;
@@ -51,7 +52,9 @@ pub struct Leader {
 
 impl Leader {
     pub fn new(cluster: Cluster, store: Store, last_commit: u64, clock: Clock, handle: Handle) -> Self {
-        let (work, postponed, submissions, parked, retries) = Default::default();
+        let (work, postponed, submissions, parked) = Default::default();
+        let resumed = |job| RetryPage { job, tasks: None, sender: Sender::default(), from: Some(0), done: None };
+        let retries = cluster.query().half_retried_gangs().into_iter().map(resumed).collect();
         Self { cluster, store, last_commit, clock, handle, work, postponed, submissions, parked, retries, tidy_at: 0 }
     }
 
@@ -89,37 +92,24 @@ impl Leader {
         // Everything is fetched before anything changes, so that it is still true when it is used.
         let retry = self.fetch_retry().await?;
         self.fetch_lookups(&submissions).await?;
-        let expired = self.fetch_expired().await?;
+        let oldest = self.fetch_oldest().await?;
 
         let began = Instant::now();
         self.cluster.advance(self.clock.now());
-        afterwards.extend(retry.map(|retry| retry.apply(&mut self.cluster)));
+        afterwards.extend(retry.and_then(|retry| self.retry(retry)));
         self.take_work(&mut afterwards);
         let repeats = self.admit(submissions, &mut batch);
-        for (entry, record) in expired {
-            self.cluster.expire(entry, record.as_ref());
+        self.expire(oldest);
+        if let Some(memory) = self.handle.vitals.take_reading() {
+            self.cluster.apply(Command::MeasureStore { used: memory.used, most: memory.most.map(u64::from) }).ok();
         }
-        let Turn { commit, orders, notices, jobs, tally } = self.cluster.finish_turn();
-        let planned = Instant::now();
-
-        let number = (!commit.is_empty()).then_some(self.last_commit + 1);
-        let encoded = self.store.encode(self.handle.epoch, number, &commit);
-        let (store, vitals) = (&self.store, &*self.handle.vitals);
-        let commit_for_good = || async {
-            let outcome = store.commit(&encoded).await?;
-            if number.is_some() && outcome == Outcome::Stored {
-                store.replicate(vitals).await?;
-            }
-            Ok(outcome)
+        let Turn { commit, orders, notices, jobs, tally } = match self.cluster.finish_turn() {
+            Ok(turn) => turn,
+            Err(crash) => return Err(self.store.record_crash(self.handle.epoch, self.last_commit, *crash).await),
         };
-        match persist(commit_for_good).await? {
-            Outcome::Stored => self.last_commit = number.unwrap_or(self.last_commit),
-            Outcome::Fenced => bail!("another scheduler has taken over"),
-            Outcome::Refused { code, detail } => bail!("Redis refused a commit ({code}: {detail})"),
-        }
-
-        if number.is_some() {
-            vitals.note_written(encoded.bytes);
+        let planned = Instant::now();
+        self.commit(&commit).await?;
+        if !commit.is_empty() {
             self.handle.monitor.note_turn(planned - began, planned.elapsed(), &tally);
         }
 
@@ -128,6 +118,9 @@ impl Leader {
         for notice in notices {
             match notice {
                 Notice::Event(caller, body) => batch.replies.push((caller, Reply::Event(body))),
+                Notice::Refused(caller, refusal) => {
+                    batch.replies.push((caller, Reply::Answer(answers::refusal(&refusal).into())))
+                }
                 Notice::Finished(callers, peek) if peek.shelves.is_empty() => {
                     let body = Arc::new(answers::job_answer(peek.status()));
                     batch.replies.extend(callers.into_iter().map(|caller| (caller, Reply::Answer(body.clone()))));
@@ -140,7 +133,31 @@ impl Leader {
             tokio::spawn(answers::tell_finished(self.handle.clone(), unread, repeats));
         }
         self.handle.wake_watchers(&jobs);
-        afterwards.into_iter().for_each(|afterwards| afterwards(&mut self.cluster));
+        afterwards.into_iter().for_each(|afterwards| afterwards(self.cluster.query()));
+        Ok(())
+    }
+
+    /// An empty commit only checks that this scheduler still leads.
+    async fn commit(&mut self, commit: &Commit) -> anyhow::Result<()> {
+        let number = (!commit.is_empty()).then_some(self.last_commit + 1);
+        let encoded = self.store.encode(self.handle.epoch, number, commit);
+        let (store, vitals) = (&self.store, &*self.handle.vitals);
+        let commit_for_good = || async {
+            let outcome = store.commit(&encoded).await?;
+            if number.is_some() && outcome == Outcome::Stored {
+                store.replicate(vitals).await?;
+            }
+            Ok(outcome)
+        };
+        match persist(commit_for_good).await? {
+            Outcome::Stored => self.last_commit = number.unwrap_or(self.last_commit),
+            Outcome::Fenced => bail!("another scheduler has taken over"),
+            Outcome::Refused { code, detail } => {
+                let crash = self.cluster.refused(commit, &code, &detail);
+                return Err(store.record_crash(self.handle.epoch, self.last_commit, crash).await);
+            }
+        }
+        vitals.note_written(encoded.bytes);
         Ok(())
     }
 
@@ -149,11 +166,10 @@ impl Leader {
         for _ in 0..WORK_ITEMS {
             match self.work.pop_front() {
                 Some(Work::Worker(heard)) => bytes += self.take_worker_message(heard),
-                Some(Work::Probe(probe)) => match probe.listened_ms {
-                    Some(ms) => self.cluster.listened(ms),
-                    None => self.cluster.hear_anew(),
-                },
-                Some(Work::Change(change)) => afterwards.push(change(&mut self.cluster)),
+                Some(Work::Probe(probe)) => {
+                    _ = self.cluster.apply(probe.listened_ms.map_or(Command::HearAnew, Command::Listened))
+                }
+                Some(Work::Change(command, take_result)) => afterwards.push(take_result(self.cluster.apply(command))),
                 Some(Work::Inspect(look)) => afterwards.push(look),
                 Some(Work::Retry(page)) => self.retries.push_back(page),
                 None => break,

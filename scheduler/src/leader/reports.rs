@@ -5,6 +5,7 @@
 //! jobs, whose allocations stay booked, and lets everything else go on.
 
 use fairq_common::protocol::Report;
+use fairq_core::Command;
 
 use super::Leader;
 use crate::broker::Heard;
@@ -45,7 +46,7 @@ impl Leader {
             tracing::debug!(%token, revision, outcomes = outcomes.len(), "took a report");
         }
         let bytes = message.reports.iter().map(Report::weight).sum();
-        self.cluster.hear(*message, &login);
+        self.cluster.apply(Command::Hear { message, login }).ok();
         bytes
     }
 }

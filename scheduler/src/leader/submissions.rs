@@ -2,7 +2,7 @@
 
 use fairq_common::Refusal;
 use fairq_common::spec::Submission;
-use fairq_core::Sender;
+use fairq_core::{Applied, Command, Sender};
 
 use super::Leader;
 use crate::answers::{self, Repeat};
@@ -31,7 +31,7 @@ impl Leader {
                     continue;
                 }
                 // A message that came back may have been admitted, so it can't be told otherwise.
-                Ok(_) if is_full && !intake.is_redelivered => {
+                Ok(_) if is_full && !intake.message.is_redelivered => {
                     intake.submission =
                         Err(Refusal::new("busy", "Redis is nearly full, so no new job is taken; send it again later"));
                 }
@@ -51,12 +51,15 @@ impl Leader {
     /// Gives the repeated jobs that are already final, and whose end a caller wants.
     pub(super) fn admit(&mut self, submissions: Vec<Intake>, batch: &mut Batch) -> Vec<Repeat> {
         let mut repeats = Vec::new();
-        for Intake { submission, sender, delivery, body, ack, .. } in submissions {
+        for Intake { submission, sender, message, body, ack, .. } in submissions {
             let span =
                 tracing::debug_span!("submission", user = user_of(&submission, &sender), job = tracing::field::Empty)
                     .entered();
-            let admitted =
-                submission.and_then(|submission| self.cluster.submit(submission, &sender, delivery.as_ref()));
+            let admitted = submission
+                .and_then(|submission| {
+                    self.cluster.apply(Command::Submit { submission, sender: sender.clone(), message })
+                })
+                .map(Applied::into_admission);
             if let Ok(admission) = &admitted
                 && !span.is_disabled()
             {
@@ -69,7 +72,7 @@ impl Leader {
                 && !(refusal.is_temporary() && sender.caller.is_some())
             {
                 tracing::info!(user = sender.login, code = refusal.code, field = refusal.field, "refused a submission");
-                self.cluster.reject(&sender, refusal, &body);
+                self.cluster.apply(Command::Reject { sender: sender.clone(), error: refusal.clone(), body }).ok();
             }
             batch.acks.push(ack);
             let Some(caller) = sender.caller else { continue };

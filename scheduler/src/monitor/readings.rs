@@ -6,7 +6,7 @@
 use std::sync::atomic::AtomicU64;
 
 use fairq_common::view::{Summary, User};
-use fairq_core::{Cluster, QueueView};
+use fairq_core::{Query, QueueView};
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
@@ -30,7 +30,7 @@ pub struct Readings {
 
 impl Readings {
     /// Runs on the loop, so it only copies.
-    pub fn of(cluster: &mut Cluster, redis: Memory) -> Self {
+    pub fn of(cluster: Query<'_>, redis: Memory) -> Self {
         Self {
             require_identity: cluster.config().require_identity.0,
             summary: cluster.summary(),

@@ -3,6 +3,7 @@
 use std::sync::atomic::Ordering;
 
 use fairq_common::json::to_bytes;
+use fairq_core::Crash;
 use fairq_core::store::{Commit, Entry};
 use redis::{RedisResult, ScriptInvocation};
 use serde::Serialize;
@@ -113,6 +114,13 @@ impl Store {
             "fenced" => Outcome::Fenced,
             _ => Outcome::Refused { code, detail },
         })
+    }
+
+    /// Stores a failed leader's strikes for the next one, and gives the error that ends its term.
+    pub async fn record_crash(&self, epoch: u64, last_commit: u64, crash: Crash) -> anyhow::Error {
+        let encoded = self.encode(epoch, Some(last_commit + 1), &crash.commit);
+        super::persist(|| self.commit(&encoded)).await.ok();
+        anyhow::Error::msg(crash.cause)
     }
 
     /// Waits until a replica has what this connection wrote, if one is expected to. After an error

@@ -5,9 +5,9 @@ use std::collections::BTreeMap;
 
 use anyhow::anyhow;
 use fairq_common::{JobId, State};
-use fairq_core::Cluster;
 use fairq_core::jobs::task::Shelf;
-use fairq_core::store::{Loader, Set, Table, index, names, past};
+use fairq_core::store::{Set, Table, index, past};
+use fairq_core::{Cluster, Loader};
 
 use super::{Lease, Store, set_name, table_name};
 
@@ -18,13 +18,15 @@ impl Store {
     pub async fn load(&self, lease: Lease, lineage: &str) -> anyhow::Result<(Cluster, u64)> {
         let last: Option<u64> =
             self.connection.command(redis::cmd("HGET").arg(self.key("store")).arg("commit")).await?;
-        let state = self.records(Table::State, &[names::META, names::CONFIG, names::RESTORED]).await?;
-        let mut loader =
-            Loader::new(lease.epoch, fastrand::u64(..), lease.acquired_at, state[0].as_deref(), state[1].as_deref())
-                .map_err(|cause| anyhow!("{cause}; restore {} from a backup", self.key(table_name(Table::State))))?;
-        if loader.follow(lineage, state[2].is_some()) {
-            tracing::warn!("Redis has a new primary or was restored, so job ids and event numbers skip forward");
-        }
+        let (last, state) = (last.unwrap_or(0), self.records(Table::State, &Loader::STATE).await?);
+        let mut loader = Loader::new(
+            lease.epoch,
+            fastrand::u64(..),
+            lease.acquired_at,
+            lineage,
+            std::array::from_fn(|at| state[at].as_deref()),
+        )
+        .map_err(|cause| anyhow!("{cause}; restore {} from a backup", self.key(table_name(Table::State))))?;
         for (user, account) in self.whole_hash("accounts").await? {
             loader.account(&user, serde_json::from_slice(&account).unwrap_or_default());
         }
@@ -32,6 +34,7 @@ impl Store {
         for (name, record) in self.whole_hash(table_name(Table::Workers)).await? {
             loader.worker(&name, &record);
         }
+        self.each_member(Set::Lists, "", |member| loader.list_item(member)).await?;
         let mut ids: Vec<JobId> = Vec::new();
         for state in [State::Running, State::Pending] {
             self.each_member(Set::Index, &index::list(state, None), |entry| ids.extend(index::job_of(entry))).await?;
@@ -53,12 +56,15 @@ impl Store {
         for (id, record) in awaited.iter().zip(self.job_records(&awaited).await?) {
             loader.finished_dependency(*id, record.as_ref());
         }
-        let (mut cluster, damage) = loader.finish();
+        let (mut cluster, set_aside) = match loader.finish() {
+            Ok(loaded) => loaded,
+            Err(crash) => return Err(self.record_crash(lease.epoch, last, *crash).await),
+        };
         cluster.key_tokens(std::hash::RandomState::new());
-        for damage in damage {
-            tracing::error!("a damaged record is set aside in {}: {damage}", self.key(table_name(Table::Damaged)));
+        for line in set_aside {
+            tracing::error!("set aside: {line}");
         }
-        Ok((cluster, last.unwrap_or(0)))
+        Ok((cluster, last))
     }
 
     pub(super) async fn whole_hash(&self, name: &str) -> redis::RedisResult<BTreeMap<String, Vec<u8>>> {

@@ -94,6 +94,7 @@ fn set_name(set: Set) -> &'static str {
         Set::Index => "index",
         Set::Rejected => "rejected",
         Set::Receipts => "receipts",
+        Set::Lists => "lists",
     }
 }
 

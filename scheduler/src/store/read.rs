@@ -4,9 +4,8 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use fairq_common::{JobId, State, limits};
-use fairq_core::Cluster;
 use fairq_core::jobs::peek::Peek;
-use fairq_core::jobs::{Job, JobRecord, Lookups};
+use fairq_core::jobs::{Job, JobRecord, Lookups, Recalled};
 use fairq_core::store::{KeyRecord, Set, Table, index, numbered, past};
 use redis::{RedisResult, ToRedisArgs};
 use serde::de::DeserializeOwned;
@@ -37,19 +36,6 @@ pub struct Totals {
     pub jobs: u64,
 }
 
-/// Keys and finished jobs that a submission or a retry refers to.
-pub struct Recalled {
-    keys: Vec<(String, KeyRecord)>,
-    jobs: Vec<(JobId, JobRecord)>,
-}
-
-impl Recalled {
-    pub fn hand_to(self, cluster: &mut Cluster) {
-        self.keys.into_iter().for_each(|(field, record)| cluster.recall_key(field, record));
-        self.jobs.iter().for_each(|(id, record)| cluster.recall_job(*id, record));
-    }
-}
-
 impl Store {
     /// Reads the keys, and those of the jobs and of the keys' jobs that are `wanted`.
     pub async fn recall(&self, lookups: Lookups, is_wanted: impl Fn(&JobId) -> bool) -> RedisResult<Recalled> {
@@ -62,7 +48,8 @@ impl Store {
         let ids: Vec<JobId> =
             lookups.jobs.into_iter().chain(keys.iter().map(|(_, key)| key.job)).filter(is_wanted).collect();
         let records = self.job_records(&ids).await?;
-        Ok(Recalled { keys, jobs: found(ids, records) })
+        let jobs = found(ids, records).into_iter().map(|(id, record)| (id, (record.user, record.state))).collect();
+        Ok(Recalled { keys: keys.into_iter().collect(), jobs })
     }
 
     pub(super) async fn records(&self, table: Table, fields: &[impl ToRedisArgs]) -> RedisResult<Vec<Option<Vec<u8>>>> {

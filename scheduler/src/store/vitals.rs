@@ -76,6 +76,8 @@ pub struct Vitals {
     /// The bytes that commits have written since the last look.
     written: AtomicU64,
     look_now: Notify,
+    /// Redis has been asked since [`Vitals::take_reading`] last gave something.
+    is_fresh: AtomicBool,
     /// Whether a commit counts only once a replica has it.
     pub(super) needs_replica: AtomicBool,
 }
@@ -84,6 +86,11 @@ impl Vitals {
     /// As Redis last gave it, plus what has been [expected](Self::expect) since.
     pub fn memory(&self) -> Memory {
         Memory { used: self.used.load(Ordering::Relaxed), most: NonZeroU64::new(self.most.load(Ordering::Relaxed)) }
+    }
+
+    /// Gives each reading once.
+    pub fn take_reading(&self) -> Option<Memory> {
+        self.is_fresh.swap(false, Ordering::Relaxed).then(|| self.memory())
     }
 
     /// Counts bytes that are about to be written as used, until the next look.
@@ -103,6 +110,7 @@ impl Vitals {
     fn set_memory(&self, Memory { used, most }: Memory) {
         self.used.store(used, Ordering::Relaxed);
         self.most.store(most.map_or(0, NonZeroU64::get), Ordering::Relaxed);
+        self.is_fresh.store(true, Ordering::Relaxed);
     }
 }
 

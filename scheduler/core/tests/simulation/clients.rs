@@ -1,8 +1,10 @@
-//! People who submit jobs and change their minds. In the calm they only lift their holds and drains.
+//! People who submit jobs and change their minds. In the calm they only lift their holds and drains, and
+//! cancel what would never end.
 
 use std::collections::BTreeSet;
 
 use fairq_common::JobId;
+use fairq_common::config::Config;
 use fairq_common::indices::Indices;
 use fairq_common::request::Update;
 use fairq_common::time::Millis;
@@ -11,13 +13,8 @@ use fastrand::Rng;
 use serde_json::{Value, json};
 
 use crate::leader::Schedulers;
-use crate::world::Env;
+use crate::world::{Env, WORKER_TIMEOUT_MS};
 
-pub const CONFIG: &str = r#"
-resources = { licence = 2 }
-users = { ann = { weight = 2 }, bob = { max_gpus = 2 } }
-queues = { urgent = { rank = 1, policy = "priority" } }
-"#;
 const USERS: [&str; 3] = ["ann", "bob", "cy"];
 const QUEUES: [&str; 2] = ["default", "urgent"];
 
@@ -44,6 +41,22 @@ pub struct Clients {
     topic: JobId,
 }
 
+/// Some clusters preempt, and some keep little history.
+pub fn config(random: &mut Rng) -> Config {
+    let preempts = if random.bool() { r#", preempts = ["default"]"# } else { "" };
+    let history = ["", "", r#"retention = "3s""#, r#"history_size = "16KiB""#][random.usize(..4)];
+    let text = format!(
+        r#"{history}
+worker_timeout = "{WORKER_TIMEOUT_MS}ms"
+endless_results_size = "8KiB"
+resources = {{ licence = 2 }}
+users = {{ ann = {{ weight = 2 }}, bob = {{ max_gpus = 2 }} }}
+queues = {{ default = {{ min_run_time = "200ms" }}, urgent = {{ rank = 1, policy = "priority"{preempts} }} }}
+"#
+    );
+    Config::parse(text.as_bytes()).unwrap()
+}
+
 impl Clients {
     pub fn new(now: Millis, calm_at: Millis, workers: Vec<String>) -> Self {
         Self { next: now, calm_at, workers, drained: BTreeSet::new(), jobs: Vec::new(), topic: 1 }
@@ -64,7 +77,9 @@ impl Clients {
             let update = Update { hold: Some(false), ..Update::default() };
             let held = env.witness.jobs_where(|record| record.hold && !record.state.is_final());
             let releases = held.into_iter().map(|job| Request::Update(job, update.clone()));
-            return resumes.chain(releases).for_each(|request| schedulers.ask(request, env));
+            let endless = env.witness.jobs_where(|record| record.endless && !record.state.is_final());
+            let cancels = endless.into_iter().map(|job| Request::Cancel(job, None));
+            return resumes.chain(releases).chain(cancels).for_each(|request| schedulers.ask(request, env));
         }
         self.next = env.now + env.random.u64(..1500) / [1, 1, 10, 100][env.random.usize(..4)];
         let request = self.request(env);
@@ -105,7 +120,9 @@ impl Clients {
                 let on = !self.drained.remove(&worker) && self.drained.insert(worker.clone());
                 Request::Drain(worker, on)
             }
-            12 if self.jobs.get(job as usize - 1).is_some_and(|job| job["key"].is_string()) => {
+            12 if self.jobs.get(job as usize - 1).is_some_and(|job| job["key"].is_string())
+                && !env.witness.has_expired(job) =>
+            {
                 Request::Submit(self.jobs[job as usize - 1].to_string())
             }
             20.. => {
@@ -120,7 +137,9 @@ impl Clients {
     /// Its command says how its tasks behave: see `keeper.rs`. It fits the first machine.
     fn new_job(&mut self, env: &mut Env) -> Value {
         let (name, user) = (format!("job-{}", self.jobs.len() + 1), USERS[env.random.usize(..3)]);
+        let is_endless = env.one_in(30);
         let (command, array) = match env.random.u32(..8) {
+            _ if is_endless => ("mixed", Some("0-".into())),
             0 => ("short", None),
             1..4 => ("long", None),
             4 => ("long", Some(format!("3-{}:3", env.random.u64(3..12)))),
@@ -131,7 +150,8 @@ impl Clients {
         let mut job = json!({"name": name, "user": user, "command": format!("{command} {failures}"), "grace": "400ms"});
         array.into_iter().for_each(|array| job["array"] = array.into());
         let random = &mut env.random;
-        let earlier = self.jobs.iter().rev().find(|job| job["user"] == user && job["key"].is_string());
+        let stored = (1..).zip(&self.jobs).filter(|(id, _)| !env.witness.has_expired(*id)).map(|(_, job)| job);
+        let earlier = stored.filter(|job| job["user"] == user && job["key"].is_string()).last();
         let options = [
             ("key", 75, json!(name)),
             ("after", 20, json!(earlier.map(|job| [&job["key"]]))),
@@ -153,6 +173,9 @@ impl Clients {
                 job[field] = value;
             }
         }
+        if is_endless {
+            job["max_parallel"] = random.u32(1..3).into();
+        }
         if job["array"].is_null() && random.u32(..3) == 0 {
             self.make_gang(&mut job, random);
         }
@@ -168,12 +191,13 @@ impl Clients {
             job["nodes"] = random.usize(1..=self.workers.len()).into();
             return;
         }
-        job["cpus"] = json!(0.5);
-        job["memory"] = json!("1GiB");
+        job["cpus"] = json!(0.125);
+        job["memory"] = json!("512MiB");
         job["gang"] = json!([
             {"name": "ps", "service": true, "command": "endless 0", "resources": {"licence": 1}},
             {"name": "trainer", "replicas": random.u32(1..3), "gpus": random.u32(..2)},
             {"name": "judge", "command": "mixed 10", "hosts": [random.choice(&self.workers)]},
+            {"name": "helper", "command": "short 5", "replicas": random.u32(1..9)},
         ]);
     }
 }

@@ -18,9 +18,10 @@ enum Fault {
     KillKeeper,
     Reboot,
     Wipe,
+    MoveCard,
 }
 
-const FAULTS: [Fault; 11] = [
+const FAULTS: [Fault; 12] = [
     Fault::KillLeader(Death::BeforeCommit),
     Fault::KillLeader(Death::AfterCommit),
     Fault::PauseLeader,
@@ -32,6 +33,7 @@ const FAULTS: [Fault; 11] = [
     Fault::KillKeeper,
     Fault::Reboot,
     Fault::Wipe,
+    Fault::MoveCard,
 ];
 
 pub struct Faults {
@@ -70,6 +72,11 @@ impl Faults {
             Fault::KillKeeper => machine.kill_keeper(env),
             Fault::Reboot => machine.reboot(until, env),
             Fault::Wipe => machine.wipe(until, env),
+            Fault::MoveCard => {
+                if let Some(card) = machine.give_up_card(env) {
+                    machines[env.random.usize(..machines.len())].add_card(card, env);
+                }
+            }
         }
     }
 }

@@ -2,9 +2,9 @@
 
 use fairq_common::protocol::{Booking, Incarnation, Offer, Order, Orders, Report, Serial, Steer, Token};
 use fairq_common::{State, spec};
+use fairq_core::jobs::Job;
 use fairq_core::jobs::task::TaskRecord;
-use fairq_core::jobs::{Job, Reopening};
-use fairq_core::{Cluster, Sender};
+use fairq_core::{Cluster, Command, JobChange, Message, Reopening, Sender};
 use fairq_worker::reconciler::{Action, Reconciler};
 
 #[test]
@@ -20,11 +20,14 @@ fn a_late_steer_does_not_bring_back_an_old_time_limit() {
 
 #[test]
 fn a_deposed_leader_survives_a_retry_page_that_its_successor_wrote() {
-    let (mut cluster, sender) = (Cluster::new(1, 0, 0), Sender::default());
-    cluster.submit(spec::parse(br#"{"command": "true"}"#).unwrap(), &sender, None).unwrap();
-    let unknown = cluster.job(1).map(|job| Job::stored(2, job.spec.clone(), job.record.clone()));
+    let (mut cluster, submission) = (Cluster::new(1, 0, 0), spec::parse(br#"{"command": "true"}"#).unwrap());
+    cluster.apply(Command::Submit { submission, sender: Sender::default(), message: Message::default() }).unwrap();
+    let unknown = cluster.query().job(1).map(|job| Job::stored(2, job.spec.clone(), job.record.clone()));
     let records = vec![(0, TaskRecord { state: State::Failed, ..TaskRecord::default() })];
-    let page = |stored| Reopening { stored, records: records.clone(), is_first: true, is_last: true };
-    assert!(cluster.retry(1, None, page(None), &sender).is_ok());
-    assert!(cluster.retry(2, None, page(unknown), &sender).is_err());
+    let mut retry = |id, stored| {
+        let page = Box::new(Reopening { stored, records: records.clone(), is_first: true, is_last: true });
+        cluster.apply(Command::Job { id, sender: Sender::default(), change: JobChange::Retry(None, page) })
+    };
+    assert!(retry(1, None).is_ok());
+    assert_eq!(retry(2, unknown).unwrap_err().code, "not_found");
 }

@@ -77,7 +77,7 @@ impl Keeper {
             self.signal(&End::Failed(Reason::new(Code::TimeLimit, "it took too long")), env);
         }
         if let Some(Current { pid, began_at, end, .. }) = self.current.take_if(|current| current.ends_at <= env.now) {
-            env.witness.exit(pid, end == End::Succeeded);
+            env.witness.exit(pid, (end == End::Succeeded).then_some(env.now));
             let (started, micros) = (self.report.current.take(), (env.now - began_at) * 1000);
             self.report.outcomes.push(Outcome { end, started, micros, ..Outcome::default() });
         }
@@ -134,7 +134,7 @@ impl Keeper {
 
     /// SIGKILL, for the keeper and its task.
     pub fn kill(&mut self, env: &mut Env) {
-        self.current.take().into_iter().for_each(|current| env.witness.exit(current.pid, false));
+        self.current.take().into_iter().for_each(|current| env.witness.exit(current.pid, None));
         self.is_alive = false;
     }
 

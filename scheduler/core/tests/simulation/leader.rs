@@ -3,24 +3,22 @@
 use std::collections::VecDeque;
 use std::mem;
 
-use fairq_common::JobId;
-use fairq_common::config::Config;
 use fairq_common::indices::Indices;
 use fairq_common::protocol::FromWorker;
 use fairq_common::spec::Program;
 use fairq_common::time::Millis;
-use fairq_core::jobs::receipts::Delivery;
+use fairq_common::{JobId, Refusal};
 use fairq_core::jobs::task::{Shelf, TaskRecord};
-use fairq_core::jobs::{Lookups, Reopening};
-use fairq_core::store::{KeyRecord, Set, Table};
-use fairq_core::{Cluster, Sender};
+use fairq_core::jobs::{JobRecord, Lookups, Recalled};
+use fairq_core::store::{KeyRecord, Set, Table, index};
+use fairq_core::{AdminChange, Applied, Cluster, Command, JobChange, Reopening, Sender};
 
-use crate::clients::{CONFIG, Request};
+use crate::clients::Request;
 use crate::machine::Machine;
 use crate::network::Message;
 use crate::store::{Outcome, Store};
 use crate::witness::{self, Causes};
-use crate::world::{Env, NEVER, WORKER_TIMEOUT_MS};
+use crate::world::{Env, NEVER};
 
 const LEASE_MS: u64 = 1000;
 const PROBE_MS: u64 = 200;
@@ -98,7 +96,7 @@ impl Schedulers {
     }
 
     pub fn has_ready_workers(&self, count: usize) -> bool {
-        self.leaders.iter().all(|leader| leader.cluster.summary().workers.ready == count as u64)
+        self.leaders.iter().all(|leader| leader.cluster.query().summary().workers.ready == count as u64)
     }
 
     pub fn next_step(&self) -> Millis {
@@ -123,14 +121,16 @@ impl Leader {
         let (epoch, now) = (env.store.epoch, env.now);
         env.trace(format_args!("leader {epoch} takes over"));
         let mut cluster = env.store.load(epoch, env.random.u64(..), now);
-        let config = format!("worker_timeout = \"{WORKER_TIMEOUT_MS}ms\"\n{CONFIG}");
-        cluster.apply_config_file(Config::parse(config.as_bytes()).unwrap()).unwrap();
+        cluster.apply(Command::ApplyConfigFile(Box::new(env.config.clone()))).unwrap();
+        let retries: VecDeque<_> =
+            cluster.query().half_retried_gangs().into_iter().map(|job| (job, None, Some(0))).collect();
+        retries.iter().for_each(|_| env.witness.note("a leader took up a gang's retry"));
         Self {
             cluster,
             epoch,
             last_commit: env.store.last_commit,
             inbox: Vec::new(),
-            retries: VecDeque::new(),
+            retries,
             woken_at: now,
             probe_at: now + PROBE_MS,
             was_deaf: false,
@@ -146,7 +146,7 @@ impl Leader {
     /// False if this leader is no more.
     fn turn(&mut self, requests: &mut Vec<(Request, bool)>, machines: &[Machine], env: &mut Env) -> bool {
         let causes = self.decide(requests, env);
-        let turn = self.cluster.finish_turn();
+        let turn = self.cluster.finish_turn().unwrap();
         let number = (!turn.commit.is_empty()).then_some(self.last_commit + 1);
         let death = self.death.filter(|_| number.is_some());
         if death == Some(Death::BeforeCommit) {
@@ -154,7 +154,7 @@ impl Leader {
         }
         let is_deposed = self.epoch != env.store.epoch;
         match env.store.commit(self.epoch, number, &turn.commit) {
-            Outcome::Stored(cleared) if number.is_some() => {
+            Outcome::Stored(removed) if number.is_some() => {
                 assert!(!is_deposed, "the store confirmed a commit of a deposed leader");
                 self.last_commit += 1;
                 env.trace(format_args!(
@@ -162,9 +162,9 @@ impl Leader {
                     self.last_commit,
                     String::from_utf8_lossy(&turn.commit.events)
                 ));
-                env.witness.commit(&turn.commit, &cleared, causes, &env.store);
+                env.witness.commit(&turn.commit, &removed, causes, &env.store, &env.config);
                 if env.one_in(COMMITS_PER_RELOAD) {
-                    witness::check_reload(&mut self.cluster, &env.store);
+                    witness::check_reload(&self.cluster, &env.store);
                 }
             }
             Outcome::Stored(_) => {}
@@ -195,40 +195,72 @@ impl Leader {
 
     /// Applies all that waits to the core.
     fn decide(&mut self, requests: &mut [(Request, bool)], env: &mut Env) -> Causes {
-        let (mut causes, sender) = (Causes::default(), Sender::default());
+        let mut causes = Causes::default();
         self.fetch_lookups(requests, &env.store);
         self.cluster.advance(env.now);
-        causes.retry = self.retry_a_page(&env.store);
-        mem::take(&mut self.inbox).into_iter().for_each(|message| self.cluster.hear(message, "worker"));
+        causes.retry = self.retry_a_page(env);
+        for message in mem::take(&mut self.inbox) {
+            self.cluster.apply(Command::Hear { message: Box::new(message), login: "worker".into() }).unwrap();
+        }
         self.probe(env);
+        // A client names only jobs that are still stored, and this keeps that true until it is heard.
+        if requests.is_empty() {
+            self.expire(&env.store);
+        }
         for (request, was_delivered) in requests {
             let is_redelivered = mem::replace(was_delivered, true);
             match request.clone() {
-                Request::Submit(body) => {
-                    let submission = fairq_common::spec::parse(body.as_bytes()).unwrap();
-                    let delivery = Delivery { fingerprint: body, is_redelivered };
-                    match self.cluster.submit(submission, &sender, Some(&delivery)) {
-                        Ok(admission) if admission.duplicates.is_empty() => {}
-                        Ok(_) => env.witness.note("a submission was repeated"),
-                        // A deposed leader reads its successor's keys, and its answer is never sent.
-                        Err(refusal) => assert!(self.epoch != env.store.epoch, "a good job was refused: {refusal:?}"),
-                    }
-                }
+                Request::Submit(body) => self.submit(body, is_redelivered, env),
                 Request::Cancel(job, tasks) => {
-                    if self.cluster.cancel(job, tasks.as_ref(), &sender).is_ok() {
+                    if self.change(job, JobChange::Cancel(tasks.clone())).is_ok() {
                         causes.cancels.push((job, tasks));
                     }
                 }
                 Request::Retry(job, tasks) => self.retries.push_back((job, tasks, None)),
-                Request::Update(job, update) => _ = self.cluster.update(job, &update, &sender),
+                Request::Update(job, update) => _ = self.change(job, JobChange::Update(update)),
                 Request::Exec(..) if is_redelivered => {}
                 Request::Exec(job, hosts, command) => {
-                    _ = self.cluster.exec(job, &hosts, &Program::Shell(command.into()), &sender)
+                    _ = self.change(job, JobChange::Exec { hosts, command: Program::Shell(command.into()) })
                 }
-                Request::Drain(worker, on) => _ = self.cluster.drain(&worker, on, &sender),
+                Request::Drain(worker, on) => {
+                    _ = self
+                        .cluster
+                        .apply(Command::Admin { sender: Sender::default(), change: AdminChange::Drain { worker, on } })
+                }
             }
         }
         causes
+    }
+
+    fn submit(&mut self, body: String, is_redelivered: bool, env: &mut Env) {
+        let submission = fairq_common::spec::parse(body.as_bytes()).unwrap();
+        let message = fairq_core::Message { digest: body, has_id: true, is_redelivered };
+        match self
+            .cluster
+            .apply(Command::Submit { submission, sender: Sender::default(), message })
+            .map(Applied::into_admission)
+        {
+            Ok(admission) if admission.duplicates.is_empty() => {}
+            Ok(_) => env.witness.note("a submission was repeated"),
+            // A deposed leader reads its successor's keys, and its answer is never sent.
+            Err(refusal) => assert!(self.epoch != env.store.epoch, "a good job was refused: {refusal:?}"),
+        }
+    }
+
+    fn change(&mut self, id: JobId, change: JobChange) -> Result<Applied, Refusal> {
+        self.cluster.apply(Command::Job { id, sender: Sender::default(), change })
+    }
+
+    fn expire(&mut self, store: &Store) {
+        let entries =
+            store.range(Set::Index, &index::finished(0), &index::finished(self.cluster.query().history_horizon()));
+        let with_record = |entry: &Vec<u8>| {
+            (
+                String::from_utf8(entry.clone()).unwrap(),
+                store.record(Table::Jobs, &index::job_of(entry).unwrap().to_string()),
+            )
+        };
+        self.cluster.apply(Command::Expire(entries.map(with_record).collect())).unwrap();
     }
 
     fn probe(&mut self, env: &Env) {
@@ -239,8 +271,8 @@ impl Leader {
         let is_deaf = env.now < env.network.down_until;
         match (mem::replace(&mut self.was_deaf, is_deaf), is_deaf) {
             (_, true) => {}
-            (true, false) => self.cluster.hear_anew(),
-            (false, false) => self.cluster.listened(PROBE_MS),
+            (true, false) => _ = self.cluster.apply(Command::HearAnew).unwrap(),
+            (false, false) => _ = self.cluster.apply(Command::Listened(PROBE_MS)).unwrap(),
         }
     }
 
@@ -249,26 +281,31 @@ impl Leader {
         for (request, _) in requests {
             if let Request::Submit(body) = request {
                 let submission = fairq_common::spec::parse(body.as_bytes()).unwrap();
-                self.cluster.note_lookups(&submission, &Sender::default(), &mut lookups);
+                self.cluster.query().note_lookups(&submission, &Sender::default(), &mut lookups);
             }
         }
-        for field in lookups.keys {
-            if let Some(record) = store.record::<KeyRecord>(Table::Keys, &field) {
-                lookups.jobs.insert(record.job);
-                self.cluster.recall_key(field, record);
-            }
-        }
-        lookups.jobs.into_iter().for_each(|id| self.recall_job(id, store));
+        self.recall(lookups, store);
     }
 
-    fn recall_job(&mut self, id: JobId, store: &Store) {
-        if let Some(record) = store.record(Table::Jobs, &id.to_string()).filter(|_| self.cluster.job(id).is_none()) {
-            self.cluster.recall_job(id, &record);
+    fn recall(&mut self, Lookups { keys, mut jobs }: Lookups, store: &Store) {
+        let mut recalled = Recalled::default();
+        for field in keys {
+            if let Some(record) = store.record::<KeyRecord>(Table::Keys, &field) {
+                jobs.insert(record.job);
+                recalled.keys.insert(field, record);
+            }
         }
+        for id in jobs.into_iter().filter(|id| self.cluster.query().job(*id).is_none()) {
+            recalled.jobs.extend(
+                store.record(Table::Jobs, &id.to_string()).map(|record: JobRecord| (id, (record.user, record.state))),
+            );
+        }
+        self.cluster.apply(Command::Recall(recalled)).unwrap();
     }
 
     /// Gives the retry, if there was one and the core took it.
-    fn retry_a_page(&mut self, store: &Store) -> Option<(JobId, Option<Indices>)> {
+    fn retry_a_page(&mut self, env: &mut Env) -> Option<(JobId, Option<Indices>)> {
+        let store = &env.store;
         let (id, tasks, from) = self.retries.pop_front()?;
         let job = store.job(id)?;
         let (mut records, mut next) = (Vec::new(), None::<u64>);
@@ -281,10 +318,17 @@ impl Leader {
             next = next.into_iter().chain(members.next().map(|(_, first, _)| first)).min();
         }
         records.retain(|(position, _)| next.is_none_or(|next| *position < next));
-        let stored = Some(job).filter(|_| self.cluster.job(id).is_none());
-        stored.iter().flat_map(|job| &job.record.after).for_each(|id| self.recall_job(*id, store));
+        let is_gang = job.spec.is_gang();
+        let stored = Some(job).filter(|_| self.cluster.query().job(id).is_none());
+        self.recall(
+            Lookups { jobs: stored.iter().flat_map(|job| job.record.after.clone()).collect(), ..Lookups::default() },
+            store,
+        );
         let page = Reopening { stored, records, is_first: from.is_none(), is_last: next.is_none() };
-        self.cluster.retry(id, tasks.as_ref(), page, &Sender::default()).ok()?;
+        self.change(id, JobChange::Retry(tasks.clone(), Box::new(page))).ok()?;
+        if is_gang && from.is_some() && env.one_in(3) {
+            self.death = Some(Death::BeforeCommit);
+        }
         self.retries.extend(next.map(|_| (id, tasks.clone(), next)));
         Some((id, tasks))
     }

@@ -205,6 +205,28 @@ impl Machine {
         self.kill_daemon(until, env);
     }
 
+    /// Restarts the daemon without one of its cards, whatever runs on that. The first machine keeps two, since every
+    /// job must fit somewhere.
+    pub fn give_up_card(&mut self, env: &mut Env) -> Option<Card> {
+        let count = Some(self.offer.cards.len()).filter(|count| *count > if self.at == 0 { 2 } else { 0 })?;
+        let card = self.offer.cards.remove(env.random.usize(..count));
+        if self
+            .keepers
+            .values()
+            .any(|keeper| keeper.is_alive && keeper.assignment.booking.cards.iter().any(|(uuid, _)| *uuid == card.uuid))
+        {
+            env.witness.note("a card moved under a running task");
+        }
+        self.kill_daemon(env.now + env.random.u64(..500), env);
+        Some(card)
+    }
+
+    pub fn add_card(&mut self, card: Card, env: &mut Env) {
+        let index = self.offer.cards.iter().map(|own| own.index + 1).max().unwrap_or(0);
+        self.offer.cards.push(Card { index, ..card });
+        self.kill_daemon(env.now + env.random.u64(..500), env);
+    }
+
     /// A reboot that also loses the state directory.
     pub fn wipe(&mut self, until: Millis, env: &mut Env) {
         self.reboot(until, env);

@@ -6,10 +6,10 @@ use std::sync::Arc;
 use fairq_common::protocol::Token;
 use fairq_common::time::Millis;
 use fairq_common::{JobId, State};
-use fairq_core::Cluster;
 use fairq_core::jobs::Job;
 use fairq_core::jobs::task::Shelf;
-use fairq_core::store::{Commit, Entry, Loader, Set, Table, index, names, past};
+use fairq_core::store::{Commit, Entry, Set, Table, index, past};
+use fairq_core::{Cluster, Loader};
 use serde::de::DeserializeOwned;
 
 #[derive(Default)]
@@ -30,10 +30,16 @@ pub struct Ledger {
 }
 
 pub enum Outcome {
-    /// With the members that left [`Set::Tasks`].
-    Stored(Vec<Vec<u8>>),
+    Stored(Removed),
     Fenced,
     Refused(String),
+}
+
+/// The members that left [`Set::Tasks`].
+#[derive(Default)]
+pub struct Removed {
+    pub cleared: Vec<Vec<u8>>,
+    pub swept: Vec<Vec<u8>>,
 }
 
 impl Store {
@@ -45,7 +51,7 @@ impl Store {
         match number {
             Some(number) if number == self.last_commit + 1 => {}
             Some(number) if number != self.last_commit => return Outcome::Refused("gap".into()),
-            _ => return Outcome::Stored(Vec::new()),
+            _ => return Outcome::Stored(Removed::default()),
         }
         if !commit.ledger.is_empty() {
             let mut ledger = self.ledger.clone();
@@ -62,7 +68,7 @@ impl Store {
         epoch == self.epoch
     }
 
-    fn write(&mut self, commit: &Commit) -> Vec<Vec<u8>> {
+    fn write(&mut self, commit: &Commit) -> Removed {
         let mut cleared = Vec::new();
         for (table, fields) in &commit.deletions {
             fields.iter().for_each(|field| _ = self.tables.entry(*table).or_default().remove(field));
@@ -80,8 +86,10 @@ impl Store {
         for (set, members) in &commit.insertions {
             self.sets.entry(*set).or_default().extend(members.iter().cloned());
         }
-        cleared.extend(commit.sweeps.iter().flat_map(|(from, to)| self.clear(Set::Tasks, from, to)));
-        cleared
+        Removed {
+            cleared,
+            swept: commit.sweeps.iter().flat_map(|(from, to)| self.clear(Set::Tasks, from, to)).collect(),
+        }
     }
 
     fn clear(&mut self, set: Set, from: &str, to: &str) -> Vec<Vec<u8>> {
@@ -90,10 +98,11 @@ impl Store {
 
     /// Panics if the loader finds damage, since nothing here damages a record.
     pub fn load(&self, epoch: u64, seed: u64, now: Millis) -> Cluster {
-        let (meta, config) = (self.bytes(Table::State, names::META), self.bytes(Table::State, names::CONFIG));
-        let mut loader = Loader::new(epoch, seed, now, meta, config).unwrap();
+        let mut loader =
+            Loader::new(epoch, seed, now, "", Loader::STATE.map(|name| self.bytes(Table::State, name))).unwrap();
         self.ledger.bookings.keys().for_each(|token| loader.booking(&token.to_string()));
         self.table(Table::Workers).for_each(|(name, record)| loader.worker(name, record));
+        self.members(Set::Lists, "").for_each(|member| loader.list_item(member));
         let ids: BTreeSet<JobId> =
             [State::Running, State::Pending].into_iter().flat_map(|state| self.listed(state)).collect();
         for id in ids {
@@ -105,7 +114,7 @@ impl Store {
         for id in loader.finished_dependencies() {
             loader.finished_dependency(id, self.record(Table::Jobs, &id.to_string()).as_ref());
         }
-        let (cluster, damage) = loader.finish();
+        let (cluster, damage) = loader.finish().unwrap();
         assert!(damage.is_empty(), "the stored state does not add up: {damage:?}");
         cluster
     }
@@ -170,7 +179,7 @@ impl Ledger {
                     *self.booked.entry(slot).or_default() -= amount;
                 }
             }
-            Entry::Charge { .. } | Entry::CardUse { .. } => {}
+            Entry::Charge { .. } | Entry::CardUse { .. } | Entry::Forget { .. } => {}
         }
         Ok(())
     }

@@ -2,10 +2,11 @@
 
 use std::fmt::Arguments;
 
+use fairq_common::config::Config;
 use fairq_common::time::Millis;
 use fastrand::Rng;
 
-use crate::clients::Clients;
+use crate::clients::{self, Clients};
 use crate::faults::Faults;
 use crate::leader::Schedulers;
 use crate::machine::Machine;
@@ -26,6 +27,7 @@ const MOST_STEPS: u64 = 1_000_000;
 pub struct Env {
     pub now: Millis,
     pub random: Rng,
+    pub config: Config,
     pub network: Network,
     pub store: Store,
     pub witness: Witness,
@@ -73,7 +75,16 @@ impl World {
         let clients = Clients::new(START, calm_at, machines.iter().map(|machine| machine.name.clone()).collect());
         let faults = Faults::new(START, calm_at, &mut random);
         let is_traced = std::env::var_os("SIMULATION_TRACE").is_some();
-        let env = Env { now: START, random, network, store: Store::default(), witness: Witness::default(), is_traced };
+        let config = clients::config(&mut random);
+        let env = Env {
+            now: START,
+            random,
+            config,
+            network,
+            store: Store::default(),
+            witness: Witness::default(),
+            is_traced,
+        };
         Self { env, schedulers: Schedulers::new(START), machines, clients, faults }
     }
 

@@ -29,7 +29,7 @@ impl Witness {
             self.note(event.kind);
             match event.kind {
                 "worker.lost" => lost.extend(event.worker),
-                "task.started" | "task.failed" | "task.finished" => self.check_task_event(&event),
+                "task.started" | "task.failed" | "task.preempted" | "task.finished" => self.check_task_event(&event),
                 _ => {}
             }
         }

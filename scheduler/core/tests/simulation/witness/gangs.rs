@@ -11,7 +11,7 @@ use super::{Process, TaskId, Witness};
 pub struct Gangs {
     /// For each launch, the ranks whose assignment has reached a worker, with its token and attempt.
     launches: BTreeMap<Token, BTreeMap<u32, (Token, u32)>>,
-    /// Each attempt of a job in which the failure or loss of a task is recorded.
+    /// Each attempt of a job in which the failure, loss or preemption of a task is recorded.
     pub setbacks: BTreeSet<(JobId, u32)>,
 }
 
@@ -38,7 +38,7 @@ impl Witness {
         !spec.is_array() && index >= spec.task_count()
     }
 
-    /// Another member has failed, or was lost.
+    /// Another member has failed, or was lost or preempted.
     pub(super) fn has_setback(&self, job: JobId, attempt: u32) -> bool {
         self.jobs[&job].spec.is_gang() && self.gangs.setbacks.contains(&(job, attempt))
     }
@@ -48,7 +48,7 @@ impl Witness {
         let spec = &self.jobs[&job].spec;
         let is_service = |rank| spec.member_at(rank).is_some_and(|(member, _)| member.service);
         let pid = |rank| self.attempts.get(&((job, rank), attempt));
-        let has_succeeded = |rank| pid(rank).and_then(|pid| self.exits.get(pid)) == Some(&true);
+        let has_succeeded = |rank| pid(rank).is_some_and(|pid| self.successes.contains_key(pid));
         is_service(index) && (0..spec.task_count()).all(|rank| is_service(rank) || has_succeeded(rank))
     }
 

@@ -4,22 +4,26 @@
 
 mod events;
 mod gangs;
+mod history;
+mod preemption;
 mod processes;
 mod records;
 mod reload;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::hash::{DefaultHasher, Hash, Hasher};
 
+use fairq_common::config::Config;
 use fairq_common::indices::Indices;
 use fairq_common::protocol::Token;
+use fairq_common::time::Millis;
 use fairq_common::{JobId, State};
 use fairq_core::jobs::{Job, JobRecord};
 use fairq_core::store::{Commit, Entry, Set, Table};
 
 pub use self::processes::Process;
 pub use self::reload::check_reload;
-use crate::store::Store;
+use crate::store::{Removed, Store};
 
 /// How often each thing happened.
 pub type Tally = BTreeMap<String, u64>;
@@ -45,34 +49,39 @@ pub struct Witness {
     results: BTreeMap<TaskId, State>,
     /// Each task's last attempt whose end is recorded, and the task's state after it.
     ended: BTreeMap<TaskId, (u32, State)>,
-    /// With the number of the commit.
-    cancels: Vec<(u64, Choice)>,
+    /// With the number and the time of the commit.
+    cancels: Vec<(u64, Millis, Choice)>,
+    /// The allocations that were told to make room for other work.
+    preempted: BTreeSet<Token>,
+    expired: BTreeSet<JobId>,
     booked_in: BTreeMap<Token, u64>,
     /// Every one that has started, by pid.
     processes: Vec<Process>,
     /// The pid of each attempt.
     attempts: BTreeMap<(TaskId, u32), u32>,
-    /// Whether each process that has exited succeeded.
-    exits: BTreeMap<u32, bool>,
+    /// When each process that has succeeded did so.
+    successes: BTreeMap<u32, Millis>,
     /// The pid that runs in each allocation.
     running: BTreeMap<Token, u32>,
     gangs: gangs::Gangs,
 }
 
 impl Witness {
-    /// Checks a commit that `store` has just taken. `cleared` are the task records that it removed.
-    pub fn commit(&mut self, commit: &Commit, cleared: &[Vec<u8>], causes: Causes, store: &Store) {
+    /// Checks a commit that `store` has just taken.
+    pub fn commit(&mut self, commit: &Commit, removed: &Removed, causes: Causes, store: &Store, config: &Config) {
         (&commit.events, Vec::from_iter(commit.puts.values()), Vec::from_iter(commit.insertions.values()))
             .hash(&mut self.digest);
         self.note("commits");
-        self.cancels.extend(causes.cancels.into_iter().map(|cancel| (store.last_commit, cancel)));
-        self.check_records(commit, cleared, causes.retry.as_ref(), store);
+        self.cancels.extend(causes.cancels.into_iter().map(|cancel| (store.last_commit, commit.now, cancel)));
+        self.check_records(commit, &removed.cleared, causes.retry.as_ref(), store);
+        self.check_history(commit, &removed.swept, store, config);
+        self.check_preemptions(commit, config);
         let lost_workers = self.check_events(commit);
         for entry in &commit.ledger {
             match entry {
                 Entry::Book { token, .. } => _ = self.booked_in.insert(*token, store.last_commit),
                 Entry::Release { token } => self.check_release(*token, &lost_workers),
-                Entry::Capacity { .. } | Entry::Charge { .. } | Entry::CardUse { .. } => {}
+                Entry::Capacity { .. } | Entry::Charge { .. } | Entry::CardUse { .. } | Entry::Forget { .. } => {}
             }
         }
     }
@@ -83,8 +92,13 @@ impl Witness {
         assert!(!store.ledger.has_ports(), "a port is still in the ledger");
         assert_eq!(store.table(Table::Allocations).count(), 0, "an allocation is still stored");
         assert_eq!(store.members(Set::Tasks, "t").count(), 0, "an unfinished task is still stored");
+        assert_eq!(store.members(Set::Lists, "").count(), 0, "a finished job's lists are still stored apart");
         for (_, state) in State::NAMED {
-            let ids = self.jobs.values().filter(|job| job.record.state == state).map(|job| job.id);
+            let ids = self
+                .jobs
+                .values()
+                .filter(|job| job.record.state == state && !self.has_expired(job.id))
+                .map(|job| job.id);
             assert_eq!(store.listed(state), ids.collect::<Vec<_>>(), "the list of {state} jobs is wrong");
         }
     }

@@ -2,6 +2,7 @@
 
 use fairq_common::protocol::{Booking, Offer, Token};
 use fairq_common::spec::Dependency;
+use fairq_common::time::Millis;
 use fairq_common::{JobId, State};
 
 use super::{Witness, is_chosen};
@@ -52,16 +53,18 @@ impl Witness {
         pid
     }
 
-    pub fn exit(&mut self, pid: u32, has_succeeded: bool) {
+    pub fn exit(&mut self, pid: u32, succeeded_at: Option<Millis>) {
         self.running.remove(&self.processes[pid as usize].token);
-        self.exits.insert(pid, has_succeeded);
+        self.successes.extend(succeeded_at.map(|at| (pid, at)));
     }
 
     /// The scheduler stops one task.
     pub fn stop(&mut self, pid: u32, store: &Store) {
         let process = &self.processes[pid as usize];
         let (task, booked) = ((process.job, process.index), process.inside.unwrap_or(process.token));
-        if self.has_setback(process.job, process.attempt) && process.inside.is_none() {
+        if self.preempted.contains(&process.token) {
+            return self.note("a task was preempted");
+        } else if self.has_setback(process.job, process.attempt) && process.inside.is_none() {
             return self.note("a member was stopped with its gang");
         } else if self.is_needless(task, process.attempt) {
             return self.note("a service was stopped");
@@ -70,8 +73,8 @@ impl Witness {
         {
             return self.note("an exec task was stopped with its host");
         }
-        let mut cancels = self.cancels.iter().filter(|(commit, _)| *commit > self.booked_in[&booked]);
-        let is_cancelled = cancels.any(|(_, cancel)| is_chosen(cancel, task));
+        let mut cancels = self.cancels.iter().filter(|(commit, ..)| *commit > self.booked_in[&booked]);
+        let is_cancelled = cancels.any(|(.., cancel)| is_chosen(cancel, task));
         assert!(is_cancelled, "a task was stopped that nobody has cancelled: {process:?}");
         self.note("a task was cancelled while it ran");
     }

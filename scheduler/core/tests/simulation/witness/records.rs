@@ -1,9 +1,10 @@
 //! Stored jobs and results: each is there once, is true, and changes only when someone asks.
 
+use fairq_common::reason::Code;
 use fairq_common::{JobId, State};
 use fairq_core::jobs::JobRecord;
-use fairq_core::jobs::peek::Window;
-use fairq_core::jobs::task::{Shelf, TaskRecord};
+use fairq_core::jobs::peek::{From, Peek, Window};
+use fairq_core::jobs::task::{AttemptRecord, Shelf, TaskRecord};
 use fairq_core::store::{Commit, Set, Table};
 
 use super::{Choice, TaskId, Witness, is_chosen};
@@ -40,13 +41,19 @@ impl Witness {
         }
         let inserted = self.decode(commit.insertions.get(&Set::Tasks).map_or(&[], Vec::as_slice));
         for (task, record, _) in &inserted {
-            let failure =
-                record.attempts.last().filter(|attempt| attempt.state == State::Failed && !self.is_exec(*task));
+            let failure = record
+                .attempts
+                .last()
+                .filter(|attempt| (attempt.state == State::Failed || is_preempted(attempt)) && !self.is_exec(*task));
             self.gangs.setbacks.extend(failure.map(|attempt| (task.0, attempt.number)));
         }
         for (task, record, is_final) in inserted {
             self.check_attempts(task, &record);
+            self.check_retries_used(task, &record);
             if is_final {
+                if record.state == State::Cancelled && !self.is_exec(task) && !self.jobs[&task.0].spec.is_gang() {
+                    self.check_cancelled(task);
+                }
                 assert!(self.results.insert(task, record.state).is_none(), "task {task:?} has two final results");
             }
         }
@@ -54,7 +61,7 @@ impl Witness {
     }
 
     /// With whether each is a final result, which a member's end is not until its gang has ended.
-    fn decode(&self, members: &[Vec<u8>]) -> Vec<(TaskId, TaskRecord, bool)> {
+    pub(super) fn decode(&self, members: &[Vec<u8>]) -> Vec<(TaskId, TaskRecord, bool)> {
         let tasks = members.iter().flat_map(|member| {
             let (job, first, bytes) = Shelf::split(member).unwrap();
             let is_final = !member.starts_with(Shelf::Tried.prefix().as_bytes());
@@ -66,7 +73,7 @@ impl Witness {
     }
 
     /// What is recorded of an attempt is what that attempt's own process did.
-    fn check_attempts(&self, task: TaskId, record: &TaskRecord) {
+    fn check_attempts(&mut self, task: TaskId, record: &TaskRecord) {
         for (number, attempt) in (1..).zip(&record.attempts) {
             assert_eq!(attempt.number, number, "task {task:?} skips an attempt");
             let pid = attempt.outcome.started.as_ref().and_then(|started| started.pid);
@@ -76,9 +83,26 @@ impl Witness {
                     == (task, number, attempt.site.token);
                 assert!(is_own, "a stale attempt's report was taken for task {task:?}: {process:?}");
             }
-            let has_succeeded = pid.and_then(|pid| self.exits.get(&pid)) == Some(&true);
+            let succeeded_at = pid.and_then(|pid| self.successes.get(&pid).copied());
+            let has_succeeded = succeeded_at.is_some();
+            let cancels = self.cancels.iter().filter(|(commit, _, cancel)| {
+                *commit > self.booked_in.get(&attempt.site.token).copied().unwrap_or(0) && is_chosen(cancel, task)
+            });
+            let precedes_cancel = succeeded_at
+                .zip(cancels.map(|(_, at, _)| *at).min())
+                .is_some_and(|(succeeded, cancelled)| succeeded <= cancelled);
+            if precedes_cancel && !attempt.is_lost && !self.is_exec(task) {
+                assert_eq!(attempt.state, State::Succeeded, "a cancel discarded the earlier success of task {task:?}");
+                self.note("a success outlasted a later cancel");
+            }
             match attempt.state {
                 State::Succeeded if self.is_needless(task, number) => {}
+                State::Cancelled if is_preempted(attempt) => {
+                    assert!(
+                        self.preempted.contains(&attempt.site.token),
+                        "task {task:?} is recorded as preempted, and was not"
+                    )
+                }
                 State::Cancelled if self.has_setback(task.0, number) || self.is_exec(task) => {}
                 State::Succeeded => assert!(has_succeeded, "task {task:?} is recorded as a success, and was none"),
                 State::Cancelled => self.check_cancelled(task),
@@ -90,7 +114,7 @@ impl Witness {
     }
 
     fn check_cancelled(&self, task: TaskId) {
-        let is_asked = self.cancels.iter().any(|(_, cancel)| is_chosen(cancel, task));
+        let is_asked = self.cancels.iter().any(|(.., cancel)| is_chosen(cancel, task));
         let depends = !self.jobs[&task.0].spec.after.is_empty();
         assert!(is_asked || depends, "task {task:?} is cancelled, and nobody asked");
     }
@@ -99,9 +123,10 @@ impl Witness {
     fn check_finished(&self, id: JobId) {
         self.check_gang_finished(id);
         let job = &self.jobs[&id];
-        let unshelved = job.peek(Window { limit: job.spec.task_count() as usize, ..Window::STATUS }).tasks;
+        let count = job.endless_tail(&job.record.dropped).map_or(job.spec.task_count(), |tail| tail.start);
+        let unshelved = Peek::of(job, Window { from: From::Index(0), limit: count as usize, state: None }).tasks;
         let mut counts = [0; 5];
-        for position in 0..job.spec.task_count() {
+        for position in 0..count {
             let task = (id, job.spec.index_at(position));
             let state = match (self.results.get(&task), unshelved.get(&position).map(|record| record.state)) {
                 (Some(state), None) => *state,
@@ -118,4 +143,8 @@ impl Witness {
         let is_whole = job.record.counts().succeeded == job.spec.task_count();
         assert_eq!(job.record.state == State::Succeeded, is_whole, "the state of job {id} is not that of its results");
     }
+}
+
+fn is_preempted(attempt: &AttemptRecord) -> bool {
+    attempt.reason.as_ref().is_some_and(|reason| reason.is(Code::Preempted))
 }

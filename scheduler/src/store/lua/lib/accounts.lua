@@ -7,12 +7,20 @@ local DAY_MS = 86400000
 -- A longer gap between two charges is entered on the first of these days.
 local DAYS_AT_MOST = 366
 
+local function is_account(account)
+  return has_numbers(account, { 'usage', 'at', 'cost', 'cpus', 'gpus' })
+end
+
+local function are_totals(totals)
+  return has_numbers(totals, { 'gpu_seconds', 'cpu_seconds', 'jobs' })
+end
+
 local function open_accounts(now, half_life_ms)
-  local accounts, days = open_objects('accounts'), {}
+  local accounts, days = open_objects('accounts', is_account), {}
   local book = {}
 
   local function totals_of(day, user)
-    days[day] = days[day] or open_objects('usage:' .. day)
+    days[day] = days[day] or open_objects('usage:' .. day, are_totals)
     local totals = days[day].get(user) or { gpu_seconds = 0, cpu_seconds = 0, jobs = 0 }
     days[day].set(user, totals)
     return totals
@@ -64,6 +72,10 @@ local function open_accounts(now, half_life_ms)
     for _, rate in ipairs({ 'cost', 'cpus', 'gpus' }) do
       account[rate] = math.max(0, account[rate] + sign * held[rate])
     end
+  end
+
+  function book.forget(user)
+    accounts.set(user, false)
   end
 
   function book.write()

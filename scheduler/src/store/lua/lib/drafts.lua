@@ -44,10 +44,20 @@ local function open_numbers(name)
   return open_draft(name, tonumber, function(number) return string.format('%d', number) end)
 end
 
-local function open_objects(name)
+local function has_numbers(object, fields)
+  for _, field in ipairs(fields) do
+    if type(object[field]) ~= 'number' then
+      return false
+    end
+  end
+  return true
+end
+
+-- An object that `is_whole` refuses, or raises an error for, counts as unreadable.
+local function open_objects(name, is_whole)
   local function decode(text)
     local value = cjson.decode(text)
-    return type(value) == 'table' and value
+    return is_whole(value) and value
   end
   return open_draft(name, decode, cjson.encode)
 end

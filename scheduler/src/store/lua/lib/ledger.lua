@@ -1,8 +1,18 @@
 -- Occupancy. A slot is anything with a capacity: a worker's cores or memory, a card's memory, a
 -- named resource. Each function takes one entry of a commit, and gives a refusal or nothing.
 
+local function is_booking(booking)
+  for _, part in ipairs(booking.amounts) do
+    if type(part[1]) ~= 'string' or type(part[2]) ~= 'number' then
+      return false
+    end
+  end
+  return type(booking.user) == 'string' and has_numbers(booking.held, { 'cost', 'cpus', 'gpus' })
+end
+
 local function open_ledger(accounts)
-  local capacity, booked, bookings = open_numbers('capacity'), open_numbers('booked'), open_objects('bookings')
+  local capacity, booked = open_numbers('capacity'), open_numbers('booked')
+  local bookings = open_objects('bookings', is_booking)
   local ledger = {}
 
   local function add(slot, amount)
@@ -48,6 +58,10 @@ local function open_ledger(accounts)
 
   function ledger.card_use(entry)
     accounts.add_card_use(entry.user, entry.measured_ms, entry.used_ms)
+  end
+
+  function ledger.forget(entry)
+    accounts.forget(entry.user)
   end
 
   function ledger.write()

@@ -1,0 +1,245 @@
+//! Which submissions are accepted. A list is checked whole before any of it is admitted.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+
+use fairq_common::spec::{DEFAULT_QUEUE, Dependency, JobSpec, Reply, Submission};
+use fairq_common::{JobId, Refusal, limits, text, units};
+use fairq_state::ClusterState;
+use fairq_state::backlog::Shape;
+use fairq_state::jobs::{KeyRecord, Recalled};
+use fairq_state::stored::key_field;
+
+use crate::{Sender, queues, store_room};
+
+/// What must be fetched from the store before submissions can be judged.
+#[derive(Clone, Debug, Default)]
+pub struct Lookups {
+    /// By [`key_field`]. The jobs that they name are needed too.
+    pub keys: BTreeSet<String>,
+    pub jobs: BTreeSet<JobId>,
+}
+
+/// A job that has passed its checks.
+pub struct Candidate {
+    pub id: JobId,
+    /// `None` if it repeats an earlier job.
+    pub spec: Option<JobSpec>,
+    /// It has one if it has a key.
+    pub fingerprint: Option<String>,
+    pub after: BTreeSet<JobId>,
+    pub reply: Reply,
+}
+
+struct Checker<'a> {
+    state: &'a ClusterState,
+    recalled: &'a Recalled,
+    sender: &'a Sender,
+    /// The keys of the list's earlier jobs.
+    keys: HashMap<String, KeyRecord>,
+}
+
+impl Lookups {
+    pub fn add(&mut self, state: &ClusterState, submission: &Submission, sender: &Sender) {
+        for (spec, _) in submission.jobs.iter().filter(|(spec, _)| spec.key.is_some() || !spec.after.is_empty()) {
+            // A configuration that is applied in this turn can change who may be named, but not the name.
+            let Ok(user) = sender.user(&Default::default(), spec.user.as_deref()) else { continue };
+            self.keys.extend(spec.key.iter().map(|key| key_field(user, key)));
+            for dependency in &spec.after {
+                match dependency {
+                    Dependency::Key(key) => self.keys.insert(key_field(user, key)),
+                    Dependency::Id(id) => state.jobs.get(*id).is_none() && self.jobs.insert(*id),
+                };
+            }
+        }
+    }
+}
+
+impl Candidate {
+    pub fn repeat(id: JobId, reply: Reply) -> Self {
+        Self { id, spec: None, fingerprint: None, after: BTreeSet::new(), reply }
+    }
+}
+
+pub fn check(
+    state: &ClusterState,
+    recalled: &Recalled,
+    submission: Submission,
+    sender: &Sender,
+) -> Result<Vec<Candidate>, Refusal> {
+    check_copies(state, &submission)?;
+    let place = |at: usize| submission.is_list.then_some(at);
+    let mut checker = Checker { state, recalled, sender, keys: HashMap::new() };
+    let mut candidates = Vec::with_capacity(submission.jobs.len());
+    let mut added: BTreeMap<String, u64> = BTreeMap::new();
+    let mut next_id = state.jobs.totals().last_id + 1;
+    for (at, (spec, reply)) in submission.jobs.into_iter().enumerate() {
+        let candidate = checker.check_job(next_id, spec, reply).map_err(|refusal| refusal.in_list(place(at)))?;
+        if let Some(user) = candidate.spec.as_ref().and_then(|spec| spec.user.as_ref()) {
+            next_id += 1;
+            *added.entry(user.clone()).or_default() += 1;
+        }
+        candidates.push(candidate);
+    }
+    for (at, candidate) in candidates.iter_mut().enumerate() {
+        let Some(spec) = &candidate.spec else { continue };
+        let after = spec.after.iter().map(|dependency| checker.resolve(dependency, spec));
+        candidate.after = after.collect::<Result<_, _>>().map_err(|refusal| refusal.in_list(place(at)))?;
+    }
+    check_cycles(&candidates)?;
+    for (user, jobs) in &added {
+        check_pending_cap(state, user, *jobs)?;
+        store_room::check_user(state, user)?;
+    }
+    Ok(candidates)
+}
+
+impl Checker<'_> {
+    fn key(&self, field: &str) -> Option<&KeyRecord> {
+        self.keys.get(field).or_else(|| self.recalled.keys.get(field))
+    }
+
+    fn check_job(&mut self, id: JobId, mut spec: JobSpec, reply: Reply) -> Result<Candidate, Refusal> {
+        let config = &self.state.config;
+        let user = self.sender.user(config, spec.user.as_deref())?.to_owned();
+        spec.user = Some(user.clone());
+        let mut fingerprint = None;
+        if let Some(key) = &spec.key {
+            let field = key_field(&user, key);
+            match self.key(&field) {
+                Some(first) if spec.has_fingerprint(&first.fingerprint) => {
+                    return Ok(Candidate::repeat(first.job, reply));
+                }
+                Some(first) => {
+                    let is_new = first.job > self.state.jobs.totals().last_id;
+                    let owner =
+                        if is_new { "an earlier job of this list".into() } else { format!("job {}", first.job) };
+                    let message = format!("key {key:?} belongs to {owner}, which differs from this one");
+                    return Err(Refusal::new("key_conflict", message).at("key"));
+                }
+                None => {
+                    let own = fingerprint.insert(spec.fingerprint()).clone();
+                    self.keys.insert(field, KeyRecord { job: id, fingerprint: own });
+                }
+            }
+        }
+        let name = spec.queue.clone().unwrap_or_else(|| DEFAULT_QUEUE.into());
+        queues::named(config, &name).map_err(|refusal| invalid("queue", refusal.message))?;
+        let queue = queues::open_to(config, &name, &user)?;
+        check_constraints(&name, &spec)?;
+        queues::apply_defaults(&mut spec, &queue.defaults);
+        spec.time_limit_ms =
+            queues::limit_in(&name, queue, spec.time_limit_ms).map_err(|message| invalid("time_limit", message))?;
+        Ok(Candidate { id, spec: Some(spec), fingerprint, after: BTreeSet::new(), reply })
+    }
+
+    fn resolve(&self, dependency: &Dependency, spec: &JobSpec) -> Result<JobId, Refusal> {
+        let user = spec.user.as_deref().unwrap_or_default();
+        match dependency {
+            Dependency::Key(key) => self
+                .key(&key_field(user, key))
+                .map(|record| record.job)
+                .ok_or_else(|| invalid("after", format!("after names the key {key:?}, and {user} has no job with it"))),
+            Dependency::Id(id) => {
+                let (owner, _) = self
+                    .recalled
+                    .owner_and_state(&self.state.jobs, *id)
+                    .ok_or_else(|| invalid("after", format!("after names job {id}, which doesn't exist")))?;
+                self.sender.check_owner(&self.state.config, owner).map(|()| *id).map_err(|refusal| refusal.at("after"))
+            }
+        }
+    }
+}
+
+fn invalid(field: &str, message: String) -> Refusal {
+    Refusal::new("invalid_job", message).at(field)
+}
+
+/// Each job of a list gets its own copy of its queue's variables.
+fn check_copies(state: &ClusterState, submission: &Submission) -> Result<(), Refusal> {
+    let mut sizes: BTreeMap<&str, usize> = BTreeMap::new();
+    let mut bytes = 0;
+    for name in submission.jobs.iter().map(|(spec, _)| spec.queue.as_deref().unwrap_or(DEFAULT_QUEUE)) {
+        let Some(queue) = state.config.queues.get(name).filter(|queue| !queue.defaults.env.is_empty()) else {
+            continue;
+        };
+        bytes += *sizes
+            .entry(name)
+            .or_insert_with(|| queue.defaults.env.iter().map(|(name, value)| name.len() + value.0.len()).sum());
+    }
+    if bytes <= limits::COPIED_BYTES {
+        return Ok(());
+    }
+    let (size, most) = (units::size(bytes as u64), units::size(limits::COPIED_BYTES as u64));
+    Err(Refusal::new(
+        "too_large",
+        format!(
+            "the queue's default variables would add {size} to these jobs, and {most} is the most; send a shorter list"
+        ),
+    ))
+}
+
+/// Every plan matches a waiting job's hosts and labels against workers.
+fn check_constraints(queue: &str, spec: &JobSpec) -> Result<(), Refusal> {
+    let count = match spec.members() {
+        [] => Shape::constraints_of(&spec.task.demand),
+        _ => Shape::of(queue, spec).parts().map(|part| Shape::constraints_of(&part.demand)).sum(),
+    };
+    if count <= limits::CONSTRAINTS {
+        return Ok(());
+    }
+    let message = format!(
+        "it has {count} hosts, labels and resources, counted for each unlike member, and {} is the most; use a pattern or a host group",
+        limits::CONSTRAINTS
+    );
+    Err(Refusal::new("too_large", message))
+}
+
+pub(crate) fn check_pending_cap(state: &ClusterState, user: &str, added: u64) -> Result<(), Refusal> {
+    let cap = state.config.users.get(user).and_then(|user| user.max_pending).or(state.config.max_pending);
+    let pending = state.jobs.tally_of(user).pending;
+    match cap.filter(|cap| pending + added > cap.0) {
+        Some(cap) => Err(Refusal::new(
+            if added > cap.0 { "invalid_job" } else { "busy" },
+            format!(
+                "{user} has {} pending, and {added} more would pass max_pending, which is {}",
+                text::count(pending, "job"),
+                cap.0
+            ),
+        )),
+        None => Ok(()),
+    }
+}
+
+/// Older jobs can't wait for these, so a cycle lies wholly within the list.
+fn check_cycles(candidates: &[Candidate]) -> Result<(), Refusal> {
+    let waiting: BTreeMap<JobId, &Candidate> = candidates
+        .iter()
+        .filter(|candidate| !candidate.after.is_empty())
+        .map(|candidate| (candidate.id, candidate))
+        .collect();
+    let mut cleared = BTreeSet::new();
+    for start in waiting.values() {
+        let mut path = vec![(start.id, start.after.iter())];
+        let mut on_path = BTreeSet::from([start.id]);
+        while let Some((id, rest)) = path.last_mut() {
+            match rest.find(|next| waiting.contains_key(next) && !cleared.contains(*next)) {
+                Some(next) if on_path.insert(*next) => path.push((*next, waiting[next].after.iter())),
+                Some(next) => {
+                    let cycle = path.iter().map(|(id, _)| *id).skip_while(|id| id != next).chain([*next]);
+                    let key = |id| waiting[&id].spec.as_ref().and_then(|spec| spec.key.as_deref()).unwrap_or_default();
+                    let names: Vec<String> = cycle.map(|id| format!("{:?}", key(id))).collect();
+                    return Err(invalid(
+                        "after",
+                        format!("after makes a cycle: {}", text::shorten(&names.join(" after "), 1000)),
+                    ));
+                }
+                None => {
+                    cleared.insert(*id);
+                    on_path.remove(id);
+                    path.pop();
+                }
+            }
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,124 @@
+//! What an attempt's end counts as, and the one rule by which tasks and gangs are tried again.
+
+use fairq_common::Reason;
+use fairq_common::protocol::End;
+use fairq_common::reason::Code;
+use fairq_common::time::Millis;
+use fairq_state::allocations::{Ending, Stop};
+use fairq_state::jobs::task::{TaskRecord, Verdict};
+use fairq_state::jobs::{Job, Launch};
+
+const FIRST_BACK_OFF_MS: u64 = 1000;
+const LONGEST_BACK_OFF_MS: u64 = 5 * 60_000;
+/// A task that gave up idle cards waits out the other victims' grace, so that it doesn't take the room back.
+const IDLE_PAUSE_MS: u64 = 60_000;
+/// A task that no worker can start ends one day, whoever is at fault.
+const HOST_FAULTS: u32 = 20;
+const REASON_BYTES: usize = 2000;
+
+/// How a task or a gang goes back in line.
+#[derive(Clone, Copy)]
+pub struct Again {
+    failures: u32,
+    losses: u32,
+    host_faults: u32,
+    not_before: Option<Millis>,
+}
+
+/// A task that is still running when it is cancelled ends as cancelled, however it exits.
+pub fn verdict(job: &Job, ending: &Ending) -> Verdict {
+    let bounded = |reason: &Reason| reason.shortened(REASON_BYTES);
+    match (&ending.stop, &ending.outcome.end) {
+        (Some(Stop::Cancel), _) => Verdict::Cancelled(job.cancel_reason()),
+        (_, End::Succeeded) => Verdict::Succeeded,
+        (_, End::Failed(reason)) => Verdict::Failed(bounded(reason)),
+        (_, End::Faulted(reason)) if ending.outcome.started.is_none() => Verdict::HostFault(bounded(reason)),
+        (_, End::Faulted(reason) | End::Interrupted(reason)) => Verdict::Lost(bounded(reason)),
+        (Some(Stop::Gang), End::Stopped) => {
+            match job.record.launch.as_ref().and_then(|launch| launch.setback.as_ref()?.reason()) {
+                Some(cause) => {
+                    Verdict::Cancelled(Reason::new(Code::GangStopped, format!("stopped with its gang: {cause}")))
+                }
+                // It is a service, and the other members have succeeded.
+                None => Verdict::Succeeded,
+            }
+        }
+        (Some(Stop::Host), End::Stopped) => {
+            Verdict::Cancelled(Reason::new(Code::JobEnded, "stopped, since its job has ended there"))
+        }
+        (Some(Stop::Idle(reason)), End::Stopped) => Verdict::Lost(reason.clone()),
+        (Some(Stop::Preempt(reason)), End::Stopped) => Verdict::Preempted(reason.clone()),
+        (None, End::Stopped) => Verdict::Lost(Reason::new(Code::WorkerStopped, "the worker stopped it unasked")),
+    }
+}
+
+/// Whether a task, or a gang whose members all have this record's counts, is tried again after `verdict`.
+pub fn again(job: &Job, task: &TaskRecord, verdict: &Verdict, now: Millis) -> Option<Again> {
+    let TaskRecord { failures, losses, host_faults, .. } = *task;
+    let same = Again { failures, losses, host_faults, not_before: None };
+    match verdict {
+        Verdict::Failed(_) if failures < job.spec.retries.unwrap_or(0) => {
+            let pause = (FIRST_BACK_OFF_MS << failures.min(20)).min(LONGEST_BACK_OFF_MS);
+            Some(Again { failures: failures + 1, not_before: Some(now + pause), ..same })
+        }
+        Verdict::Lost(reason) if losses < job.max_lost() => Some(Again {
+            losses: losses + 1,
+            not_before: reason.is(Code::GpuIdle).then_some(now + IDLE_PAUSE_MS),
+            ..same
+        }),
+        Verdict::HostFault(_) if host_faults < HOST_FAULTS => Some(Again { host_faults: host_faults + 1, ..same }),
+        Verdict::Preempted(_) => Some(same),
+        _ => None,
+    }
+}
+
+impl Again {
+    /// The record with which a task waits for its next attempt.
+    pub fn applied_to(self, task: TaskRecord) -> TaskRecord {
+        let Self { failures, losses, host_faults, not_before } = self;
+        TaskRecord { state: fairq_common::State::Pending, failures, losses, host_faults, not_before, ..task }
+    }
+}
+
+/// The reason of a task that is not tried again after `verdict`.
+pub fn final_reason(job: &Job, verdict: &Verdict) -> Option<Reason> {
+    match verdict {
+        Verdict::Lost(reason) => {
+            Some(reason.reworded(format!("{reason}; max_lost is {}, so it is not run again", job.max_lost())))
+        }
+        Verdict::HostFault(reason) => Some(reason.reworded(format!(
+            "{reason}; workers could not start it {} times, so it is not tried again",
+            HOST_FAULTS + 1
+        ))),
+        _ => verdict.reason().cloned(),
+    }
+}
+
+/// The gang's new setback, if this member's verdict is one.
+pub fn setback(launch: &Launch, rank: u64, verdict: Verdict) -> Option<Verdict> {
+    let peer = &launch.gang.peers[rank as usize];
+    let named = |reason: Reason| reason.reworded(format!("{} (rank {rank}) on {}: {reason}", peer.name, peer.worker));
+    match (&launch.setback, verdict) {
+        (None, Verdict::Failed(reason)) => Some(Verdict::Failed(named(reason))),
+        // The others often fail over a broken connection before the true cause is known.
+        (None | Some(Verdict::Failed(_)), Verdict::Preempted(reason)) => Some(Verdict::Preempted(reason)),
+        (None | Some(Verdict::Failed(_)), Verdict::Lost(reason)) => Some(Verdict::Lost(named(reason))),
+        (None | Some(Verdict::Failed(_)), Verdict::HostFault(reason)) => Some(Verdict::HostFault(named(reason))),
+        _ => None,
+    }
+}
+
+/// Whether the members of a started gang that still run should be stopped: one has failed, or only services are left.
+pub fn is_gang_over(job: &Job, launch: &Launch) -> bool {
+    let mut next = 0;
+    let is_done = |member: &fairq_common::spec::Member| {
+        let mut ranks = next..next + u64::from(member.replicas);
+        next = ranks.end;
+        member.service || ranks.all(|rank| job.ended.contains(&rank))
+    };
+    launch.setback.is_some()
+        || match job.spec.members() {
+            [] => job.ended.len() as u64 == job.spec.task_count(),
+            members => members.iter().all(is_done),
+        }
+}

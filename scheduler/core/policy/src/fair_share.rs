@@ -1,0 +1,125 @@
+//! What work is charged, whose turn it is, and the caps on cards.
+
+use fairq_common::protocol::{Booking, Offer};
+use fairq_common::units::{CORE, GIB};
+use fairq_state::ClusterState;
+use fairq_state::accounts::{Account, Accounts, CARD, Held, UserId};
+use fairq_state::backlog::Shape;
+
+/// What costs as much as one card.
+const CORES_PER_CARD: u64 = 16;
+const MEMORY_PER_CARD: u64 = 128 * GIB;
+/// What a user holds counts as if it will be held this long, so that near-equal users split a batch
+/// of free cards instead of the first taking all.
+const LOOKAHEAD_MS: u64 = 3_600_000;
+
+/// A `max_gpus` that would be passed.
+pub struct Cap<'a> {
+    /// The user or the group that has it.
+    pub owner: &'a str,
+    pub gpus: u64,
+    /// What they hold now, in millionths of a card.
+    pub held: u64,
+}
+
+/// Who is next: the least score of the group, then the least of the user. A user outside any group
+/// is a group of one.
+#[derive(Clone, Copy, Default, PartialEq, PartialOrd)]
+pub struct Score {
+    pub group: f64,
+    pub user: f64,
+}
+
+/// Works out scores, and remembers those of groups.
+pub struct Standings {
+    groups: Vec<Option<f64>>,
+}
+
+/// What a booking is charged: for the largest of its cards, cores and memory, so that the cores
+/// which feed a card are free.
+pub fn held(booking: &Booking, offer: &Offer) -> Held {
+    let part =
+        |amount: u64, whole: u64| (u128::from(amount) * u128::from(CARD)).div_ceil(u128::from(whole.max(1))) as u64;
+    let memory_of = |uuid: &String| offer.cards.iter().find(|card| card.uuid == *uuid).map_or(0, |card| card.memory);
+    let gpus = booking.cards.iter().map(|(uuid, bytes)| part(*bytes, memory_of(uuid))).sum();
+    let cost =
+        part(booking.cpus, CORES_PER_CARD * CORE).max(part(booking.memory.unwrap_or(0), MEMORY_PER_CARD)).max(gpus);
+    Held { cost, cpus: booking.cpus, gpus }
+}
+
+/// About what a shape will be charged as, in cards. A share's part of its card is not known yet.
+pub(crate) fn rough_cards(shape: &Shape) -> f64 {
+    if shape.is_gang() {
+        return shape.members.iter().map(|(member, replicas)| rough_cards(member) * f64::from(*replicas)).sum();
+    }
+    let whole_cards = if shape.demand.gpu_memory.is_some() { 0 } else { shape.demand.gpus };
+    (shape.demand.cpus() as f64 / (CORES_PER_CARD * CORE) as f64).max(whole_cards.into())
+}
+
+/// The cap that `gpus` more, in millionths of a card, would break.
+pub fn broken_cap(accounts: &Accounts, id: UserId, gpus: u64) -> Option<Cap<'_>> {
+    let account = Some(&accounts[id]).filter(|_| gpus > 0)?;
+    let own = account.max_gpus.map(|cap| Cap { owner: &account.name, gpus: cap, held: account.held.gpus });
+    let shared = account.group.map(|at| &accounts.groups()[at]).and_then(|group| {
+        Some(Cap {
+            owner: &group.name,
+            gpus: group.max_gpus?,
+            held: group.members.iter().map(|member| accounts[*member].held.gpus).sum(),
+        })
+    });
+    // Shares are rounded up, so three thirds may be a hair above one card.
+    own.into_iter().chain(shared).find(|cap| cap.held + gpus > cap.gpus * CARD + CARD / 1000)
+}
+
+/// Whether a user's part of all that is held is above a quarter, and above their weight's part among
+/// the users who have work.
+pub(crate) fn holds_much(state: &ClusterState, id: UserId) -> bool {
+    let (own, active) = (&state.accounts[id], state.jobs.by_user().keys().filter_map(|name| state.accounts.find(name)));
+    let (cost, weight) =
+        active.fold((0, 0.0), |(cost, weight), account| (cost + account.held.cost, weight + account.weight));
+    own.held.cost as f64 > cost as f64 * (own.weight / weight).max(0.25)
+}
+
+/// The users whose accounts no longer matter: they have had no work for the retention, next to no usage
+/// is left, and the configuration doesn't name them.
+pub fn dormant_users(state: &ClusterState) -> Vec<String> {
+    let (now, config) = (state.now, &state.config);
+    let is_dormant = |account: &&Account| {
+        account.charged_at + config.retention.0 < now
+            && account.held == Held::default()
+            && account.usage(now, config.half_life.0) < 1.0
+            && account.group.is_none()
+            && !config.users.contains_key(&account.name)
+            && !state.jobs.by_user().contains_key(&account.name)
+    };
+    state.accounts.iter().map(|(_, account)| account).filter(is_dormant).map(|account| account.name.clone()).collect()
+}
+
+impl Standings {
+    pub fn new(state: &ClusterState) -> Self {
+        Self { groups: vec![None; state.accounts.groups().len()] }
+    }
+
+    pub fn score(&mut self, state: &ClusterState, id: UserId) -> Score {
+        let (accounts, half_life_ms) = (&state.accounts, state.config.half_life.0);
+        // Under a short half-life the lookahead shrinks with it, or it would drown out the usage.
+        let lookahead_ms = LOOKAHEAD_MS.min(half_life_ms / 4);
+        let load = |id: &UserId| {
+            accounts[*id].usage(state.now, half_life_ms)
+                + accounts[*id].held.cost as f64 / CARD as f64 * lookahead_ms as f64 / 1000.0
+        };
+        let user = load(&id) / accounts[id].weight;
+        let group = accounts[id].group.map(|at| {
+            let group = &accounts.groups()[at];
+            *self.groups[at].get_or_insert_with(|| group.members.iter().map(load).sum::<f64>() / group.weight)
+        });
+        Score { group: group.unwrap_or(user), user }
+    }
+
+    /// What this user holds has changed.
+    pub(crate) fn forget(&mut self, account: &Account) {
+        if let Some(at) = account.group {
+            self.groups[at] = None;
+        }
+    }
+}

@@ -1,0 +1,145 @@
+//! Whether a task fits a worker. A new rule of placement is one more entry in [`TRAITS`] or [`ROOM`].
+
+use fairq_common::config::Config;
+use fairq_common::protocol::Card;
+use fairq_common::spec::Demand;
+use fairq_state::backlog::Shape;
+use fairq_state::fleet::{Used, Worker};
+
+/// Why a worker can't take a task.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Misfit {
+    Host,
+    QueueHost,
+    Labels,
+    Function,
+    Containers,
+    Capabilities,
+    Cards,
+    Cores,
+    Memory,
+    /// The place of the resource in the demand.
+    Resource(usize),
+}
+
+type TraitFilter = fn(&Config, &Shape, &Worker) -> Option<Misfit>;
+type RoomFilter = fn(&Config, &Demand, &Worker, &Used) -> Option<Misfit>;
+
+/// The filters that don't depend on bookings. `why` names the first that fails.
+const TRAITS: [TraitFilter; 6] = [hosts, queue_hosts, labels, function, containers, capabilities];
+/// The filters on amounts.
+const ROOM: [RoomFilter; 4] = [cards, cores, memory, resources];
+
+/// `used` need not be what is booked now.
+pub fn fits(config: &Config, shape: &Shape, worker: &Worker, used: &Used) -> bool {
+    // Cores are the quickest to rule a worker out.
+    cores(config, &shape.demand, worker, used).is_none()
+        && lack_of_room(config, &shape.demand, worker, used).is_none()
+        && wrong_trait(config, shape, worker).is_none()
+}
+
+/// Whether the worker could hold one of the shape's tasks if it were idle.
+pub fn could_hold(config: &Config, shape: &Shape, worker: &Worker) -> bool {
+    shape.parts().any(|part| fits(config, part, worker, &worker.vacant))
+}
+
+/// Whether the worker has room for one of the shape's tasks now.
+pub(crate) fn has_room(config: &Config, shape: &Shape, worker: &Worker) -> bool {
+    shape.parts().any(|part| fits(config, part, worker, &worker.used))
+}
+
+pub(super) fn wrong_trait(config: &Config, shape: &Shape, worker: &Worker) -> Option<Misfit> {
+    TRAITS.into_iter().find_map(|filter| filter(config, shape, worker))
+}
+
+pub(super) fn lack_of_room(config: &Config, demand: &Demand, worker: &Worker, used: &Used) -> Option<Misfit> {
+    ROOM.into_iter().find_map(|filter| filter(config, demand, worker, used))
+}
+
+fn hosts(config: &Config, shape: &Shape, worker: &Worker) -> Option<Misfit> {
+    (!config.allows_host(&shape.demand.hosts, &worker.record.name)).then_some(Misfit::Host)
+}
+
+fn queue_hosts(config: &Config, shape: &Shape, worker: &Worker) -> Option<Misfit> {
+    (!config.allows_host(&config.queues.get(&*shape.queue)?.hosts.0, &worker.record.name)).then_some(Misfit::QueueHost)
+}
+
+fn labels(_: &Config, shape: &Shape, worker: &Worker) -> Option<Misfit> {
+    shape
+        .demand
+        .labels
+        .iter()
+        .any(|(key, value)| worker.record.offer.labels.get(key) != Some(value))
+        .then_some(Misfit::Labels)
+}
+
+fn function(_: &Config, shape: &Shape, worker: &Worker) -> Option<Misfit> {
+    (!worker.record.offer.functions.contains(shape.function.as_ref()?)).then_some(Misfit::Function)
+}
+
+fn containers(_: &Config, shape: &Shape, worker: &Worker) -> Option<Misfit> {
+    (shape.needs_containers && worker.record.offer.engine.is_none()).then_some(Misfit::Containers)
+}
+
+fn capabilities(_: &Config, shape: &Shape, worker: &Worker) -> Option<Misfit> {
+    (!shape.needs.is_subset(&worker.record.offer.capabilities)).then_some(Misfit::Capabilities)
+}
+
+fn cards(_: &Config, demand: &Demand, worker: &Worker, used: &Used) -> Option<Misfit> {
+    let last = (demand.gpus as usize).checked_sub(1)?;
+    usable_cards(demand, worker, used).nth(last).is_none().then_some(Misfit::Cards)
+}
+
+fn cores(_: &Config, demand: &Demand, worker: &Worker, used: &Used) -> Option<Misfit> {
+    (used.cpus + demand.cpus() > worker.record.offer.cpus).then_some(Misfit::Cores)
+}
+
+fn memory(_: &Config, demand: &Demand, worker: &Worker, used: &Used) -> Option<Misfit> {
+    (used.memory + demand.memory? > worker.record.offer.memory).then_some(Misfit::Memory)
+}
+
+fn resources(config: &Config, demand: &Demand, worker: &Worker, used: &Used) -> Option<Misfit> {
+    let lacks = |(name, amount): (&String, &u64)| {
+        let used = used.resources.get(name).copied().unwrap_or(0);
+        !config.resources.contains_key(name) && worker.total_of(name).is_none_or(|total| used + amount > total)
+    };
+    demand.resources.iter().position(lacks).map(Misfit::Resource)
+}
+
+/// The cards that could each take the task's part, with their places and their free memory.
+pub fn usable_cards<'a>(
+    demand: &'a Demand,
+    worker: &'a Worker,
+    used: &'a Used,
+) -> impl Iterator<Item = (usize, u64)> + 'a {
+    let usable = |(at, card): (usize, &Card)| {
+        let free = card.memory.saturating_sub(used.card(at));
+        // CUDA gives a process at most one MIG instance.
+        let has_room =
+            free >= demand.gpu_memory.unwrap_or(card.memory) && (demand.gpus == 1 || card.instance.is_none());
+        (has_room && demand.gpu_model.as_ref().is_none_or(|model| is_model(model, &card.model))).then_some((at, free))
+    };
+    worker.record.offer.cards.iter().enumerate().filter_map(usable)
+}
+
+/// Every word of `wanted` is a word of `model`, so `A100` matches `NVIDIA A100-SXM4-80GB` and
+/// `A10` doesn't. `|` separates alternatives.
+pub(super) fn is_model(wanted: &str, model: &str) -> bool {
+    fn words(text: &str) -> impl Iterator<Item = &str> {
+        text.split(|c: char| !c.is_alphanumeric()).filter(|word| !word.is_empty())
+    }
+    let has = |word: &str| words(model).any(|own| own.eq_ignore_ascii_case(word));
+    wanted.split('|').any(|choice| words(choice).next().is_some() && words(choice).all(has))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::is_model;
+
+    #[test]
+    fn models_match_by_whole_words() {
+        let model = "NVIDIA A100-SXM4-80GB";
+        assert!(is_model("a100", model) && is_model("A100 80GB", model) && is_model("H100|A100", model));
+        assert!(!is_model("A10", model) && !is_model("A100 40GB", model) && !is_model("-", model));
+    }
+}

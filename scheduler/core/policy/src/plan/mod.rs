@@ -1,0 +1,365 @@
+//! Decides what starts, one decision at a time, since each start changes the shares.
+//!
+//! Jobs start in order until one is blocked. That one gets the reservation, and the rest start only
+//! where they won't delay it: first those that will be gone in time, shortest first, and then, in
+//! order again, those that leave it its room. Last, room is made for the queues that preempt.
+
+pub mod giving_way;
+pub mod idleness;
+pub mod order;
+mod preemption;
+pub mod reservation;
+pub mod runs;
+mod windows;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::mem;
+
+use fairq_common::JobId;
+use fairq_state::ClusterState;
+use fairq_state::accounts::UserId;
+use fairq_state::backlog::{Reservation, Shape, ShapeId};
+use fairq_state::fleet::WorkerId;
+
+use self::order::{Lineup, Pick, Tier};
+pub use self::preemption::Preemption;
+use self::runs::Run;
+pub use self::windows::Review;
+use self::windows::Servable;
+use crate::placement::{self, Draft, Place, filters};
+use crate::{eligibility, forecast};
+
+/// How far into one user's jobs of one shape backfill looks for a short one.
+const BACKFILL_DEPTH: usize = 16;
+
+/// Each must be carried out before the next is asked for.
+pub enum Decision {
+    Review(Review),
+    /// `has_passed` if it takes reserved room, since it should be gone in time.
+    Start {
+        run: Run,
+        place: Place,
+        has_passed: bool,
+    },
+    /// The places are in rank order.
+    Launch {
+        job: JobId,
+        places: Vec<Place>,
+        has_passed: bool,
+    },
+    Reserve(Reservation),
+    /// Nothing more starts in this round.
+    Conclude(Findings),
+    Preempt(Preemption),
+}
+
+/// What a round has learned, for the next to start from.
+pub struct Findings {
+    /// Whether each of these shapes fits nowhere.
+    pub blocked: Vec<(ShapeId, bool)>,
+    /// Whether idle workers could hold each of these shapes.
+    pub servable: BTreeMap<ShapeId, bool>,
+    /// The round ended because nothing more could start, and not for its budget.
+    pub is_complete: bool,
+}
+
+/// One plan.
+pub struct Round {
+    step: Step,
+    /// How many more allocations and gangs may start.
+    budget: usize,
+    /// The tiers that are still to be served, the present one first, with their shapes.
+    tiers: BTreeMap<Tier, Vec<ShapeId>>,
+    /// The shapes that fitted somewhere when the round began.
+    tried: Vec<ShapeId>,
+    /// Those that still do, as far as is known.
+    open: BTreeSet<ShapeId>,
+    blocked: Vec<(ShapeId, bool)>,
+    servable: Servable,
+    has_reserved: bool,
+}
+
+enum Step {
+    Review,
+    Survey,
+    BeginTier,
+    /// The user is the one whose task has just started.
+    InOrder(Lineup, Option<UserId>),
+    BeginBackfill,
+    /// The reserved job should start in `gap_ms`.
+    FindShort {
+        gap_ms: u64,
+        guarded: Draft,
+    },
+    /// The picks are in reverse. `guarded` is out of date once something has started.
+    StartShort {
+        picks: Vec<Pick>,
+        guarded: Option<Draft>,
+    },
+    /// Works out anew what the reserved job needs.
+    Guard(Option<(Lineup, UserId)>),
+    FillBeside {
+        lineup: Option<Lineup>,
+        guarded: Draft,
+    },
+    EndTier,
+    Conclude,
+    Preempt,
+    Over,
+}
+
+enum Try {
+    Starts(Decision),
+    /// It can't for this user in this round.
+    Barred,
+    NoRoom,
+}
+
+type Next = (Step, Option<Decision>);
+
+impl Round {
+    pub fn new(budget: usize) -> Self {
+        let (tiers, tried, open, blocked, servable) = Default::default();
+        Self { step: Step::Review, budget, tiers, tried, open, blocked, servable, has_reserved: false }
+    }
+
+    pub fn decide(&mut self, state: &ClusterState) -> Option<Decision> {
+        loop {
+            let (step, decision) = match mem::replace(&mut self.step, Step::Over) {
+                Step::Review => (Step::Survey, windows::review(state, &mut self.servable).map(Decision::Review)),
+                Step::Survey => self.survey(state),
+                Step::BeginTier => (self.begin_tier(state), None),
+                Step::InOrder(lineup, started) => self.serve_in_order(state, lineup, started),
+                Step::BeginBackfill => self.begin_backfill(state),
+                Step::FindShort { gap_ms, guarded } => {
+                    (Step::StartShort { picks: self.short_jobs(state, gap_ms), guarded: Some(guarded) }, None)
+                }
+                Step::StartShort { picks, guarded } => self.start_short(state, picks, guarded),
+                Step::Guard(started) => guard(state, started),
+                Step::FillBeside { lineup, guarded } => self.fill_beside(state, lineup, &guarded),
+                Step::EndTier => {
+                    self.tiers.pop_first();
+                    (Step::BeginTier, None)
+                }
+                Step::Conclude => (Step::Preempt, Some(Decision::Conclude(self.findings(state)))),
+                Step::Preempt => (Step::Over, preemption::search(state).map(Decision::Preempt)),
+                Step::Over => return None,
+            };
+            self.step = step;
+            if decision.is_some() {
+                return decision;
+            }
+        }
+    }
+
+    /// Sorts the shapes into tiers, and finds those that fit somewhere.
+    fn survey(&mut self, state: &ClusterState) -> Next {
+        for (id, waiting) in state.backlog.awake_shapes() {
+            state.examine(state.backlog.awake_lines(id).find_map(|(_, line)| Some(line.tickets.first()?.job)));
+            let shape = &waiting.shape;
+            let Some(tier) = Tier::of(&state.config, &shape.queue)
+                .filter(|_| eligibility::lacking_resource(state, &shape.demand.resources).is_none())
+            else {
+                // It misses the news of free room, so it must look everywhere next time.
+                self.blocked.extend(waiting.is_blocked.then_some((id, false)));
+                continue;
+            };
+            self.tiers.entry(tier).or_default().push(id);
+            if candidates(state, shape, waiting.is_blocked).next().is_some() {
+                self.tried.push(id);
+            } else {
+                self.blocked.extend((!waiting.is_blocked).then_some((id, true)));
+            }
+        }
+        self.open = self.tried.iter().copied().collect();
+        (Step::BeginTier, None)
+    }
+
+    fn begin_tier(&self, state: &ClusterState) -> Step {
+        match self.tiers.first_key_value() {
+            Some(_) if self.has_reserved => Step::BeginBackfill,
+            Some((tier, shapes)) if !self.is_spent(state) => Step::InOrder(Lineup::new(state, *tier, shapes), None),
+            _ => Step::Conclude,
+        }
+    }
+
+    /// Starts jobs up to the first that is blocked, but could fit one day.
+    fn serve_in_order(&mut self, state: &ClusterState, mut lineup: Lineup, started: Option<UserId>) -> Next {
+        if let Some(user) = started {
+            lineup.started(state, user);
+        }
+        while !self.is_spent(state)
+            && let Some((pick, is_aged)) = lineup.first(state)
+        {
+            match self.try_start(state, pick, &Draft::default(), false) {
+                Try::Starts(decision) => return (Step::InOrder(lineup, Some(pick.user)), Some(decision)),
+                Try::Barred => lineup.drop_line(state, pick.user),
+                Try::NoRoom if self.servable.contains(state, pick.shape) => {
+                    self.has_reserved = true;
+                    return (
+                        Step::BeginBackfill,
+                        Some(Decision::Reserve(reservation::for_job(state, pick.ticket.job, is_aged))),
+                    );
+                }
+                Try::NoRoom => lineup.drop_shape(state, pick.shape),
+            }
+        }
+        (Step::EndTier, None)
+    }
+
+    fn begin_backfill(&mut self, state: &ClusterState) -> Next {
+        // What has started in this round may have taken the room that a shape had.
+        self.open.retain(|id| {
+            state
+                .backlog
+                .get(*id)
+                .is_some_and(|waiting| candidates(state, &waiting.shape, waiting.is_blocked).next().is_some())
+        });
+        if let Some(mut tier) = self.tiers.first_entry() {
+            tier.get_mut().retain(|id| self.open.contains(id));
+        }
+        if self.is_spent(state) || self.shapes().is_empty() {
+            return (Step::EndTier, None);
+        }
+        match reservation::outlook(state) {
+            Some(outlook) => {
+                let gap_ms = outlook.start.at.saturating_sub(state.now);
+                (Step::FindShort { gap_ms, guarded: outlook.guarded }, Some(Decision::Reserve(outlook.reservation)))
+            }
+            None => (Step::FillBeside { lineup: None, guarded: Draft::default() }, None),
+        }
+    }
+
+    /// The jobs that fit the reserved workers and should be gone within `gap_ms`, the longest first.
+    fn short_jobs(&self, state: &ClusterState, gap_ms: u64) -> Vec<Pick> {
+        let reserved = state.backlog.reservation().map_or(&[][..], |held| &held.workers);
+        let fits_there = |shape: &Shape| {
+            shape.is_gang() || reserved.iter().any(|id| filters::has_room(&state.config, shape, &state.fleet[*id]))
+        };
+        let mut short = Vec::new();
+        for &shape in self.shapes().iter().filter(|id| fits_there(&state.backlog[**id].shape)) {
+            for (user, line) in state.backlog.awake_lines(shape) {
+                for &ticket in line.tickets.iter().take(BACKFILL_DEPTH) {
+                    let ms = forecast::time_to_pass(state, &state.jobs[ticket.job]).filter(|ms| *ms < gap_ms);
+                    short.extend(ms.map(|ms| (ms, Pick { user, shape, ticket })));
+                }
+            }
+        }
+        short.sort_by_key(|(ms, pick)| (*ms, pick.ticket));
+        short.into_iter().rev().map(|(_, pick)| pick).collect()
+    }
+
+    fn start_short(&mut self, state: &ClusterState, mut picks: Vec<Pick>, guarded: Option<Draft>) -> Next {
+        while !self.is_spent(state)
+            && let Some(&pick) = picks.last()
+        {
+            state.examine(Some(pick.ticket.job));
+            if state.backlog.listing(pick.ticket.job).is_some()
+                && let Try::Starts(decision) = self.try_start(state, pick, &Draft::default(), true)
+            {
+                return (Step::StartShort { picks, guarded: None }, Some(decision));
+            }
+            picks.pop();
+        }
+        (guarded.map_or(Step::Guard(None), |guarded| Step::FillBeside { lineup: None, guarded }), None)
+    }
+
+    /// Starts a job that leaves the reserved one its room.
+    fn fill_beside(&mut self, state: &ClusterState, lineup: Option<Lineup>, guarded: &Draft) -> Next {
+        let Some(mut lineup) = lineup.or_else(|| self.lineup_beside(state, guarded)) else {
+            return (Step::EndTier, None);
+        };
+        let mut gives_way = giving_way::judge(state);
+        while !self.is_spent(state) {
+            lineup.drop_while(state, &mut gives_way);
+            let Some((pick, _)) = lineup.first(state) else { break };
+            match self.try_start(state, pick, guarded, false) {
+                Try::Starts(decision) => return (Step::Guard(Some((lineup, pick.user))), Some(decision)),
+                Try::Barred => lineup.drop_line(state, pick.user),
+                Try::NoRoom => lineup.drop_shape(state, pick.shape),
+            }
+        }
+        (Step::EndTier, None)
+    }
+
+    /// Most rounds find no shape with room here, and so rank nobody.
+    fn lineup_beside(&self, state: &ClusterState, guarded: &Draft) -> Option<Lineup> {
+        let has_room = |id: &ShapeId| {
+            let Some(waiting) = state.backlog.get(*id) else { return false };
+            let fits = |worker| {
+                filters::fits(&state.config, &waiting.shape, &state.fleet[worker], guarded.used(state, worker))
+            };
+            waiting.shape.is_gang() || candidates(state, &waiting.shape, waiting.is_blocked).any(fits)
+        };
+        let (tier, shapes) = self.tiers.first_key_value()?;
+        let shapes: Vec<ShapeId> = shapes.iter().copied().filter(has_room).collect();
+        (!shapes.is_empty()).then(|| Lineup::new(state, *tier, &shapes))
+    }
+
+    /// `guarded` stands in for what some workers hold. A job that `passes` goes only on the reserved ones.
+    fn try_start(&mut self, state: &ClusterState, pick: Pick, guarded: &Draft, passes: bool) -> Try {
+        let waiting = &state.backlog[pick.shape];
+        let shape = &*waiting.shape;
+        if eligibility::is_barred(state, shape, pick.user) {
+            return Try::Barred;
+        }
+        let is_blocked = waiting.is_blocked && !shape.is_gang();
+        if !self.open.contains(&pick.shape) || candidates(state, shape, is_blocked).next().is_none() {
+            self.open.remove(&pick.shape);
+            return Try::NoRoom;
+        }
+        let reserved = state.backlog.reservation().filter(|_| passes && !shape.is_gang()).map(|held| &held.workers);
+        let is_allowed = |id: &WorkerId| {
+            reserved.is_none_or(|reserved| reserved.contains(id))
+                && !preemption::is_being_cleared(state, *id, &shape.queue)
+        };
+        let workers: Vec<WorkerId> = worth_a_look(state, is_blocked).filter(is_allowed).collect();
+        let Some(mut places) = placement::find_places(state, shape, &workers, guarded) else { return Try::NoRoom };
+        if placement::cap_against(state, pick.user, &places).is_some() {
+            return Try::Barred;
+        }
+        self.budget -= 1;
+        Try::Starts(match places.pop_if(|_| !shape.is_gang()) {
+            Some(place) => Decision::Start { run: runs::next(state, pick, place.worker), place, has_passed: passes },
+            None => Decision::Launch { job: pick.ticket.job, places, has_passed: passes },
+        })
+    }
+
+    fn findings(&mut self, state: &ClusterState) -> Findings {
+        state.examine(None);
+        // What still fits was held back by something else, and must look everywhere next time.
+        let is_blocked = |id: &ShapeId| !self.open.contains(id) || state.fleet.open().is_empty();
+        let mut blocked = mem::take(&mut self.blocked);
+        blocked.extend(self.tried.iter().map(|id| (*id, is_blocked(id))));
+        Findings { blocked, servable: mem::take(&mut self.servable.0), is_complete: self.budget > 0 }
+    }
+
+    /// The shapes of the present tier.
+    fn shapes(&self) -> &[ShapeId] {
+        self.tiers.values().next().map_or(&[], Vec::as_slice)
+    }
+
+    fn is_spent(&self, state: &ClusterState) -> bool {
+        self.budget == 0 || self.open.is_empty() || state.fleet.open().is_empty()
+    }
+}
+
+fn guard(state: &ClusterState, started: Option<(Lineup, UserId)>) -> Next {
+    let lineup = started.map(|(mut lineup, user)| {
+        lineup.started(state, user);
+        lineup
+    });
+    let (guarded, reservation) =
+        reservation::outlook(state).map(|outlook| (outlook.guarded, outlook.reservation)).unzip();
+    (Step::FillBeside { lineup, guarded: guarded.unwrap_or_default() }, reservation.map(Decision::Reserve))
+}
+
+/// The workers that could take a task of the shape, among those that are worth a look.
+fn candidates<'a>(state: &'a ClusterState, shape: &'a Shape, is_blocked: bool) -> impl Iterator<Item = WorkerId> {
+    worth_a_look(state, is_blocked).filter(move |id| filters::has_room(&state.config, shape, &state.fleet[*id]))
+}
+
+fn worth_a_look(state: &ClusterState, is_blocked: bool) -> impl Iterator<Item = WorkerId> {
+    let (open, roomier) = (state.fleet.open(), state.fleet.roomier());
+    (if is_blocked { roomier } else { open }).iter().copied().filter(move |id| !is_blocked || open.contains(id))
+}

@@ -1,0 +1,84 @@
+//! Which tasks a cancel or a `retry` names, and when a job may be retried.
+
+use fairq_common::indices::Indices;
+use fairq_common::ranges::Ranges;
+use fairq_common::{Refusal, State, limits};
+use fairq_state::ClusterState;
+use fairq_state::jobs::{Job, Recalled};
+
+use crate::{admission, queues};
+
+/// The positions of `tasks`, or of every task.
+pub fn select(job: &Job, tasks: Option<&Indices>) -> Result<Ranges, Refusal> {
+    let Some(tasks) = tasks else { return Ok(std::iter::once(0..job.spec.task_count()).collect()) };
+    let refuse = |cause: String| Refusal::new("invalid_request", format!("tasks {cause}")).at("tasks");
+    if job.spec.is_gang() {
+        return Err(refuse("can't be given for a gang, which starts and stops as one".into()));
+    }
+    let positions = job.spec.indices().select(tasks).map_err(refuse)?;
+    if positions.is_empty() {
+        return Err(refuse(format!("names none of job {}'s, which are {}", job.id, job.spec.indices())));
+    }
+    if job.record.dropped.pieces() + positions.pieces() > limits::CANCELLED_RANGES {
+        return Err(refuse(format!(
+            "could leave job {} with over {} separate ranges of cancelled tasks; leave it out to name the whole job",
+            job.id,
+            limits::CANCELLED_RANGES
+        )));
+    }
+    Ok(positions)
+}
+
+/// Checks one page of a retry. A retry that has begun is carried through, or a gang would be left in parts.
+pub fn check(
+    state: &ClusterState,
+    recalled: &Recalled,
+    job: &Job,
+    is_first: bool,
+    has_work: bool,
+) -> Result<(), Refusal> {
+    let (id, record) = (job.id, &job.record);
+    check_page(job)?;
+    if !is_first && !record.state.is_final() {
+        return Ok(());
+    }
+    if !is_first && job.spec.is_gang() {
+        return conflict(format!("job {id} ended while it was being retried; retry it again"));
+    }
+    if !has_work || record.state == State::Succeeded {
+        return conflict(format!("job {id} has no failed or cancelled task to retry, or none among those named"));
+    }
+    queues::open_to(&state.config, &record.queue, &record.user)?;
+    if !record.state.is_final() {
+        return Ok(());
+    }
+    admission::check_pending_cap(state, &record.user, 1)?;
+    for dependency in &record.after {
+        match recalled.owner_and_state(&state.jobs, *dependency) {
+            Some((_, State::Failed | State::Cancelled)) => {
+                return conflict(format!(
+                    "job {id} comes after job {dependency}, which did not succeed; retry that first"
+                ));
+            }
+            None => return conflict(format!("job {id} comes after job {dependency}, which is past its retention")),
+            Some(_) => {}
+        }
+    }
+    Ok(())
+}
+
+/// Checks what every page of a retry needs.
+fn check_page(job: &Job) -> Result<(), Refusal> {
+    let (id, record) = (job.id, &job.record);
+    if record.is_damaged() {
+        return conflict(format!("job {id}'s stored record was damaged; submit it again"));
+    }
+    if !record.state.is_final() && (record.verdict.is_some() || !record.cancelling.is_empty()) {
+        return conflict(format!("job {id} is still being cancelled; retry it when it has ended"));
+    }
+    Ok(())
+}
+
+fn conflict(message: String) -> Result<(), Refusal> {
+    Err(Refusal::new("conflict", message))
+}

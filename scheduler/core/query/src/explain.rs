@@ -1,0 +1,192 @@
+//! Why a job waits, from the same checks that planning makes.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+
+use fairq_common::reason::Code;
+use fairq_common::{Reason, State, text, units, view};
+use fairq_policy::placement::obstacles::{Obstacle, describe, obstacle};
+use fairq_policy::placement::{self, Draft, filters};
+use fairq_policy::{eligibility, fair_share};
+use fairq_state::accounts::CARD;
+use fairq_state::backlog::Shape;
+use fairq_state::fleet::{Used, Worker, WorkerId};
+use fairq_state::jobs::Job;
+
+use crate::Query;
+
+/// What the workers make of each shape. A page of jobs has few shapes.
+pub(crate) type Surveys = HashMap<Shape, Vec<Reason>>;
+
+const CARDS_NAMED: usize = 4;
+const MEMBERS_NAMED: usize = 5;
+
+impl Query<'_> {
+    /// Fills in why the pending ones among these jobs wait.
+    pub fn explain(&self, jobs: &mut [view::Job]) {
+        let mut surveys = Surveys::default();
+        for view in jobs.iter_mut().filter(|view| view.state == State::Pending) {
+            if let Some(job) = self.job(view.id).filter(|job| job.record.state == State::Pending) {
+                *view = self.explained(job, &mut surveys);
+            }
+        }
+    }
+
+    /// What to tell the submitter of a job that the present cluster could never start. Each shape is judged
+    /// once, and is then in `seen`.
+    pub fn warning(&self, job: &Job, seen: &mut HashSet<Shape>) -> Option<String> {
+        let shape = Shape::of(&job.record.queue, &job.spec);
+        if !seen.insert(shape.clone()) {
+            return None;
+        }
+        let beyond = |(name, amount): (&String, &u64)| {
+            let total = self.state.resource(name).map(|resource| resource.total).filter(|total| total < amount)?;
+            Some(format!("it needs {amount} of {name}, and the cluster has {total}"))
+        };
+        let message = match shape.demand.resources.iter().find_map(beyond) {
+            None if placement::could_ever_fit(self.state, &shape) => return None,
+            None => self.survey(&shape)?.message,
+            Some(message) => message,
+        };
+        Some(format!("job {} will wait: {message}", job.id))
+    }
+
+    /// The job as lists show it: with the main reason for which it waits.
+    pub(crate) fn explained(&self, job: &Job, surveys: &mut Surveys) -> view::Job {
+        let mut view = job.record.view(job.id);
+        if view.state == State::Pending && view.reason.is_none() {
+            view.reason = self.reasons(job, surveys).into_iter().next();
+        }
+        view
+    }
+
+    /// Every reason that keeps the job's next task from starting, the main one first.
+    pub(crate) fn reasons(&self, job: &Job, surveys: &mut Surveys) -> Vec<Reason> {
+        let state = self.state;
+        let mut reasons = eligibility::own_reasons(state, job);
+        if job.ready_tasks() == 0 {
+            return reasons;
+        }
+        let shape = Shape::of(&job.record.queue, &job.spec);
+        reasons.extend(self.cap_reason(job, &shape));
+        if let Some((name, free)) = eligibility::lacking_resource(state, &shape.demand.resources) {
+            let (wanted, total) = (
+                shape.demand.resources.get(name).unwrap_or(&0),
+                state.resource(name).map_or(0, |resource| resource.total),
+            );
+            reasons.push(Reason::new(
+                Code::Resource,
+                format!("it needs {wanted} of {name}, and {free} of {total} are free"),
+            ));
+        }
+        if shape.is_gang() && !state.allocations.has_free_port() {
+            reasons.push(Reason::new(Code::Resource, "it needs a port, and other gangs have them all"));
+        }
+        let survey = |shape: &Shape| match self.survey(shape) {
+            Some(reason) => [vec![reason], self.card_reasons(shape)].concat(),
+            None => Vec::new(),
+        };
+        reasons.extend(surveys.entry(shape).or_insert_with_key(survey).clone());
+        if reasons.is_empty() {
+            reasons.extend(self.reservation_reason(job));
+        }
+        reasons
+    }
+
+    /// The reason of a job that fits now, and is kept out of the room.
+    fn reservation_reason(&self, job: &Job) -> Option<Reason> {
+        let held = self.state.backlog.reservation().filter(|held| held.job != job.id)?;
+        let user = &self.state.accounts[self.state.backlog.listing(held.job)?.user].name;
+        Some(Reason::new(
+            Code::Reserved,
+            format!("the free room is reserved for job {} of {user}, which this one could delay", held.job),
+        ))
+    }
+
+    fn cap_reason(&self, job: &Job, shape: &Shape) -> Option<Reason> {
+        let (state, demand) = (self.state, &shape.demand);
+        let largest =
+            || state.fleet.iter().flat_map(|(_, worker)| &worker.record.offer.cards).map(|card| card.memory).max();
+        let each = demand
+            .gpu_memory
+            .map_or(CARD, |part| (part as f64 / largest().unwrap_or(part) as f64 * CARD as f64) as u64);
+        let cap = fair_share::broken_cap(
+            &state.accounts,
+            state.accounts.id(&job.record.user)?,
+            u64::from(demand.gpus) * each,
+        )?;
+        let held = (cap.held as f64 / CARD as f64 * 100.0).round() / 100.0;
+        Some(Reason::new(
+            Code::MaxGpus,
+            format!("{} may hold {} at once, and holds {held}", cap.owner, text::count(cap.gpus, "GPU")),
+        ))
+    }
+
+    fn present_workers(&self) -> impl Iterator<Item = &Worker> {
+        self.state.fleet.iter().map(|(_, worker)| worker).filter(|worker| !worker.is_lost())
+    }
+
+    /// The outsiders and the faults without which more workers would have room for the shape, now or
+    /// once they are idle.
+    fn card_reasons(&self, shape: &Shape) -> Vec<Reason> {
+        let (mut outsiders, mut faults) = (Vec::new(), Vec::new());
+        for worker in self.present_workers().filter(|worker| worker.is_ready() && !worker.used.barred.is_empty()) {
+            let (unbarred, nothing) = (Used { barred: Vec::new(), ..worker.used.clone() }, Used::default());
+            let is_kept_out = |part: &&Shape| {
+                let fits = |used| filters::fits(self.config(), part, worker, used);
+                (fits(&unbarred) && !fits(&worker.used)) || (fits(&nothing) && !fits(&worker.vacant))
+            };
+            let Some(part) = shape.parts().find(is_kept_out) else { continue };
+            for (at, _) in filters::usable_cards(&part.demand, worker, &nothing) {
+                let card = &worker.record.offer.cards[at];
+                let place = format!("GPU {} of {}", card.label(), worker.record.name);
+                match (worker.fault(card), worker.outside(card)) {
+                    (Some(fault), _) => faults.push(format!("{place} ({})", fault.public())),
+                    _ if worker.cards_held_elsewhere.contains(&card.uuid) => {
+                        faults.push(format!("{place} (a task still holds it on the worker that had it before)"));
+                    }
+                    (None, 0) => {}
+                    (None, bytes) => outsiders.push(format!("{} on {place}", units::size(bytes))),
+                }
+            }
+        }
+        let reason = |code, start: &str, items: Vec<String>| {
+            let more = items.len().checked_sub(CARDS_NAMED).filter(|more| *more > 0);
+            let more = more.map(|more| format!(", and {more} more")).unwrap_or_default();
+            let named = items[..items.len().min(CARDS_NAMED)].join(", ");
+            (!items.is_empty()).then(|| Reason::new(code, format!("{start} {named}{more}")))
+        };
+        let outsiders = reason(Code::Outsider, "processes outside fairq hold, or lately held,", outsiders);
+        outsiders.into_iter().chain(reason(Code::GpuWithdrawn, "it can't have the withdrawn", faults)).collect()
+    }
+
+    /// How many workers are ruled out by what. `None` if there is room.
+    fn survey(&self, shape: &Shape) -> Option<Reason> {
+        let open: Vec<WorkerId> = self.state.fleet.open().iter().copied().collect();
+        if placement::find_places(self.state, shape, &open, &Draft::default()).is_some() {
+            return None;
+        }
+        if self.present_workers().next().is_none() {
+            return Some(Reason::new(Code::NoWorkers, "no worker is connected"));
+        }
+        let mut parts = Vec::new();
+        if shape.is_gang() {
+            let (word, noun) = if shape.is_spread { ("on", "worker") } else { ("for", "task") };
+            let tasks = text::count(shape.members.iter().map(|(_, replicas)| u64::from(*replicas)).sum(), noun);
+            parts.push(format!("it needs room {word} {tasks} at once"));
+        }
+        for task in shape.parts().take(MEMBERS_NAMED) {
+            let mut obstacles: BTreeMap<Option<Obstacle>, u64> = BTreeMap::new();
+            for worker in self.present_workers() {
+                *obstacles.entry(obstacle(self.config(), task, worker, &worker.used)).or_default() += 1;
+            }
+            for (obstacle, count) in obstacles {
+                let cause = obstacle.map_or("could take one task".into(), |obstacle| describe(task, obstacle, count));
+                parts.push(format!("{} {cause}", text::count(count, "worker")));
+            }
+        }
+        Some(match placement::could_ever_fit(self.state, shape) {
+            true => Reason::new(Code::Resources, format!("waiting for room: {}", parts.join("; "))),
+            false => Reason::new(Code::NoFit, format!("no present worker could hold it: {}", parts.join("; "))),
+        })
+    }
+}

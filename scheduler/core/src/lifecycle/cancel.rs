@@ -1,0 +1,45 @@
+//! Cancelling a job, or some of its tasks.
+
+use fairq_common::ranges::Ranges;
+use fairq_common::reason::Code;
+use fairq_common::{JobId, Reason, State};
+use fairq_state::allocations::Stop;
+
+use super::context::Context;
+use super::{allocation, attempt};
+
+pub(super) fn job(context: &mut Context, id: JobId, reason: Reason) {
+    context.state.jobs.mark_cancelled(id, reason);
+    let all = std::iter::once(0..context.state.jobs[id].spec.task_count()).collect();
+    tasks(context, id, &all);
+}
+
+/// Cancels a job that waited for another, which has ended badly.
+pub(super) fn dependent(context: &mut Context, id: JobId, dependency: JobId, state: State) {
+    let ended = if state == State::Cancelled { "was cancelled" } else { "failed" };
+    job(
+        context,
+        id,
+        Reason::new(Code::DependencyFailed, format!("job {dependency}, which had to succeed first, {ended}")),
+    );
+}
+
+pub(super) fn tasks(context: &mut Context, id: JobId, positions: &Ranges) {
+    context.state.jobs.cancel_waiting(id, positions);
+    for token in context.state.jobs[id].allocations.clone() {
+        allocation::stop_tasks(context, token, &Stop::Cancel, |task| {
+            task.job == id && positions.contains(task.position)
+        });
+    }
+}
+
+/// Each tried task has a record to move, so many take several turns. True when none is left.
+pub(super) fn tried_tasks(context: &mut Context, id: JobId, budget: &mut usize) -> bool {
+    if !context.state.jobs[id].record.cancelling.is_empty() {
+        for position in context.state.jobs.next_to_cancel(id, *budget) {
+            *budget -= 1;
+            attempt::cancel_unstarted(context, id, position);
+        }
+    }
+    context.state.jobs[id].record.cancelling.is_empty()
+}

@@ -1,0 +1,203 @@
+//! The stored state of a job.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::hash::{DefaultHasher, Hash, Hasher};
+
+use fairq_common::json::is_default;
+use fairq_common::ranges::Ranges;
+use fairq_common::spec::{DEFAULT_QUEUE, JobSpec, NotBefore, Program};
+use fairq_common::time::Millis;
+use fairq_common::{Counts, JobId, Reason, State, Timestamp, units, view};
+use serde::{Deserialize, Serialize};
+
+use super::callers::{Caller, Callers};
+use super::gang::Launch;
+use super::task::Shelf;
+
+/// Roughly what a job takes in Redis besides its spec and its results.
+pub const RECORD_BYTES: u64 = 800;
+
+/// It holds all that a list of jobs shows, so lists read no specs. While a job is unfinished, its long
+/// lists are stored apart from it: see [`Lists`](super::Lists).
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct JobRecord {
+    pub user: String,
+    pub queue: String,
+    pub name: String,
+    pub state: State,
+    pub submitted_at: Millis,
+    /// Cores in thousandths, memory, cards, and memory of each card, for one task.
+    pub asks: (u64, Option<u64>, u32, Option<u64>),
+    /// Pending, running, succeeded, failed and cancelled tasks.
+    pub counts: [u64; 5],
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub key: Option<String>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub priority: i32,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub hold: bool,
+    /// Why the scheduler put it on hold, if nobody asked for that.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub held_for: Option<Reason>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub endless: bool,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub time_limit_ms: Option<u64>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub not_before: Option<Millis>,
+    /// When its last dependency succeeded, or it was retried.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub freed_at: Option<Millis>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub started_at: Option<Millis>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub finished_at: Option<Millis>,
+    /// Why it was cancelled as a whole, or else why its first failed task failed.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub reason: Option<Reason>,
+    /// It was submitted under `require_identity`.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub is_verified: bool,
+    /// The state in which it will end, unless every task has succeeded.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub verdict: Option<State>,
+    /// Positions that wait, and have never been tried.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub fresh: Ranges,
+    /// Positions that were cancelled before any attempt.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub dropped: Ranges,
+    /// Final records on the shelves for succeeded, failed and cancelled tasks.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub shelved: [u64; 3],
+    /// Tried tasks at these positions are still being cancelled.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub cancelling: Ranges,
+    /// The jobs that have yet to succeed.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub after: BTreeSet<JobId>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub kept: Kept,
+    /// Roughly what it takes in Redis without its tasks' records. Format 1 has no sizes.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub own_bytes: u64,
+    /// Roughly what its tasks' records take in Redis.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub result_bytes: u64,
+    /// A gang's current attempt.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub launch: Option<Box<Launch>>,
+    /// How many exec tasks it has had.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub execs: u64,
+    /// What its unfinished exec tasks run: by first position, the position after the last and the command.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub exec_commands: BTreeMap<u64, (u64, Program)>,
+    /// Who wants the events of each unfinished exec task.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub exec_callers: BTreeMap<u64, Caller>,
+    /// Callers who want its end.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub waiting: Callers,
+    /// Callers who want each of its events.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub following: Callers,
+}
+
+/// How much of an endless job's task records is stored.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Kept {
+    /// Records below this position are gone.
+    pub from: u64,
+    /// The position at which each full part ends.
+    pub(super) parts: VecDeque<u64>,
+    /// The size of the part that is filling.
+    pub(super) bytes: u64,
+}
+
+impl JobRecord {
+    pub fn new(spec: &JobSpec, now: Millis) -> Self {
+        let demand = &spec.task_at(0).demand;
+        Self {
+            user: spec.user.clone().unwrap_or_else(|| "unknown".into()),
+            queue: spec.queue.clone().unwrap_or_else(|| DEFAULT_QUEUE.into()),
+            name: spec.label(),
+            submitted_at: now,
+            asks: (demand.cpus(), demand.memory, demand.gpus, demand.gpu_memory),
+            key: spec.key.clone(),
+            priority: spec.priority.unwrap_or(0),
+            endless: spec.is_endless(),
+            time_limit_ms: spec.time_limit_ms,
+            not_before: spec.not_before.map(|time| match time {
+                NotBefore::At(at) => at,
+                NotBefore::DelayMs(delay) => now + delay,
+            }),
+            fresh: std::iter::once(0..spec.task_count()).collect(),
+            ..Self::default()
+        }
+    }
+
+    /// What can safely be kept of a job that is given up: what it was, and who waits for it.
+    pub fn remains(self) -> Self {
+        let Self { user, queue, name, key, submitted_at, started_at, asks, shelved, waiting, following, .. } = self;
+        let shelved = shelved.map(|count| count.min(fairq_common::limits::INDEX));
+        Self { user, queue, name, key, submitted_at, started_at, asks, shelved, waiting, following, ..Self::default() }
+    }
+
+    pub fn ready_at(&self) -> Option<Millis> {
+        self.not_before.max(self.freed_at).map(|at| at.max(self.submitted_at))
+    }
+
+    pub fn counts(&self) -> Counts {
+        let [pending, running, succeeded, failed, cancelled] = self.counts;
+        Counts { pending, running, succeeded, failed, cancelled }
+    }
+
+    /// Roughly what it takes in Redis.
+    pub fn bytes(&self) -> u64 {
+        self.own_bytes + self.result_bytes
+    }
+
+    /// The job without its tasks, and without the reason for which it may be waiting.
+    pub fn view(&self, id: JobId) -> view::Job {
+        let mut job = view::Job::default();
+        job.id = id;
+        job.key.clone_from(&self.key);
+        job.name.clone_from(&self.name);
+        job.user.clone_from(&self.user);
+        job.queue.clone_from(&self.queue);
+        (job.state, job.priority, job.hold, job.endless) = (self.state, self.priority, self.hold, self.endless);
+        job.time_limit = self.time_limit_ms.map(|ms| ms as f64 / 1000.0);
+        (job.cpus, job.memory, job.gpus, job.gpu_memory) =
+            (units::cores(self.asks.0), self.asks.1, self.asks.2, self.asks.3);
+        job.submitted_at = Timestamp(self.submitted_at);
+        job.started_at = self.started_at.map(Timestamp);
+        job.finished_at = self.finished_at.map(Timestamp);
+        job.reason = self.shown_reason().cloned();
+        job.counts = self.counts();
+        job
+    }
+
+    pub fn shown_reason(&self) -> Option<&Reason> {
+        self.reason.as_ref().filter(|_| self.state.is_final() || self.verdict.is_some())
+    }
+
+    /// Whether the job may have records on this shelf, once it is final.
+    pub fn may_use(&self, shelf: Shelf) -> bool {
+        self.is_damaged()
+            || (shelf == Shelf::Exec && self.execs > 0)
+            || shelf.slot().is_some_and(|slot| self.shelved[slot] > 0)
+    }
+
+    pub fn is_damaged(&self) -> bool {
+        self.verdict == Some(State::Failed)
+    }
+
+    /// A digest of all that a job's events show and that can change.
+    pub(super) fn digest(&self) -> u64 {
+        let mut hasher = DefaultHasher::new();
+        let Self { state, queue, priority, hold, time_limit_ms, started_at, verdict, counts, .. } = self;
+        (state, queue, priority, hold, time_limit_ms, started_at, verdict, counts).hash(&mut hasher);
+        hasher.finish()
+    }
+}

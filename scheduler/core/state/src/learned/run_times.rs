@@ -1,0 +1,68 @@
+//! How long tasks have taken, for each group of tasks that tend to be alike.
+
+use std::collections::HashMap;
+use std::hash::{DefaultHasher, Hash, Hasher};
+
+use fairq_common::spec::JobSpec;
+
+use crate::hashing::{Unhashed, scramble};
+
+const GROUPS_KEPT: usize = 100_000;
+
+#[derive(Default)]
+pub struct RunTimes(HashMap<u64, Times, Unhashed>);
+
+/// In ms.
+#[derive(Clone, Copy)]
+pub struct Times {
+    pub last_two: [u64; 2],
+    /// It shrinks by a fifth with each shorter run.
+    pub longest: u64,
+}
+
+/// What a job's groups are made from.
+#[derive(Clone, Copy, Debug)]
+pub struct Likeness {
+    user: u64,
+    /// A digest of the user, the program and the request.
+    program: u64,
+}
+
+impl Likeness {
+    pub fn of(user: &str, spec: &JobSpec) -> Self {
+        let mut hasher = DefaultHasher::new();
+        user.hash(&mut hasher);
+        let (user, task) = (hasher.finish(), spec.task_at(0));
+        (&task.program, &task.demand).hash(&mut hasher);
+        Self { user, program: hasher.finish() }
+    }
+
+    /// From the closest group to the widest: the same program, request and limit; the same limit; and
+    /// the user's other jobs with a limit, or without one.
+    fn groups(self, limit_ms: Option<u64>) -> [u64; 3] {
+        [
+            scramble(self.program, limit_ms.unwrap_or(0)),
+            scramble(self.user, limit_ms.unwrap_or(0)),
+            scramble(self.user, limit_ms.map_or(0, |_| u64::MAX)),
+        ]
+    }
+}
+
+impl RunTimes {
+    /// The times of the closest group that has any.
+    pub fn of(&self, likeness: Likeness, limit_ms: Option<u64>) -> Option<&Times> {
+        likeness.groups(limit_ms).iter().find_map(|group| self.0.get(group))
+    }
+
+    pub fn learn(&mut self, likeness: Likeness, limit_ms: Option<u64>, ms: u64) {
+        if self.0.len() > GROUPS_KEPT {
+            // Half of the groups go. Which half depends on the size, so that no group stays for good.
+            let salt = ms ^ self.0.len() as u64;
+            self.0.retain(|key, _| scramble(*key, salt).is_multiple_of(2));
+        }
+        for group in likeness.groups(limit_ms) {
+            let times = self.0.entry(group).or_insert(Times { last_two: [ms; 2], longest: ms });
+            *times = Times { last_two: [times.last_two[1], ms], longest: ms.max(times.longest - times.longest / 5) };
+        }
+    }
+}

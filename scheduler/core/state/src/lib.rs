@@ -1,0 +1,103 @@
+//! What a scheduler holds in memory. It is only a cache of what is stored.
+//!
+//! Each part of [`ClusterState`] owns its indexes and its record of what has changed, and its methods
+//! keep them true. An owner lends a job, an allocation or a worker only for reading, so their public
+//! fields can't be changed from outside.
+
+pub mod accounts;
+pub mod allocations;
+pub mod backlog;
+pub mod fleet;
+pub mod hashing;
+pub mod jobs;
+pub mod learned;
+pub mod stored;
+pub mod timers;
+
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use fairq_common::config::Config;
+use fairq_common::time::Millis;
+use fairq_common::{JobId, view};
+
+use self::accounts::Accounts;
+use self::allocations::{Allocation, Allocations, Role};
+use self::backlog::Backlog;
+use self::fleet::Fleet;
+use self::jobs::{Job, Jobs, Launch};
+use self::learned::{Mix, RunTimes};
+use self::timers::Timers;
+
+#[derive(Default)]
+pub struct ClusterState {
+    pub now: Millis,
+    pub config: Config,
+    pub jobs: Jobs,
+    pub allocations: Allocations,
+    pub fleet: Fleet,
+    pub accounts: Accounts,
+    pub backlog: Backlog,
+    pub mix: Mix,
+    pub run_times: RunTimes,
+    pub timers: Timers,
+    pub store: StoreUse,
+    /// See [`ClusterState::examine`].
+    examined: AtomicU64,
+}
+
+/// How full Redis is.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct StoreUse {
+    pub used: u64,
+    /// Redis's `maxmemory`, if it has one.
+    pub most: Option<u64>,
+    /// The bytes of history that should still leave, since the last reading.
+    pub to_free: u64,
+    /// A job whose results take more than this starts no further task.
+    pub result_cap: Option<u64>,
+}
+
+impl ClusterState {
+    /// Whether something has happened that may let a job start.
+    pub fn needs_plan(&self) -> bool {
+        self.backlog.has_news() || self.fleet.has_news() || self.allocations.has_news()
+    }
+
+    /// A plan has taken account of all that has happened.
+    pub fn clear_news(&mut self) {
+        self.backlog.clear_news();
+        self.fleet.clear_news();
+        self.allocations.clear_news();
+    }
+
+    /// A cluster-wide resource.
+    pub fn resource(&self, name: &str) -> Option<view::Resource> {
+        let total = self.config.resources.get(name)?.0;
+        Some(view::Resource { total, allocated: self.allocations.booked_of(name) })
+    }
+
+    /// The job that an allocation is working for.
+    pub fn job_of(&self, allocation: &Allocation) -> Option<&Job> {
+        self.jobs.get(allocation.job()?)
+    }
+
+    /// The launch that an allocation is a member of.
+    pub fn launch_of(&self, allocation: &Allocation) -> Option<&Launch> {
+        let Role::Member { job, .. } = allocation.role else { return None };
+        self.jobs.get(job)?.record.launch.as_deref()
+    }
+
+    /// Whether an allocation is a gang's member that has been told to start, and has not said that it has.
+    pub fn awaits_start(&self, allocation: &Allocation) -> bool {
+        allocation.is_untouched() && self.launch_of(allocation).is_some_and(|launch| launch.is_started)
+    }
+
+    /// Names the job that is being worked on, so that a panic can be blamed on it. No decision reads it.
+    pub fn examine(&self, job: Option<JobId>) {
+        self.examined.store(job.unwrap_or(0), Ordering::Relaxed);
+    }
+
+    pub fn examined(&self) -> Option<JobId> {
+        Some(self.examined.load(Ordering::Relaxed)).filter(|job| *job > 0)
+    }
+}
