@@ -72,3 +72,17 @@ fn an_error_that_quotes_a_misplaced_url_blanks_its_password() {
         assert!(error.contains("redis+sentinel://:*******@") && !error.contains(SECRET), "{error}");
     }
 }
+
+#[test]
+fn what_stopped_a_gang_is_shown_to_its_owner_and_in_no_event() {
+    let cluster = Cluster::new();
+    cluster.scheduler().start();
+    cluster.worker("w1").args(["--cpus", "2"]).start();
+    let members = json!([{"name": "a", "command": [format!("no-{SECRET}")]}, {"name": "b", "command": "sleep 600"}]);
+    let job =
+        cluster.wait(cluster.submit(json!({"name": "n", "gang": members, "env": {"PATH": format!("/bin:/{SECRET}")}})));
+    let stopped = &job["tasks"][1]["reason"];
+    assert!(stopped["code"] == "gang_stopped" && stopped.to_string().contains(SECRET), "{job}");
+    let events = json!(cluster.list(json!({"op": "events"}))).to_string();
+    assert!(events.contains("gang_stopped") && !events.contains(SECRET), "{events}");
+}

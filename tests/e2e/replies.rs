@@ -121,3 +121,16 @@ fn no_answer_goes_to_one_of_the_schedulers_own_queues() {
     let errors = column(&cluster.list(json!({"op": "rejected"})), "error");
     assert_eq!(column(errors.as_array().unwrap(), "field"), json!(["reply_to", "reply_to", "reply_to"]));
 }
+
+#[test]
+fn each_of_300_callers_who_wait_for_one_job_hears_its_end() {
+    let cluster = Cluster::new();
+    cluster.scheduler().start();
+    let (id, mut inbox) = (cluster.submit(json!({"command": "true"})), cluster.inbox());
+    inbox.send_all("request", (0..300).map(|_| json!({"op": "wait", "job": id})));
+    // One client's requests take effect in order.
+    inbox.send("request", json!({"op": "ping"}).to_string());
+    assert!(inbox.receive()["leader"].is_string());
+    cluster.cancel(id);
+    (0..300).for_each(|_| assert_eq!(inbox.receive()["job"]["state"], "cancelled"));
+}

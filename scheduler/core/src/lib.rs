@@ -14,8 +14,6 @@ mod lifecycle;
 mod load;
 mod receipts;
 mod suspects;
-#[cfg(test)]
-mod worker_tests;
 
 pub use fairq_journal::{Notice, Tally, Turn};
 pub use fairq_policy::Sender;

@@ -2,6 +2,7 @@
 
 use super::{Rig, uuid};
 use crate::harness::*;
+use crate::witness::{gated, succeeds_once};
 
 #[test]
 fn doctor_lists_the_cards_and_names_one_that_is_lost() {
@@ -33,4 +34,27 @@ fn one_of_the_workers_that_share_a_host_has_its_cards_and_leaves_them_to_another
     eventually("the other has the cards", || cards("w-2"), |count| *count == Some(2));
     rig.write("go", "");
     assert_eq!(rig.wait(id)["state"], "succeeded");
+}
+
+#[test]
+fn a_card_that_moves_to_another_worker_waits_for_the_task_that_holds_it() {
+    let rig = Rig::new(&[16, 16], "");
+    let on_a_card = |name| {
+        let mut job = gated(&rig, name);
+        job["gpus"] = 1.into();
+        rig.submit(job)
+    };
+    let first = rig.start_worker("1");
+    let card = rig.wait_for_state(on_a_card("holder"), "running")["tasks"][0]["gpus"].clone();
+    first.kill();
+    rig.start_worker("0");
+    rig.with_driver(rig.worker("w2").args(["--gpu-ids", "1"])).start();
+    let (second, third) = (on_a_card("second"), on_a_card("third"));
+    assert_eq!(rig.wait_for_state(second, "running")["tasks"][0]["worker"], "w1");
+    assert_eq!(rig.status(third)["state"], "pending");
+
+    succeeds_once(&rig, "holder");
+    let task = rig.wait_for_state(third, "running")["tasks"][0].clone();
+    assert_eq!((&task["worker"], &task["gpus"]), (&json!("w2"), &card));
+    assert!(!rig.scheduler.log().contains("refused a commit"));
 }

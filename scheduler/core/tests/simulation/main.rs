@@ -10,6 +10,7 @@ mod keeper;
 mod leader;
 mod machine;
 mod network;
+mod scenes;
 mod store;
 mod witness;
 mod world;

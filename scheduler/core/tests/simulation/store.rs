@@ -9,7 +9,7 @@ use fairq_common::{JobId, State};
 use fairq_core::jobs::Job;
 use fairq_core::jobs::task::Shelf;
 use fairq_core::store::{Commit, Entry, Set, Table, index, past};
-use fairq_core::{Cluster, Loader};
+use fairq_core::{Cluster, Crash, Loader};
 use serde::de::DeserializeOwned;
 
 #[derive(Default)]
@@ -98,6 +98,12 @@ impl Store {
 
     /// Panics if the loader finds damage, since nothing here damages a record.
     pub fn load(&self, epoch: u64, seed: u64, now: Millis) -> Cluster {
+        let (cluster, damage) = self.try_load(epoch, seed, now).unwrap();
+        assert!(damage.is_empty(), "the stored state does not add up: {damage:?}");
+        cluster
+    }
+
+    pub fn try_load(&self, epoch: u64, seed: u64, now: Millis) -> Result<(Cluster, Vec<String>), Box<Crash>> {
         let mut loader =
             Loader::new(epoch, seed, now, "", Loader::STATE.map(|name| self.bytes(Table::State, name))).unwrap();
         self.ledger.bookings.keys().for_each(|token| loader.booking(&token.to_string()));
@@ -114,9 +120,7 @@ impl Store {
         for id in loader.finished_dependencies() {
             loader.finished_dependency(id, self.record(Table::Jobs, &id.to_string()).as_ref());
         }
-        let (cluster, damage) = loader.finish().unwrap();
-        assert!(damage.is_empty(), "the stored state does not add up: {damage:?}");
-        cluster
+        loader.finish()
     }
 
     /// Exec tasks have an allocation too, though they book nothing.
@@ -139,6 +143,13 @@ impl Store {
 
     fn bytes(&self, table: Table, field: &str) -> Option<&[u8]> {
         self.tables.get(&table)?.get(field).map(Vec::as_slice)
+    }
+
+    /// Changes a record behind the scheduler's back.
+    pub fn edit(&mut self, table: Table, field: &str, change: impl FnOnce(&mut serde_json::Value)) {
+        let mut record = self.record(table, field).unwrap();
+        change(&mut record);
+        self.tables.entry(table).or_default().insert(field.into(), record.to_string().into_bytes());
     }
 
     pub fn table(&self, table: Table) -> impl Iterator<Item = (&String, &Vec<u8>)> {

@@ -1,0 +1,132 @@
+//! Decisions about cards and failing workers.
+
+use fairq_common::protocol::{CardState, CardUse, Condition, End, Heartbeat, Outcome};
+use fairq_common::reason::Code;
+use fairq_common::units::GIB;
+use fairq_common::{Reason, State};
+
+use super::{Lab, ending};
+
+const IDLE_QUEUE: &str = "[queues.default]\nmax_gpu_idle = '10m'";
+
+fn idle(minutes: u64) -> CardUse {
+    CardUse { idle_ms: minutes * 60_000, ..CardUse::default() }
+}
+
+#[test]
+fn an_idle_task_gives_way_once_and_returns_behind_the_job_that_waited() {
+    let mut lab = Lab::new(IDLE_QUEUE, &[(8, &[&[]])]);
+    let holder = lab.submit(r#""gpus": 1, "priority": 9, "max_lost": 1"#);
+    for state in [Some(State::Pending), None] {
+        let waiter = lab.submit(r#""gpus": 1"#);
+        lab.measure(0, idle(9));
+        assert_eq!(lab.stopped, []);
+        lab.measure(0, idle(10));
+        assert_eq!(std::mem::take(&mut lab.stopped), [lab.held[0].1.token]);
+        lab.end(0, || ending(End::Stopped));
+        lab.pass(1);
+        assert_eq!(
+            (lab.held[0].1.legs[0].job, lab.cluster.query().job(holder).map(|job| job.record.state)),
+            (waiter, state)
+        );
+        lab.end(0, || ending(End::Succeeded));
+        lab.pass(60_000);
+    }
+}
+
+#[test]
+fn an_idle_task_stays_for_its_own_array_for_work_without_cards_and_once_it_computes_again() {
+    let mut lab = Lab::new(IDLE_QUEUE, &[(1, &[&[]])]);
+    lab.submit(r#""gpus": 1, "array": "1-5""#);
+    lab.measure(0, idle(60));
+    lab.submit(r#""cpus": 1"#);
+    lab.measure(0, idle(0));
+    lab.submit(r#""gpus": 1"#);
+    assert_eq!(lab.stopped, []);
+}
+
+#[test]
+fn a_gang_is_idle_only_when_all_its_members_are() {
+    let mut lab = Lab::new(IDLE_QUEUE, &[(8, &[&[]]), (8, &[&[]])]);
+    lab.submit(r#""gpus": 1, "nodes": 2"#);
+    lab.submit(r#""gpus": 1"#);
+    lab.measure(0, idle(60));
+    assert_eq!(lab.stopped, []);
+    lab.measure(1, idle(60));
+    assert_eq!(lab.stopped.len(), 2);
+}
+
+#[test]
+fn use_is_entered_once_and_a_new_leader_counts_from_what_it_first_hears() {
+    let mut lab = Lab::new("", &[(8, &[&[]])]);
+    let used = |ms| CardUse { measured_ms: ms, used_ms: ms, ..CardUse::default() };
+    lab.submit(r#""gpus": 1"#);
+    [100, 100, 700].into_iter().for_each(|ms| lab.measure(0, used(ms)));
+    assert_eq!(lab.used_ms, 0);
+    lab.pass(60_000);
+    assert_eq!(lab.used_ms, 700);
+
+    lab.take_over();
+    lab.measure(0, used(1000));
+    lab.end(0, || Outcome { cards: Some(Box::new(used(1050))), ..Outcome::default() });
+    lab.pass(1);
+    assert_eq!(lab.used_ms, 750);
+}
+
+#[test]
+fn a_job_that_an_outsider_keeps_out_leaves_the_reservation_to_the_next() {
+    let mut lab = Lab::new("", &[(8, &[&[], &[], &[]])]);
+    let taken = CardState { condition: Condition { outside: 2 * GIB, fault: None }, reading: None };
+    lab.beat(0, Heartbeat { cards: vec![taken], ..Heartbeat::default() });
+    let [_, _, next] = [1, 3, 2].map(|gpus| lab.submit(&format!(r#""gpus": {gpus}"#)));
+    lab.submit(r#""gpus": 1"#);
+    assert_eq!((lab.held.len(), lab.cluster.query().state.backlog.reservation().map(|held| held.job)), (1, Some(next)));
+}
+
+#[test]
+fn a_pair_of_cards_goes_to_the_worker_where_it_is_linked() {
+    let mut lab = Lab::new("", &[(8, &[&[], &[]]), (8, &[&[], &[2], &[1]])]);
+    lab.submit(r#""gpus": 2"#);
+    assert_eq!(lab.held[0].1.booking.cards, [("1/1".into(), 16 * GIB), ("1/2".into(), 16 * GIB)]);
+}
+
+/// Plays an array of 20,000 tasks, a millisecond a turn, and gives the turns.
+fn turns_for(lab: &mut Lab, fields: &str, mut fails: impl FnMut(usize) -> bool) -> u64 {
+    let (id, mut turns) = (lab.submit(&format!(r#""array": "1-20000", {fields}"#)), 0);
+    while lab.cluster.query().job(id).is_some() {
+        while let Some((worker, _)) = lab.held.first() {
+            let worker = *worker;
+            lab.end(0, || {
+                ending(if fails(worker) { End::Failed(Reason::new(Code::ExitCode, "")) } else { End::Succeeded })
+            });
+        }
+        lab.pass(1);
+        turns += 1;
+    }
+    turns
+}
+
+#[test]
+fn an_array_in_which_most_tasks_fail_keeps_its_pace_and_its_cards() {
+    for (seed, fields) in (0..).zip([r#""cpus": 1"#, r#""gpus": 1"#].repeat(2)) {
+        let (mut lab, mut random) =
+            (Lab::new("", &[(2, &[&[], &[]]), (2, &[&[], &[]])]), fastrand::Rng::with_seed(seed));
+        let turns = turns_for(&mut lab, fields, |_| random.u8(..10) < 7);
+        assert!(turns < 100, "{turns} turns for {fields}");
+    }
+}
+
+#[test]
+fn a_card_that_only_pauses_counts_as_free_as_it_would_for_the_next_leader() {
+    let mut lab = Lab::new("", &[(2, &[&[], &[]])]);
+    lab.submit(r#""array": "1-1000", "gpus": 1"#);
+    for _ in 0..fairq_policy::health::SUSPICIOUS {
+        if lab.held.len() == 2 {
+            lab.end(1, || ending(End::Failed(Reason::new(Code::ExitCode, ""))));
+            lab.pass(1);
+        }
+    }
+    assert_eq!(lab.held.len(), 1, "the second card has paused");
+    let gpus = lab.cluster.query().summary().gpus;
+    assert_eq!((gpus.in_use, gpus.free, gpus.withdrawn), (1, 1, 0));
+}

@@ -1,0 +1,92 @@
+//! One user's many jobs that can't start cost the others nothing, and start when they can.
+
+use fairq_common::protocol::{Capability, End, Heartbeat};
+use fairq_common::spec;
+use fairq_core::{Message, Sender};
+use fairq_state::backlog::WINDOW;
+
+use super::{Lab, ending};
+
+const CROWD: usize = 8 * WINDOW;
+
+fn awake(lab: &Lab) -> usize {
+    lab.cluster.query().state.backlog.awake_shapes().count()
+}
+
+/// Takes turns until no sweep is due.
+fn rest(lab: &mut Lab) {
+    for _ in 0..100 {
+        lab.pass(20);
+    }
+}
+
+#[test]
+fn plans_pass_over_a_capped_users_jobs_which_still_start_in_order() {
+    let mut lab = Lab::new("users.ann.max_gpus = 1", &[(8, &[&[], &[]])]);
+    let ids = lab.submit_all((1..=CROWD).map(|kib| format!(r#""user": "ann", "gpus": 1, "memory": "{kib}KiB""#)));
+    rest(&mut lab);
+    assert_eq!((lab.running(), awake(&lab)), (vec![ids[0]], 0));
+    let other = lab.submit(r#""user": "bob", "gpus": 1"#);
+    assert_eq!(lab.running(), [ids[0], other]);
+    lab.end(1, || ending(End::Succeeded));
+    for next in &ids[1..100] {
+        lab.end(0, || ending(End::Succeeded));
+        lab.pass(1);
+        assert_eq!(lab.running(), [*next]);
+    }
+}
+
+#[test]
+fn a_parked_job_starts_when_a_worker_for_it_comes() {
+    let mut lab = Lab::new("", &[(8, &[])]);
+    let ids = lab.submit_all((0..CROWD).map(|at| format!(r#""labels": {{"rack": "r{at}"}}"#)));
+    assert_eq!((lab.running(), awake(&lab)), (vec![], 0));
+    let own = lab.submit(r#""cpus": 1"#);
+    assert_eq!(lab.running(), [own]);
+    lab.offers[0].labels.insert("rack".into(), format!("r{}", CROWD - 1));
+    lab.beat(0, Heartbeat::default());
+    rest(&mut lab);
+    assert_eq!(lab.running(), [own, ids[CROWD - 1]]);
+}
+
+#[test]
+fn a_small_job_behind_more_blocked_ones_than_the_window_holds_finds_its_room() {
+    let mut lab = Lab::new("", &[(2, &[&[]])]);
+    lab.submit(r#""gpus": 1"#);
+    lab.submit_all((1..=CROWD).map(|kib| format!(r#""gpus": 1, "memory": "{kib}KiB""#)));
+    let filler = lab.submit(r#""user": "bob", "cpus": 1"#);
+    let small = lab.submit(r#""cpus": 1"#);
+    rest(&mut lab);
+    assert!(lab.running()[1] == filler && awake(&lab) <= WINDOW, "{} are awake", awake(&lab));
+    lab.end(1, || ending(End::Succeeded));
+    rest(&mut lab);
+    assert_eq!(lab.running()[1], small);
+}
+
+#[test]
+fn jobs_that_fit_nowhere_keep_nobody_from_preempting() {
+    for hopeless in [63, 64, CROWD] {
+        let config = "queues.default.min_run_time = '0s'\nqueues.urgent = { rank = 1, preempts = ['default'] }";
+        let mut lab = Lab::new(config, &[(1, &[])]);
+        lab.submit(r#""user": "cy""#);
+        lab.submit_all((0..hopeless).map(|at| format!(r#""user": "ann", "queue": "urgent", "cpus": {}"#, at + 2)));
+        assert_eq!(lab.stopped, []);
+        lab.submit(r#""user": "bob", "queue": "urgent""#);
+        assert_eq!(lab.stopped, [lab.held[0].1.token], "behind {hopeless}");
+    }
+}
+
+#[test]
+fn a_job_waits_for_a_worker_with_its_capability_and_says_so() {
+    let (mut lab, capability) = (Lab::new("", &[(1, &[]), (1, &[])]), Capability::Other("terminals".into()));
+    let mut submission = spec::parse(br#"{"command": "x"}"#).unwrap();
+    std::sync::Arc::make_mut(&mut submission.jobs[0].0.task).needs.insert(capability.clone());
+    let id = lab.send(submission, Message::default()).unwrap()[0];
+    lab.pass(1);
+    let why = lab.cluster.query().why(id, &Sender::default()).unwrap().unwrap();
+    assert!(lab.held.is_empty() && why.reasons[0].message.contains("terminals"), "{why:?}");
+    lab.offers[1].capabilities.insert(capability);
+    lab.beat(1, Heartbeat::default());
+    lab.pass(1);
+    assert_eq!(lab.held[0].0, 1);
+}
