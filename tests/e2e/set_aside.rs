@@ -34,7 +34,7 @@ fn a_job_whose_resource_the_ledger_refuses_is_held_until_it_is_released() {
     succeeds_once(&cluster, "other");
 
     in_redis::<()>(&cluster, "HDEL", "booked", &["shared:licence"]);
-    cluster.run(&["release", "1"]).success();
+    cluster.run(&["update", "1", "--release"]).success();
     assert_eq!(cluster.wait(1)["state"], "succeeded");
 }
 

@@ -70,7 +70,7 @@ impl Cluster {
 
     /// Starts a turn.
     pub fn advance(&mut self, now: Millis) {
-        self.admitted.clear();
+        self.admitted = self.admitted.split_off(&(self.context.journal.meta().last_job + 1));
         if self.guard(None, Suspect::Job, |context| lifecycle::advance(context, now)) == Some(true) {
             self.apply(Command::KeepBooks).ok();
         }
@@ -99,6 +99,7 @@ impl Cluster {
 
     /// Ends a turn that nobody will store, as in a replay, and gives only its orders.
     pub fn finish_turn_unstored(&mut self) -> Result<Vec<Orders>, Box<Crash>> {
+        self.admitted.clear();
         self.end_turn(|context| context.journal.discard(&mut context.state))
     }
 

@@ -41,7 +41,7 @@ impl Repairs {
 
     pub fn set_aside(&mut self, context: &mut Context, name: &str, bytes: &[u8], cause: &str) {
         context.journal.commit().put(Table::Damaged, name.into(), bytes.to_vec());
-        self.report.push(format!("{name} is a damaged record, now kept in the hash `damaged`: {cause}"));
+        self.report.push(format!("{name}: {cause}; the damaged record is kept in the hash `damaged`"));
     }
 
     /// `bookings` are the tokens that the ledger holds.
@@ -89,7 +89,7 @@ impl Repairs {
             };
             match &suspect {
                 Suspect::Placement(id) | Suspect::Booking(id) if context.state.jobs.get(*id).is_some() => {
-                    context.state.jobs.hold_for(*id, reason(&format!("fairq release {id}")));
+                    context.state.jobs.hold_for(*id, reason(&format!("fairq update {id} --release")));
                 }
                 Suspect::Host(name) => {
                     let Some(id) = context.state.fleet.id(name) else { continue };

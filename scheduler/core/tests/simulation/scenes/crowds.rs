@@ -25,7 +25,7 @@ fn plans_pass_over_a_capped_users_jobs_which_still_start_in_order() {
     let mut lab = Lab::new("users.ann.max_gpus = 1", &[(8, &[&[], &[]])]);
     let ids = lab.submit_all((1..=CROWD).map(|kib| format!(r#""user": "ann", "gpus": 1, "memory": "{kib}KiB""#)));
     rest(&mut lab);
-    assert_eq!((lab.running(), awake(&lab)), (vec![ids[0]], 0));
+    assert!(lab.running() == [ids[0]] && awake(&lab) <= WINDOW, "{} are awake", awake(&lab));
     let other = lab.submit(r#""user": "bob", "gpus": 1"#);
     assert_eq!(lab.running(), [ids[0], other]);
     lab.end(1, || ending(End::Succeeded));

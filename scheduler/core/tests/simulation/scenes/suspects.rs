@@ -1,10 +1,12 @@
 //! What makes a leader panic is set aside after a few tries, and the rest goes on.
 //!
-//! No known input does that, so these scenes use values that the parser refuses, and edited records.
+//! No known input does that, so these scenes use values that the parser refuses, and edited records. Most of
+//! those panic by an overflow, which only a debug build checks.
+#![cfg(debug_assertions)]
 
 use fairq_common::State;
 use fairq_common::protocol::End;
-use fairq_common::spec::{self, Submission, Tasks};
+use fairq_common::spec::{self, Submission};
 use fairq_core::store::Table;
 use fairq_core::{Message, Sender};
 use serde_json::json;
@@ -43,19 +45,12 @@ fn a_message_that_panics_is_refused_and_its_neighbour_is_admitted_once() {
 
 #[test]
 fn a_job_whose_placement_panics_is_held_with_a_reason_and_has_one_try_when_released() {
-    let mut lab = Lab::new("", &[(2, &[&[]])]);
-    lab.pass(1);
-    let id = deliver(
-        &mut lab,
-        &edited(|spec| {
-            let demand = &mut std::sync::Arc::make_mut(&mut spec.task).demand;
-            (demand.gpus, demand.gpu_memory, spec.tasks) = (1, Some(0), Tasks::One);
-        }),
-    )
-    .unwrap()[0];
+    let mut lab = Lab::new("", &[(3, &[])]);
+    lab.submit(r#""memory": "1KiB""#);
+    let id = deliver(&mut lab, &edited(|spec| std::sync::Arc::make_mut(&mut spec.task).demand.memory = Some(u64::MAX))).unwrap()[0];
     (0..5).for_each(|_| lab.pass(1));
     let why = lab.cluster.query().why(id, &Sender::default()).unwrap().unwrap();
-    assert_eq!((lab.crashes, lab.running(), &*why.reasons[0].code), (4, vec![1], "set_aside"), "{why:?}");
+    assert_eq!((lab.crashes, lab.running(), &*why.reasons[0].code), (4, vec![1, 2], "set_aside"), "{why:?}");
     let release = fairq_common::request::Update { hold: Some(false), ..Default::default() };
     lab.change(id, fairq_core::JobChange::Update(release)).unwrap();
     (0..5).for_each(|_| lab.pass(1));
