@@ -22,8 +22,10 @@ const LEAST_AGE_WHEN_FULL_MS: u64 = 1000;
 /// What a job of format 1, which has no size on record, is taken to free.
 const USUAL_BYTES: u64 = 2000;
 
-/// How things stand after a reading of Redis's memory.
-pub fn after_reading(old: StoreUse, used: u64, most: Option<u64>) -> StoreUse {
+/// How things stand after a reading of Redis's memory. The results of tasks that are already out count as stored.
+pub fn after_reading(state: &ClusterState, used: u64, most: Option<u64>) -> StoreUse {
+    let coming = |job: &Job| job.record.result_bytes / job.record.shelved.iter().sum::<u64>().max(1) * job.out;
+    let (old, used) = (state.store, used + state.jobs.with_large_results().map(coming).sum::<u64>());
     let Some(bytes) = most else { return StoreUse { used, ..StoreUse::default() } };
     let part = |percent| bytes / 100 * percent;
     let result_cap = match used {

@@ -9,7 +9,7 @@ use super::context::Context;
 
 pub(super) fn measure_store(Context { state, .. }: &mut Context, used: u64, most: Option<u64>) {
     let old = state.store;
-    state.store = store_room::after_reading(old, used, most);
+    state.store = store_room::after_reading(state, used, most);
     if state.store.result_cap != old.result_cap {
         state.jobs.touch_large();
     }

@@ -5,7 +5,7 @@ use fairq_common::time::Millis;
 use fairq_common::{JobId, State};
 
 use super::task::{Shelf, TaskRecord};
-use super::{Jobs, TaskWrite};
+use super::{Job, Jobs, TaskWrite};
 
 /// A job whose results take less than this is never held back for them.
 pub const LARGE_RESULT_BYTES: u64 = 64 << 10;
@@ -95,6 +95,9 @@ impl Jobs {
         record.result_bytes -= record.result_bytes / PARTS as u64;
         Some(kept.from)
     }
+
+    /// The unfinished jobs whose results take more than [`LARGE_RESULT_BYTES`].
+    pub fn with_large_results(&self) -> impl Iterator<Item = &Job> { self.with_large_results.iter().filter_map(|id| self.get(*id)) }
 
     /// Has each job with large results looked at again, since the room for results has changed.
     pub fn touch_large(&mut self) {
