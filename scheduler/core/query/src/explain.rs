@@ -63,7 +63,8 @@ impl Query<'_> {
     pub(crate) fn reasons(&self, job: &Job, surveys: &mut Surveys) -> Vec<Reason> {
         let state = self.state;
         let mut reasons = eligibility::own_reasons(state, job);
-        if job.ready_tasks() == 0 {
+        // Looking for the place of a job that was set aside may be just what fails.
+        if job.ready_tasks() == 0 || job.record.held_for.is_some() {
             return reasons;
         }
         let shape = Shape::of(&job.record.queue, &job.spec);

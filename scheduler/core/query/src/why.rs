@@ -62,7 +62,7 @@ impl Query<'_> {
             reasons: self.reasons(job, &mut Default::default()),
             ..view::Why::default()
         };
-        if job.ready_tasks() == 0 {
+        if job.ready_tasks() == 0 || job.record.held_for.is_some() {
             return why;
         }
         let shape = Shape::of(&job.record.queue, &job.spec);

@@ -97,7 +97,9 @@ impl Jobs {
     }
 
     /// The unfinished jobs whose results take more than [`LARGE_RESULT_BYTES`].
-    pub fn with_large_results(&self) -> impl Iterator<Item = &Job> { self.with_large_results.iter().filter_map(|id| self.get(*id)) }
+    pub fn with_large_results(&self) -> impl Iterator<Item = &Job> {
+        self.with_large_results.iter().filter_map(|id| self.get(*id))
+    }
 
     /// Has each job with large results looked at again, since the room for results has changed.
     pub fn touch_large(&mut self) {

@@ -47,7 +47,8 @@ fn a_message_that_panics_is_refused_and_its_neighbour_is_admitted_once() {
 fn a_job_whose_placement_panics_is_held_with_a_reason_and_has_one_try_when_released() {
     let mut lab = Lab::new("", &[(3, &[])]);
     lab.submit(r#""memory": "1KiB""#);
-    let id = deliver(&mut lab, &edited(|spec| std::sync::Arc::make_mut(&mut spec.task).demand.memory = Some(u64::MAX))).unwrap()[0];
+    let id = deliver(&mut lab, &edited(|spec| std::sync::Arc::make_mut(&mut spec.task).demand.memory = Some(u64::MAX)))
+        .unwrap()[0];
     (0..5).for_each(|_| lab.pass(1));
     let why = lab.cluster.query().why(id, &Sender::default()).unwrap().unwrap();
     assert_eq!((lab.crashes, lab.running(), &*why.reasons[0].code), (4, vec![1, 2], "set_aside"), "{why:?}");
