@@ -12,7 +12,7 @@ use serde::Serialize;
 pub struct ClosedPipe;
 
 impl ClosedPipe {
-    /// As if SIGPIPE had ended us.
+    /// The code that a shell shows for a process that SIGPIPE has ended.
     pub const EXIT_CODE: u8 = 141;
 }
 
@@ -84,13 +84,13 @@ pub fn task_count(job: &Job) -> Option<u64> {
     (!job.endless).then(|| job.counts.pending + job.counts.running + ended(&job.counts))
 }
 
-/// In this machine's time zone.
+/// Writes a time in this machine's time zone.
 pub fn local_time(Timestamp(ms): Timestamp) -> String {
     let time = jiff::Timestamp::from_millisecond(ms.cast_signed()).unwrap_or_default();
     time.to_zoned(jiff::tz::TimeZone::system()).strftime("%Y-%m-%d %H:%M:%S").to_string()
 }
 
-/// From a start until its end, or until now.
+/// Writes the time from a start until its end, or until now.
 pub fn elapsed(start: Option<Timestamp>, end: Option<Timestamp>) -> Option<String> {
     let end = end.map_or_else(|| jiff::Timestamp::now().as_millisecond().cast_unsigned(), |end| end.0);
     start.map(|start| units::duration(end.saturating_sub(start.0)))
@@ -100,7 +100,7 @@ pub fn seconds(seconds: f64) -> String {
     units::duration((seconds * 1000.0).round() as u64)
 }
 
-/// To two decimals at most.
+/// Writes a number with two decimals at most.
 pub fn number(value: f64) -> String {
     // Adding zero turns -0 into 0.
     ((value * 100.0).round() / 100.0 + 0.0).to_string()

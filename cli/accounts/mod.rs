@@ -133,7 +133,7 @@ impl Accounts {
         Ok(())
     }
 
-    /// Only an account that `add` could have made. Gives its login.
+    /// Removes an account, if `add` could have made it, and gives its login.
     fn remove(&self, name: &str) -> Result<String> {
         let (all, host) = (self.all()?, format!("{HOST_ACCOUNT_PREFIX}{name}"));
         let found = [name, &host].into_iter().find_map(|wanted| all.iter().find(|(login, _)| login == wanted));

@@ -55,13 +55,13 @@ pub fn run(Args { role, logins, vhost }: Args, globals: &Globals) -> Result<()> 
     })
 }
 
-/// As RabbitMQ's definitions and its HTTP API write it.
+/// A login's permissions, as RabbitMQ's definitions and its HTTP API write them.
 pub fn grant(role: Role, login: &str, vhost: &str, namespace: &str) -> Value {
     let [configure, write, read] = patterns(role, &Names::new(namespace));
     json!({"user": login, "vhost": vhost, "configure": configure, "write": write, "read": read})
 }
 
-/// For `configure`, `write` and `read`.
+/// A role's patterns for `configure`, `write` and `read`.
 fn patterns(role: Role, names: &Names) -> [String; 3] {
     // A dot is the only character of a namespace that means something in a pattern.
     let exact = |name: &str| name.replace('.', r"\.");
@@ -85,7 +85,7 @@ fn patterns(role: Role, names: &Names) -> [String; 3] {
     lists.map(|list| format!("^({list})$"))
 }
 
-/// For a shell.
+/// Quotes a word for a shell.
 pub fn quoted(word: &str) -> String {
     format!("'{}'", word.replace('\'', r"'\''"))
 }

@@ -38,7 +38,7 @@ impl Draft {
         self.0.remove(field);
     }
 
-    /// Only `null` sets nothing.
+    /// Sets a field, unless the value is `null`.
     pub(super) fn insert(&mut self, field: &str, value: Json) {
         if value.text() != "null" {
             self.0.insert(field.into(), value);

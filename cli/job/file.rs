@@ -43,7 +43,7 @@ pub fn read(path: &Path) -> Result<Jobs> {
     Ok(Jobs { jobs: jobs.map_err(|error| fault(&json, error.line(), error))?, is_list })
 }
 
-/// By the file's name, else by its first line. What is unclear is never run as a script.
+/// Tells a file's format by its name, or else by its first line. What is unclear is never run as a script.
 fn format(path: &Path, text: &str) -> Result<Format> {
     let first = text.lines().map(str::trim).find(|line| !line.is_empty() && !line.starts_with('#')).unwrap_or_default();
     let after_key = first.trim_start_matches(|c: char| c.is_alphanumeric() || "_-.$\"'".contains(c)).trim_start();

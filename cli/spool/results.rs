@@ -49,7 +49,7 @@ pub async fn write(client: &Client, root: &Path, path: &str, job: &Job) -> Resul
     folder.line("exitstatus", &exit_code(job).to_string())
 }
 
-/// For a job whose retention ended while no spool was running. It may well have run, so it isn't
+/// Writes the result of a job whose retention ended while no spool was running. It may well have run, so it isn't
 /// run again unasked.
 pub fn write_forgotten(root: &Path, path: &str, id: JobId) -> Result<()> {
     let folder = Folder::make(root, path)?;

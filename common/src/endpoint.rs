@@ -44,7 +44,7 @@ pub(crate) enum Authority {
 pub struct Settings {
     pub amqp: Option<String>,
     pub namespace: Option<String>,
-    /// For a scheduler, and for `fairq doctor`.
+    /// The URL of Redis, which only a scheduler and `fairq doctor` use.
     pub redis: Option<String>,
     /// RabbitMQ's HTTP API, for `fairq accounts`.
     pub management: Option<String>,

@@ -8,7 +8,7 @@ use tokio::sync::oneshot;
 
 #[derive(Default)]
 pub struct LogReads {
-    /// With the broker account of the worker that was asked.
+    /// Each read that waits, with the broker account of the worker that was asked.
     waiting: HashMap<Token, (String, oneshot::Sender<LogChunk>)>,
     /// A secret, so that no id tells the next.
     key: RandomState,

@@ -10,7 +10,7 @@ use crate::identity::{is_listening, write_private};
 use crate::{POLL, Process, START_TIMEOUT, Server, find};
 
 pub const LOGIN: &str = "fairq";
-/// For AMQP, Erlang distribution, epmd and the HTTP API.
+/// A broker has a port each for AMQP, Erlang distribution, epmd and the HTTP API.
 pub const PORTS: usize = 4;
 
 /// Spinning and pinned schedulers would take cores from the tasks.

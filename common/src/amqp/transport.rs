@@ -105,7 +105,7 @@ struct Pipe {
 }
 
 impl Pipe {
-    /// Only when nothing is ready.
+    /// This may be called only when no bytes are ready to be handed on.
     fn feed(&mut self, direction: Direction, bytes: &[u8]) {
         self.ready.clear();
         self.taken = 0;

@@ -46,7 +46,7 @@ impl<T: JsonSchema> JsonSchema for Raw<T> {
     }
 }
 
-/// For a part of cluster.toml, which the manual describes.
+/// The schema of a part of cluster.toml, which the manual describes.
 pub(super) fn any_object(_: &mut SchemaGenerator) -> Schema {
     json_schema!({"type": "object"})
 }

@@ -24,7 +24,7 @@ pub struct Config {
     pub name: Option<Text>,
     pub half_life: Duration,
     pub worker_timeout: Duration,
-    /// Of finished jobs, their results and their keys.
+    /// How long finished jobs, their results and their keys are kept.
     pub retention: Duration,
     /// The cap on finished jobs and their results. The oldest leave before their `retention` ends.
     #[serde(skip_serializing_if = "is_usual_history_size")]
@@ -36,7 +36,7 @@ pub struct Config {
     pub require_identity: Flag,
     #[serde(skip_serializing_if = "is_default")]
     pub admins: Names,
-    /// For a user without a cap of their own.
+    /// The cap on the pending jobs of a user who has none of their own.
     #[serde(skip_serializing_if = "is_default")]
     pub max_pending: Option<Count>,
     #[serde(skip_serializing_if = "is_default")]
@@ -133,7 +133,7 @@ pub struct Queue {
     pub defaults: JobDefaults,
 }
 
-/// For the fields that a job leaves out.
+/// A queue's values for the fields that a job leaves out.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct JobDefaults {

@@ -13,7 +13,7 @@ pub(super) trait Unknown {
     fn unknown() -> Self;
 }
 
-/// For a field's `deserialize_with`.
+/// Reads a field, and takes a variant of a later release as the safest known one.
 pub(super) fn or_unknown<'de, T: Deserialize<'de> + Unknown, D: Deserializer<'de>>(from: D) -> Result<T, D::Error> {
     #[derive(Deserialize)]
     #[serde(untagged)]

@@ -79,7 +79,7 @@ impl Pods {
     }
 }
 
-/// In thousandths of a card.
+/// What a pod asks for, in thousandths of a card.
 fn asked(pod: &Demand) -> u64 {
     u64::from(pod.gpus) * pod.gpu_memory.map_or(MILLI, |bytes| bytes / MIB)
 }

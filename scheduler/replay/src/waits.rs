@@ -16,7 +16,7 @@ pub struct Waits {
 }
 
 impl Waits {
-    /// From each job's times of submission, start and end.
+    /// Works them out from each job's times of submission, start and end.
     pub fn of(jobs: impl IntoIterator<Item = (Millis, Millis, Millis)>) -> Self {
         let mut all = Self::default();
         for (submitted, started, ended) in jobs {

@@ -25,7 +25,7 @@ const OUTAGE: Duration = Duration::from_secs(2);
 /// After an outage, workers need this long to notice it and reconnect.
 const RECONNECTING: Duration = Duration::from_secs(2);
 const PROBE_LOST: Duration = Duration::from_secs(30);
-/// Of the workers' messages that wait for the loop.
+/// The bound on the workers' messages that wait for the loop.
 const WAITING_BYTES: usize = 128 << 20;
 /// Roughly what a parsed message takes besides its text.
 const MESSAGE_OVERHEAD: usize = 1024;

@@ -134,7 +134,7 @@ impl Address {
         self.opinions(service).await.map_or(Standing::InDoubt, |opinions| standing(host, &opinions, self.hosts.len()))
     }
 
-    /// At least one. Without any, the error is an outage: the Sentinels may only be starting.
+    /// Gives at least one opinion. Having none counts as an outage, since the Sentinels may only be starting.
     async fn opinions(&self, service: &str) -> RedisResult<Vec<Opinion>> {
         let ask = async |host: &String| {
             let answer = tokio::time::timeout(SENTINEL_TIMEOUT, self.ask(host, service)).await;

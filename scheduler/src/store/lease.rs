@@ -19,7 +19,7 @@ const WATCH_EVERY: Duration = Duration::from_millis(100);
 #[derive(Clone, Copy, Debug)]
 pub struct Lease {
     pub epoch: u64,
-    /// By Redis's clock, which all schedulers share.
+    /// The time is by Redis's clock, which all schedulers share.
     pub acquired_at: Millis,
 }
 

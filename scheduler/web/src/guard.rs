@@ -31,7 +31,7 @@ const PROXY_HEADERS: [&str; 5] = ["forwarded", "x-forwarded-for", "x-forwarded-h
 /// Where a request comes from, as far as can be told.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Reach {
-    /// To a listener on loopback, and not by way of a proxy.
+    /// The request came to a listener on loopback, and not by way of a proxy.
     Local,
     Remote,
 }

@@ -61,7 +61,7 @@ pub static ROUTES: &[Route] = &[
 ];
 
 impl Route {
-    /// For a route that does only part of what its operation can.
+    /// Replaces the summary of a route that does only part of what its operation can.
     const fn summarised(mut self, summary: &'static str) -> Self {
         self.summary = summary;
         self

@@ -16,7 +16,7 @@ const LIFE_PER_FETCH: u32 = 10;
 type Fetched<T> = Result<Arc<T>, Refusal>;
 
 pub struct Cached<T> {
-    /// With the time until which it holds.
+    /// The last value, with the time until which it holds.
     latest: Mutex<Option<(Fetched<T>, Instant)>>,
     is_invalidated: AtomicBool,
 }

@@ -2,7 +2,7 @@
 
 use fairq_common::view::User;
 
-/// As many as the style sheet has, and as eyes can tell apart.
+/// The style sheet has this many, since eyes can't tell more apart.
 const COLOURS: usize = 10;
 /// What a user holds counts as an hour of usage, so that a newcomer's work is coloured at once.
 const HELD_SECONDS: f64 = 3600.0;

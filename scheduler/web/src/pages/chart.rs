@@ -16,7 +16,7 @@ const SHORTEST_MS: u64 = 60_000;
 
 pub struct Series<'a> {
     pub label: &'static str,
-    /// Of its colour and stroke.
+    /// The CSS class that gives its colour and stroke.
     pub class: &'static str,
     pub value: &'a dyn Fn(&Sample) -> Option<f64>,
 }
@@ -66,7 +66,7 @@ impl Chart {
     }
 }
 
-/// To the next of 1, 2, 3, 4, 6, 8, 10, 20, 30 and so on.
+/// Rounds up to the next of 1, 2, 3, 4, 6, 8, 10, 20, 30 and so on.
 fn round_up(value: f64) -> f64 {
     let power = 10f64.powf(value.log10().floor());
     [1.0, 2.0, 3.0, 4.0, 6.0, 8.0]

@@ -34,7 +34,7 @@ pub struct Allocation {
     /// The task after those, once it has started.
     #[serde(default, skip_serializing_if = "is_default")]
     pub current: Option<Started>,
-    /// By place in the run.
+    /// Why each stopping task is stopped, by its place in the run.
     #[serde(default, skip_serializing_if = "is_default")]
     pub stops: BTreeMap<u32, Stop>,
     /// When one of its tasks was last cancelled.

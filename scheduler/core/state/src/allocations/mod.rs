@@ -165,7 +165,7 @@ impl Allocations {
         self.edit_unstored(token)
     }
 
-    /// For a change that is not worth a write.
+    /// Lends an allocation for a change that is not worth a write.
     fn edit_unstored(&mut self, token: Token) -> &mut Allocation {
         self.table.get_mut(&token).expect("a token is dropped with its allocation")
     }

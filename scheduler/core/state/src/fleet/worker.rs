@@ -36,7 +36,7 @@ pub struct Worker {
     pub(super) booked_cards: BTreeMap<String, u64>,
     /// The number of its last assignment.
     pub(super) serial: u64,
-    /// In listening time.
+    /// When it was last heard, in the fleet's listening time.
     pub(super) heard_at: u64,
     /// This leader has heard it lately, and it is not suspect.
     pub(super) is_in_step: bool,
@@ -71,7 +71,7 @@ pub struct WorkerRecord {
     /// Totals from `set_resource`. They override the offer's until the worker offers others.
     #[serde(default)]
     pub totals: BTreeMap<String, u64>,
-    /// By UUID, for the cards that are not simply available.
+    /// By UUID, how the cards stand that are not simply available.
     #[serde(default, skip_serializing_if = "is_default")]
     pub conditions: BTreeMap<String, Condition>,
     /// By UUID, why a card is taken out for a rest.

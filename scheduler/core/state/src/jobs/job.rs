@@ -39,7 +39,7 @@ pub struct Job {
     /// How many tasks are in those.
     pub out: u64,
     pub likeness: Likeness,
-    /// Since it became free to start, or since its latest task did.
+    /// When it became free to start, or when its latest task was placed.
     pub waiting_since: Millis,
     /// A large retry is still arriving, so the job must not finish yet.
     pub(super) reopening_until: Option<Millis>,

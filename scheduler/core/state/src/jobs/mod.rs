@@ -293,7 +293,7 @@ impl Jobs {
         self.edit_quietly(id)
     }
 
-    /// For a change from which nothing follows for the job's state.
+    /// Lends a job for a change from which nothing follows for the job's state.
     fn edit_quietly(&mut self, id: JobId) -> &mut Job {
         self.table.get_mut(&id).expect("a job stays in memory until the end of its last turn")
     }

@@ -16,9 +16,9 @@ const ATTEMPTS_KEPT: usize = 256;
 pub enum Shelf {
     Succeeded,
     Failed,
-    /// After an attempt. Tasks that never had one are only a range in their job.
+    /// Tasks that were cancelled after an attempt. Those that never had one are only a range in their job.
     Cancelled,
-    /// Unfinished, after an attempt.
+    /// Unfinished tasks that have had an attempt.
     Tried,
     /// Exec tasks, however they ended.
     Exec,

@@ -20,7 +20,7 @@ type Cards = (u32, Option<u64>, Option<String>);
 
 #[derive(Default)]
 pub struct Mix {
-    /// By cards, then by cores and memory.
+    /// How often each request has come, by its cards, cores and memory.
     counts: BTreeMap<(Cards, u64, u64), f64>,
     total: f64,
     /// `classes` is made anew when this much more has arrived, since that empties the memo.

@@ -12,7 +12,7 @@ const GROUPS_KEPT: usize = 100_000;
 #[derive(Default)]
 pub struct RunTimes(HashMap<u64, Times, Unhashed>);
 
-/// In ms.
+/// One group's run times, in milliseconds.
 #[derive(Clone, Copy)]
 pub struct Times {
     pub last_two: [u64; 2],
