@@ -44,3 +44,19 @@ fn a_job_whose_results_fill_redis_is_held_back_while_others_go_on() {
     redis::cmd("CONFIG").arg(&["SET", "maxmemory", "400mb"]).exec(&mut cluster.redis()).unwrap();
     assert_eq!(cluster.wait(id)["counts"]["succeeded"], 400);
 }
+
+#[test]
+fn a_user_whose_waiting_jobs_fill_redis_waits_or_is_told_and_loses_nothing() {
+    const JOBS: u64 = 200;
+    let cluster = Cluster::with_private_redis("maxmemory 30mb");
+    cluster.scheduler().start();
+    let job = json!({"user": "ana", "function": "echo", "input": "x".repeat(200_000)});
+    (0..JOBS).for_each(|_| cluster.publish("submit", job.to_string()));
+    let pending = || cluster.request(json!({"op": "summary"}))["jobs"]["pending"].as_u64().unwrap();
+    let dry_run = || cluster.try_request(json!({"op": "dry_run", "jobs": {"user": "ana", "command": "true"}}));
+    eventually("she would be refused", dry_run, |answer| answer["error"]["code"] == "busy");
+    assert!(pending() < JOBS);
+    redis::cmd("CONFIG").arg(&["SET", "maxmemory", "300mb"]).exec(&mut cluster.redis()).unwrap();
+    eventually("every job is admitted", pending, |pending| *pending == JOBS);
+    assert_eq!(cluster.list(json!({"op": "rejected"})), [json!(null); 0]);
+}

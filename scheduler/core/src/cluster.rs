@@ -1,7 +1,7 @@
 //! The way in: commands change a cluster, queries read it, and a turn ends with a commit.
 
-use std::collections::BTreeMap;
 use std::hash::RandomState;
+use std::ops::RangeInclusive;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use fairq_common::protocol::Orders;
@@ -21,11 +21,13 @@ pub struct Cluster {
     pub(crate) context: Context,
     /// Once there is one, nothing more is done.
     crash: Option<Crash>,
-    /// The messages that were admitted in this turn, by their last job. Those jobs are not stored yet, so a
-    /// failure over one of them counts against its message.
-    admitted: BTreeMap<JobId, (JobId, Suspect)>,
-    /// A suspect's jobs are stored before they are placed, so that a failure can be put down to one of them.
-    skips_plan: bool,
+    /// This turn's commands that have added or changed jobs. Those are not stored yet, so a failure over one of them
+    /// counts against its command.
+    unstored: Vec<(RangeInclusive<JobId>, Suspect)>,
+    /// How many of those belong to the turn that has just ended.
+    sealed: usize,
+    /// What a suspect has changed is stored before anything is placed, so that each failure has one cause.
+    pub(crate) skips_plan: bool,
 }
 
 impl Cluster {
@@ -35,7 +37,7 @@ impl Cluster {
     }
 
     pub(crate) fn around(context: Context) -> Self {
-        Self { context, crash: None, admitted: BTreeMap::new(), skips_plan: false }
+        Self { context, crash: None, unstored: Vec::new(), sealed: 0, skips_plan: false }
     }
 
     /// Passes further tokens through SipHash with this secret key, so that a worker can't work out others from
@@ -70,7 +72,7 @@ impl Cluster {
 
     /// Starts a turn.
     pub fn advance(&mut self, now: Millis) {
-        self.admitted = self.admitted.split_off(&(self.context.journal.meta().last_job + 1));
+        self.unstored.drain(..std::mem::take(&mut self.sealed));
         if self.guard(None, Suspect::Job, |context| lifecycle::advance(context, now)) == Some(true) {
             self.apply(Command::KeepBooks).ok();
         }
@@ -83,11 +85,12 @@ impl Cluster {
             return Err(lifecycle::refuse(&mut self.context, &command));
         }
         let first_id = self.context.state.jobs.totals().last_id + 1;
+        let named = if let Command::Job { id, .. } = command { Some(id..=id) } else { None };
         let applied = self.guard(Some(&suspect), Suspect::Job, |context| lifecycle::apply(context, command));
-        let last_id = self.context.state.jobs.totals().last_id;
-        if last_id >= first_id {
+        let jobs = named.unwrap_or(first_id..=self.context.state.jobs.totals().last_id);
+        if !jobs.is_empty() && matches!(applied, Some(Ok(_))) {
             self.skips_plan |= self.context.suspects.has_strikes(&suspect);
-            self.admitted.insert(last_id, (first_id, suspect));
+            self.unstored.push((jobs, suspect));
         }
         applied.unwrap_or_else(|| Err(Refusal::new("unavailable", "the scheduler is starting afresh; send it again")))
     }
@@ -99,7 +102,6 @@ impl Cluster {
 
     /// Ends a turn that nobody will store, as in a replay, and gives only its orders.
     pub fn finish_turn_unstored(&mut self) -> Result<Vec<Orders>, Box<Crash>> {
-        self.admitted.clear();
         self.end_turn(|context| context.journal.discard(&mut context.state))
     }
 
@@ -155,14 +157,14 @@ impl Cluster {
             self.guard(None, Suspect::Placement, lifecycle::plan);
             self.guard(None, Suspect::Job, lifecycle::settle);
         }
-        self.context.recalled = Default::default();
+        (self.context.recalled, self.sealed) = (Default::default(), self.unstored.len());
         let closed = self.guard(None, Suspect::Job, close);
         closed.ok_or_else(|| self.take_crash().expect("a guard gives nothing only after a crash"))
     }
 
     fn blame(&self, id: JobId, of_job: fn(JobId) -> Suspect) -> Suspect {
-        let message = self.admitted.range(id..).next().filter(|(_, (first, _))| *first <= id);
-        message.map_or_else(|| of_job(id), |(_, (_, suspect))| suspect.clone())
+        let command = self.unstored.iter().find(|(jobs, _)| jobs.contains(&id));
+        command.map_or_else(|| of_job(id), |(_, suspect)| suspect.clone())
     }
 }
 

@@ -7,6 +7,7 @@
 //! nothing, they are left out altogether. It is told of both, and always gets a job's end.
 
 use std::collections::{HashMap, VecDeque};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use fairq_common::json::to_bytes;
@@ -73,7 +74,7 @@ struct Head<'a> {
 
 impl Followers {
     /// Gives the messages to send in place of this event: itself, word of a gap, both or nothing.
-    pub fn pass(&mut self, caller: &Caller, event: Vec<u8>, now: Instant) -> Vec<Vec<u8>> {
+    pub fn pass(&mut self, caller: &Caller, event: Arc<Vec<u8>>, now: Instant) -> Vec<Arc<Vec<u8>>> {
         self.prune(now);
         let follower = self.by_address.entry(caller.reply_to.clone()).or_insert_with(|| Follower::new(now));
         follower.assume_read(now);
@@ -149,7 +150,7 @@ impl Follower {
         bytes
     }
 
-    fn thin(&mut self, caller: &Caller, event: Vec<u8>, allowance: usize) -> Vec<Vec<u8>> {
+    fn thin(&mut self, caller: &Caller, event: Arc<Vec<u8>>, allowance: usize) -> Vec<Arc<Vec<u8>>> {
         let is_dropped = self.thinned.is_some_and(|thinned| thinned >= THINNED_BYTES);
         let has_room = !is_dropped && self.unread() < allowance;
         if has_room && self.unread() < allowance / 2 {
@@ -163,9 +164,8 @@ impl Follower {
         let notice = |skipped: u64| {
             let message = "events are left out, since they come faster than this client confirms them; \
                            `tasks` has every result";
-            to_bytes(
-                &json!({"ok": true, "seq": seq, "type": "events.skipped", "job": job, "skipped": skipped, "message": message}),
-            )
+            let notice = json!({"ok": true, "seq": seq, "type": "events.skipped", "job": job, "skipped": skipped, "message": message});
+            Arc::new(to_bytes(&notice))
         };
         let stream = (job, caller.correlation.clone());
         if kind == "job.finished" {
@@ -187,7 +187,7 @@ impl Follower {
                 "only the end of job {job} will be sent, since this client is too far behind or confirms no \
                  events; `tasks` has every result"
             );
-            bodies.push(answers::refusal(&Refusal::new("too_slow", message)));
+            bodies.push(answers::refusal(&Refusal::new("too_slow", message)).into());
         }
         bodies
     }
@@ -220,7 +220,7 @@ mod tests {
             for _ in 0..count {
                 self.seq += 1;
                 let event = format!(r#"{{"seq":{},"type":"{kind}","job":1}}{padding}"#, self.seq);
-                for body in self.followers.pass(&caller, event.into_bytes(), self.now) {
+                for body in self.followers.pass(&caller, event.into_bytes().into(), self.now) {
                     let body: Value = serde_json::from_slice(body.trim_ascii_end()).unwrap();
                     let name = body["type"].as_str().or(body["error"]["code"].as_str()).unwrap();
                     kinds.push(body["skipped"].as_u64().map_or(name.into(), |skipped| format!("{skipped} skipped")));

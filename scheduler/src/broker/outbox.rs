@@ -45,7 +45,7 @@ pub enum Reply {
     /// Callers that get the same answer share its body.
     Answer(Arc<Vec<u8>>),
     /// An event of a job that the caller follows, which may be [left out](super::followers).
-    Event(Vec<u8>),
+    Event(Arc<Vec<u8>>),
 }
 
 /// A reply that waits for its turn.
@@ -126,7 +126,7 @@ impl Outbox {
                 Reply::Event(event) => {
                     let bodies = lock(&self.followers).pass(&caller, event, now);
                     for body in bodies {
-                        self.enqueue(caller.clone(), body.into(), None).await;
+                        self.enqueue(caller.clone(), body, None).await;
                     }
                 }
             }

@@ -22,11 +22,17 @@ impl Leader {
         let (mut taken, mut jobs, mut bytes) = (Vec::new(), 0, 0);
         while jobs < JOBS && bytes < BYTES {
             let is_full = self.handle.vitals.memory().is_nearly_full();
-            let parked = if is_full { None } else { self.parked.pop_front() };
+            let query = self.cluster.query();
+            let must_wait = |intake: &Intake| {
+                is_full || intake.submission.as_ref().is_ok_and(|jobs| query.must_wait_for_room(jobs, &intake.sender))
+            };
+            let parked = self.parked.pop_front_if(|first| !must_wait(first));
+            let is_new = parked.is_none();
             let Some(mut intake) = parked.or_else(|| self.submissions.pop()) else { break };
+            // One that waited in the express queue would take room there from other clients.
+            let can_wait = is_new && intake.sender.caller.is_none() && intake.client.is_none();
             match &intake.submission {
-                // One that waited in the express queue would take room there from other clients.
-                Ok(_) if is_full && intake.sender.caller.is_none() && intake.client.is_none() => {
+                Ok(_) if can_wait && (!self.parked.is_empty() || must_wait(&intake)) => {
                     self.parked.push_back(intake);
                     continue;
                 }

@@ -6,7 +6,9 @@
 //! get more.
 
 use std::borrow::Cow;
+use std::cell::LazyCell;
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use fairq_common::json::to_bytes;
 use fairq_common::protocol::{Outcome, Started};
@@ -267,15 +269,14 @@ impl Journal {
 
     /// Sends the event that was just written, in its full form, to those who follow the job.
     fn tell<'c>(&mut self, callers: impl Iterator<Item = &'c Caller>, kind: &str, body: &impl Serialize) {
-        for caller in callers {
-            let event = Event {
-                ok: Some(true),
-                seq: self.meta.seq,
-                time: self.turn.time.as_deref().unwrap_or_default(),
-                kind,
-                body,
-            };
-            self.turn.notices.push(Notice::Event(caller.clone(), to_bytes(&event)));
-        }
+        let event = Event {
+            ok: Some(true),
+            seq: self.meta.seq,
+            time: self.turn.time.as_deref().unwrap_or_default(),
+            kind,
+            body,
+        };
+        let bytes = LazyCell::new(|| Arc::new(to_bytes(&event)));
+        self.turn.notices.extend(callers.map(|caller| Notice::Event(caller.clone(), Arc::clone(&bytes))));
     }
 }

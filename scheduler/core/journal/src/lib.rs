@@ -11,6 +11,7 @@ pub mod store;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::mem;
+use std::sync::Arc;
 
 use fairq_common::json::to_bytes;
 use fairq_common::protocol::{Order, Orders, Token};
@@ -52,7 +53,7 @@ pub struct Tally {
 #[derive(Debug)]
 pub enum Notice {
     /// It holds the body of the message.
-    Event(Caller, Vec<u8>),
+    Event(Caller, Arc<Vec<u8>>),
     Finished(Vec<Caller>, Box<Peek>),
     /// The caller is no longer stored with the job.
     Refused(Caller, Refusal),

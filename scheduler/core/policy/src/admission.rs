@@ -88,9 +88,19 @@ pub fn check(
     check_cycles(&candidates)?;
     for (user, jobs) in &added {
         check_pending_cap(state, user, *jobs)?;
-        store_room::check_user(state, user)?;
+        // A sender who can't be told has been made to wait instead, before the message came here.
+        if sender.caller.is_some() {
+            store_room::check_user(state, user)?;
+        }
     }
     Ok(candidates)
+}
+
+/// Whether one of a submission's users would be refused for filling Redis.
+pub fn must_wait_for_room(state: &ClusterState, submission: &Submission, sender: &Sender) -> bool {
+    let mut users =
+        submission.jobs.iter().filter_map(|(spec, _)| sender.user(&state.config, spec.user.as_deref()).ok());
+    state.store.result_cap.is_some() && users.any(|user| store_room::check_user(state, user).is_err())
 }
 
 impl Checker<'_> {

@@ -108,6 +108,18 @@ pub fn setback(launch: &Launch, rank: u64, verdict: Verdict) -> Option<Verdict> 
     }
 }
 
+/// What a gang's attempt counts as once every member has ended, unless it has succeeded or was cancelled.
+pub fn gang_verdict(job: &Job) -> Option<Verdict> {
+    let has_run = |task: &TaskRecord| {
+        task.attempts.last().is_some_and(|attempt| attempt.is_lost || attempt.outcome.started.is_some())
+    };
+    match job.record.launch.as_ref()?.setback.clone().filter(|_| job.record.verdict.is_none())? {
+        // The other members would run twice, which `max_lost` is there to bound.
+        Verdict::HostFault(reason) if job.tried.values().any(has_run) => Some(Verdict::Lost(reason)),
+        verdict => Some(verdict),
+    }
+}
+
 /// Whether the members of a started gang that still run should be stopped: one has failed, or only services are left.
 pub fn is_gang_over(job: &Job, launch: &Launch) -> bool {
     let mut next = 0;

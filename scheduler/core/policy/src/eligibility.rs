@@ -4,7 +4,7 @@ use fairq_common::config::Policy;
 use fairq_common::reason::Code;
 use fairq_common::{Reason, Timestamp, text, units};
 use fairq_state::ClusterState;
-use fairq_state::accounts::{CARD, UserId};
+use fairq_state::accounts::UserId;
 use fairq_state::backlog::Shape;
 use fairq_state::jobs::Job;
 
@@ -78,9 +78,8 @@ pub fn own_reasons(state: &ClusterState, job: &Job) -> Vec<Reason> {
 
 /// Whether a cluster-wide resource, `max_gpus` or the lack of a port keeps this user's shape from starting.
 pub fn is_barred(state: &ClusterState, shape: &Shape, user: UserId) -> bool {
-    let least_gpus = if shape.demand.gpu_memory.is_some() { 1 } else { u64::from(shape.demand.gpus) * CARD };
     lacking_resource(state, &shape.demand.resources).is_some()
-        || fair_share::broken_cap(&state.accounts, user, least_gpus).is_some()
+        || fair_share::broken_cap(&state.accounts, user, fair_share::least_gpus(state, shape)).is_some()
         || (shape.is_gang() && !state.allocations.has_free_port())
 }
 

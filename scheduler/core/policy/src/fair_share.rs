@@ -56,6 +56,17 @@ pub(crate) fn rough_cards(shape: &Shape) -> f64 {
     (shape.demand.cpus() as f64 / (CORES_PER_CARD * CORE) as f64).max(whole_cards.into())
 }
 
+/// The least that a shape can count towards `max_gpus`, in millionths of a card. A share is smallest on the largest card.
+pub fn least_gpus(state: &ClusterState, shape: &Shape) -> u64 {
+    if shape.is_gang() {
+        return shape.members.iter().map(|(member, replicas)| least_gpus(state, member) * u64::from(*replicas)).sum();
+    }
+    let share = |bytes: u64| {
+        (u128::from(bytes) * u128::from(CARD) / u128::from(state.fleet.largest_card().max(bytes).max(1))) as u64
+    };
+    u64::from(shape.demand.gpus) * shape.demand.gpu_memory.map_or(CARD, share).max(1)
+}
+
 /// The cap that `gpus` more, in millionths of a card, would break.
 pub fn broken_cap(accounts: &Accounts, id: UserId, gpus: u64) -> Option<Cap<'_>> {
     let account = Some(&accounts[id]).filter(|_| gpus > 0)?;

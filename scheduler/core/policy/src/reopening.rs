@@ -19,14 +19,19 @@ pub fn select(job: &Job, tasks: Option<&Indices>) -> Result<Ranges, Refusal> {
     if positions.is_empty() {
         return Err(refuse(format!("names none of job {}'s, which are {}", job.id, job.spec.indices())));
     }
-    if job.record.dropped.pieces() + positions.pieces() > limits::CANCELLED_RANGES {
-        return Err(refuse(format!(
-            "could leave job {} with over {} separate ranges of cancelled tasks; leave it out to name the whole job",
-            job.id,
-            limits::CANCELLED_RANGES
-        )));
-    }
     Ok(positions)
+}
+
+/// Each separate range of cancelled tasks is stored.
+pub fn check_cancel(job: &Job, positions: &Ranges) -> Result<(), Refusal> {
+    if job.record.dropped.pieces() + positions.pieces() <= limits::CANCELLED_RANGES {
+        return Ok(());
+    }
+    let (id, most) = (job.id, limits::CANCELLED_RANGES);
+    let message = format!(
+        "tasks could leave job {id} with over {most} separate ranges of cancelled tasks; leave it out to cancel the whole job"
+    );
+    Err(Refusal::new("invalid_request", message).at("tasks"))
 }
 
 /// Checks one page of a retry. A retry that has begun is carried through, or a gang would be left in parts.

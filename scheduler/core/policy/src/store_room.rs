@@ -22,18 +22,18 @@ const LEAST_AGE_WHEN_FULL_MS: u64 = 1000;
 /// What a job of format 1, which has no size on record, is taken to free.
 const USUAL_BYTES: u64 = 2000;
 
-/// How things stand after a reading of Redis's memory. The results of tasks that are already out count as stored.
+/// How things stand after a reading of Redis's memory.
 pub fn after_reading(state: &ClusterState, used: u64, most: Option<u64>) -> StoreUse {
-    let coming = |job: &Job| job.record.result_bytes / job.record.shelved.iter().sum::<u64>().max(1) * job.out;
-    let (old, used) = (state.store, used + state.jobs.with_large_results().map(coming).sum::<u64>());
     let Some(bytes) = most else { return StoreUse { used, ..StoreUse::default() } };
     let part = |percent| bytes / 100 * percent;
-    let result_cap = match used {
-        used if used > part(NEARLY_FULL_AT) => Some(LARGE_RESULT_BYTES),
-        used if used > part(HOLDS_BEGIN_AT) || (used > part(HOLDS_END_AT) && old.result_cap.is_some()) => {
-            Some(part(LARGE_RESULTS).max(LARGE_RESULT_BYTES))
-        }
-        _ => None,
+    // The results of tasks that are already out will come whatever is held back. This is a guess, so nothing is
+    // deleted for it.
+    let coming = |job: &Job| job.record.result_bytes / job.record.shelved.iter().sum::<u64>().max(1) * job.out;
+    let expected = used + state.jobs.with_large_results().map(coming).sum::<u64>();
+    let holds_from = if state.store.result_cap.is_some() { HOLDS_END_AT } else { HOLDS_BEGIN_AT };
+    let result_cap = match used > part(NEARLY_FULL_AT) {
+        true => Some(LARGE_RESULT_BYTES),
+        false => (expected > part(holds_from)).then_some(part(LARGE_RESULTS).max(LARGE_RESULT_BYTES)),
     };
     StoreUse { used, most, to_free: used.saturating_sub(part(HISTORY_LEAVES_AT)), result_cap }
 }

@@ -104,16 +104,11 @@ impl Query<'_> {
     }
 
     fn cap_reason(&self, job: &Job, shape: &Shape) -> Option<Reason> {
-        let (state, demand) = (self.state, &shape.demand);
-        let largest =
-            || state.fleet.iter().flat_map(|(_, worker)| &worker.record.offer.cards).map(|card| card.memory).max();
-        let each = demand
-            .gpu_memory
-            .map_or(CARD, |part| (part as f64 / largest().unwrap_or(part) as f64 * CARD as f64) as u64);
+        let state = self.state;
         let cap = fair_share::broken_cap(
             &state.accounts,
             state.accounts.id(&job.record.user)?,
-            u64::from(demand.gpus) * each,
+            fair_share::least_gpus(state, shape),
         )?;
         let held = (cap.held as f64 / CARD as f64 * 100.0).round() / 100.0;
         Some(Reason::new(

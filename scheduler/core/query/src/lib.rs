@@ -12,7 +12,7 @@ use fairq_common::config::Config;
 use fairq_common::protocol::{Terms, Token};
 use fairq_common::spec::Submission;
 use fairq_common::time::Millis;
-use fairq_policy::admission::Lookups;
+use fairq_policy::admission::{self, Lookups};
 use fairq_policy::{Sender, store_room};
 use fairq_state::ClusterState;
 use fairq_state::jobs::Job;
@@ -72,6 +72,11 @@ impl<'a> Query<'a> {
     /// Adds what must be fetched from the store before a submission can be judged.
     pub fn note_lookups(&self, submission: &Submission, sender: &Sender, lookups: &mut Lookups) {
         lookups.add(self.state, submission, sender);
+    }
+
+    /// Whether a submission must wait, since its user's unfinished jobs are filling Redis.
+    pub fn must_wait_for_room(&self, submission: &Submission, sender: &Sender) -> bool {
+        admission::must_wait_for_room(self.state, submission, sender)
     }
 
     /// Jobs that finished before this time may have to be deleted.

@@ -89,7 +89,9 @@ impl Query<'_> {
         if is_a_matter_of_room {
             why.ahead_by_user = self.jobs_ahead(job, &shape);
             why.ahead = why.ahead_by_user.values().sum();
-            why.reasons.extend((why.ahead > 0).then(|| ahead_reason(why.ahead, &why.ahead_by_user)));
+            why.reasons.extend(
+                (why.ahead > 0).then(|| ahead_reason(why.ahead, &why.ahead_by_user, state.backlog.has_overflow())),
+            );
             let soonest = reservation::earliest_start(state, &shape).filter(|start| !start.is_guess && why.ahead == 0);
             why.expected_start = soonest.map(|start| Timestamp(start.at));
         }
@@ -140,13 +142,15 @@ impl Query<'_> {
     }
 }
 
-fn ahead_reason(ahead: u64, by_user: &BTreeMap<String, u64>) -> Reason {
+/// The jobs outside a crowded lane's window are not counted, so then `is_partial`.
+fn ahead_reason(ahead: u64, by_user: &BTreeMap<String, u64>, is_partial: bool) -> Reason {
     let names: Vec<String> = by_user.iter().take(USERS_NAMED).map(|(user, jobs)| format!("{jobs} of {user}")).collect();
     let more = if by_user.len() > names.len() { ", …" } else { "" };
     Reason::new(
         Code::Ahead,
         format!(
-            "{} ahead of it by rank, fair share and priority: {}{more}",
+            "{}{} ahead of it by rank, fair share and priority: {}{more}",
+            if is_partial { "at least " } else { "" },
             text::count(ahead, "job"),
             names.join(", ")
         ),

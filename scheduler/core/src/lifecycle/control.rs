@@ -54,6 +54,7 @@ fn cancel_on_request(
     let job = &context.state.jobs[id];
     let positions = reopening::select(job, tasks)?;
     if positions.count() < job.spec.task_count() {
+        reopening::check_cancel(job, &positions)?;
         cancel::tasks(context, id, &positions);
     } else {
         let login = sender.login.as_ref().filter(|_| context.state.config.require_identity.0);

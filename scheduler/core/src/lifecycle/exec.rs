@@ -37,7 +37,7 @@ pub(super) fn start(
     // The answer is sent with this turn, so that it comes before the first event.
     if let Some(caller) = caller {
         let tasks = names.into_iter().zip(positions).map(|(host, task)| answer::Exec { host, task }).collect();
-        context.journal.notify(Notice::Event(caller.clone(), api::success(&answer::Execs { id, tasks })));
+        context.journal.notify(Notice::Event(caller.clone(), api::success(&answer::Execs { id, tasks }).into()));
     }
     Ok(())
 }

@@ -116,8 +116,7 @@ fn roll_back(context: &mut Context, id: JobId) {
 
 fn conclude(context: &mut Context, id: JobId) {
     let job = &context.state.jobs[id];
-    let setback =
-        job.record.launch.as_ref().and_then(|launch| launch.setback.clone()).filter(|_| job.record.verdict.is_none());
+    let setback = attempts::gang_verdict(job);
     let again = setback
         .as_ref()
         .zip(job.tried.values().next())

@@ -56,7 +56,7 @@ pub(super) fn start_gang(context: &mut Context, id: JobId, places: Vec<Place>, h
 }
 
 fn note_start(state: &mut ClusterState, id: JobId) {
-    state.backlog.note_start(id);
+    state.backlog.unreserve(id);
     waiting::relist(state, id);
 }
 
@@ -67,9 +67,7 @@ fn move_lines(state: &mut ClusterState, Review { moves, sweeps, has_swept, next_
     for (lane, sweep) in sweeps {
         state.backlog.set_sweep(&lane, sweep);
     }
-    if has_swept {
-        state.backlog.note_sweep(state.now);
-    }
+    state.backlog.note_review(has_swept.then_some(state.now));
     if let Some(at) = next_at {
         state.timers.set(at, Timer::Plan);
     }

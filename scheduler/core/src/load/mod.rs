@@ -200,6 +200,8 @@ impl Loader {
     /// Gives the cluster, and a line for each thing that was set aside. Its first turn commits the repairs.
     pub fn finish(self) -> Result<(Cluster, Vec<String>), Box<Crash>> {
         let Self { mut cluster, repairs, bookings, lists } = self;
+        // What is put on hold here must be stored before a plan can fail again.
+        cluster.skips_plan = !cluster.context.suspects.all_out().is_empty();
         let report = cluster.guard(None, Suspect::Job, |context| {
             for (from, to) in lists.into_keys().map(Lists::range) {
                 context.journal.commit().clearings.push((Set::Lists, from, to));

@@ -66,7 +66,7 @@ pub struct Findings {
 /// One plan.
 pub struct Round {
     step: Step,
-    /// How many more allocations and gangs may start.
+    /// How much more may start, by the weight of each shape. A plain task weighs 1.
     budget: usize,
     /// The tiers that are still to be served, the present one first, with their shapes.
     tiers: BTreeMap<Tier, Vec<ShapeId>>,
@@ -318,7 +318,7 @@ impl Round {
         if placement::cap_against(state, pick.user, &places).is_some() {
             return Try::Barred;
         }
-        self.budget -= 1;
+        self.budget = self.budget.saturating_sub(waiting.weight);
         Try::Starts(match places.pop_if(|_| !shape.is_gang()) {
             Some(place) => Decision::Start { run: runs::next(state, pick, place.worker), place, has_passed: passes },
             None => Decision::Launch { job: pick.ticket.job, places, has_passed: passes },

@@ -58,7 +58,7 @@ pub(super) fn review(state: &ClusterState, servable: &mut Servable) -> Option<Re
         let mut reviewer = Reviewer { state, lane, user: id.0, servable, moves: &mut review.moves };
         reviewer.fill_window();
         let mut sweep = lane.sweep;
-        if state.fleet.has_news() {
+        if state.fleet.has_news() || state.backlog.has_unreserved() {
             sweep.passes = if sweep.after.is_some() { 2 } else { 1 };
         }
         if has_swept && sweep.passes > 0 {

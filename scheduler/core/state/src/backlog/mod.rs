@@ -56,6 +56,10 @@ pub struct Backlog {
     swept_at: Millis,
     searched_at: Millis,
     has_news: bool,
+    /// Reserved room has come free since the crowded lanes were last reviewed.
+    has_unreserved: bool,
+    /// A lane is crowded no longer, and a plan that has already begun doesn't see its lines.
+    has_woken: bool,
 }
 
 /// The jobs of one shape.
@@ -125,6 +129,20 @@ impl Backlog {
         self.crowded.iter().map(|id| (id, &self.lanes[id]))
     }
 
+    /// Whether some line waits for a place in its window.
+    pub fn has_overflow(&self) -> bool {
+        self.crowded_lanes().any(|(_, lane)| lane.lines(Standing::Overflow).next().is_some())
+    }
+
+    pub fn has_unreserved(&self) -> bool {
+        self.has_unreserved
+    }
+
+    /// The crowded lanes have been reviewed, and perhaps a slice of them swept.
+    pub fn note_review(&mut self, swept_at: Option<Millis>) {
+        (self.swept_at, self.has_unreserved) = (swept_at.unwrap_or(self.swept_at), false);
+    }
+
     pub fn reservation(&self) -> Option<&Reservation> {
         self.reservation.as_ref()
     }
@@ -183,17 +201,23 @@ impl Backlog {
     pub fn unlist(&mut self, job: JobId) {
         if let Some(old) = self.listings.remove(&job) {
             self.leave_line(old);
-            self.has_news |= self.reservation.take_if(|held| held.job == job).is_some();
+            self.has_news |= self.unreserve(job);
         }
     }
 
-    pub fn reserve(&mut self, reservation: Reservation) {
-        self.reservation = Some(reservation);
+    pub fn reserve(&mut self, new: Reservation) {
+        self.has_unreserved |= self
+            .reservation
+            .as_ref()
+            .is_some_and(|old| (old.job, &old.workers) != (new.job, &new.workers) && !old.workers.is_empty());
+        self.reservation = Some(new);
     }
 
-    /// A task of the job has started, so a reservation that it had has served its purpose.
-    pub fn note_start(&mut self, job: JobId) {
-        self.reservation.take_if(|held| held.job == job);
+    /// Ends the job's reservation. False if it had none.
+    pub fn unreserve(&mut self, job: JobId) -> bool {
+        let had_it = self.reservation.take_if(|held| held.job == job).is_some();
+        self.has_unreserved |= had_it;
+        had_it
     }
 
     pub fn set_blocked(&mut self, shape: ShapeId, is_blocked: bool) {
@@ -214,10 +238,6 @@ impl Backlog {
         self.searched_at = now;
     }
 
-    pub fn note_sweep(&mut self, now: Millis) {
-        self.swept_at = now;
-    }
-
     pub fn set_sweep(&mut self, lane: &LaneId, sweep: Sweep) {
         if let Some(lane) = self.lanes.get_mut(lane) {
             lane.sweep = sweep;
@@ -230,6 +250,7 @@ impl Backlog {
 
     /// Brings each crowded lane's awake lines back to the size of the window, once a plan has seen them.
     pub fn trim_windows(&mut self) {
+        self.has_news |= std::mem::take(&mut self.has_woken) || (self.has_unreserved && self.has_overflow());
         for id in self.crowded.clone() {
             let (lane, mut weight) = (&self.lanes[&id], 0);
             let is_inside = |place: &LanePlace| {
@@ -311,7 +332,7 @@ impl Backlog {
             self.crowded.remove(&id);
             self.lanes.remove(&id);
         } else if self.crowded.remove(&id) {
-            self.has_news = true;
+            (self.has_news, self.has_woken) = (true, true);
             for place in lane.asleep(None).collect::<Vec<_>>() {
                 self.set_standing(place.shape, id.0, Standing::Awake);
             }

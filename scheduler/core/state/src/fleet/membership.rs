@@ -183,7 +183,12 @@ impl Fleet {
         let old = self[id].capacities();
         for card in std::mem::take(&mut self.edit(id).record.offer.cards) {
             self.owners.remove(&card.uuid);
+            self.card_sizes.entry(card.memory).and_modify(|count| *count -= 1);
         }
+        for card in &offer.cards {
+            *self.card_sizes.entry(card.memory).or_default() += 1;
+        }
+        self.card_sizes.retain(|_, count| *count > 0);
         self.owners.extend(offer.cards.iter().map(|card| (card.uuid.clone(), id)));
 
         let worker = self.edit(id);

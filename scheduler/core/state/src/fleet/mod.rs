@@ -26,6 +26,8 @@ pub struct Fleet {
     owners: HashMap<String, WorkerId>,
     /// What is booked of each card, on whichever worker.
     booked_cards: HashMap<String, u64>,
+    /// How many offered cards have each size of memory.
+    card_sizes: BTreeMap<u64, usize>,
     open: BTreeSet<WorkerId>,
     roomier: BTreeSet<WorkerId>,
     version: u64,
@@ -76,6 +78,11 @@ impl Fleet {
 
     pub fn owner_of(&self, uuid: &str) -> Option<WorkerId> {
         self.owners.get(uuid).copied()
+    }
+
+    /// The memory of the largest card that any worker offers.
+    pub fn largest_card(&self) -> u64 {
+        self.card_sizes.keys().next_back().copied().unwrap_or(0)
     }
 
     pub fn count(&self) -> usize {

@@ -67,6 +67,9 @@ impl Jobs {
     pub fn free(&mut self, id: JobId, dependency: JobId, now: Millis) {
         let job = self.edit(id);
         job.record.after.remove(&dependency);
+        if let Some(stored) = &mut job.stored_lists {
+            stored.free(dependency);
+        }
         (job.record.freed_at, job.waiting_since) = (Some(now), now);
     }
 }

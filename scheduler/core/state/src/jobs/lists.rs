@@ -32,6 +32,8 @@ pub struct Lists {
     exec_callers: BTreeMap<u64, Caller>,
     exec_commands: BTreeMap<u64, (u64, Program)>,
     peers: Arc<[Peer]>,
+    /// The ids that have left `after` since it was stored. Nothing else changes that list.
+    freed: Vec<JobId>,
 }
 
 /// Each member is the job's id, the list's letter, the item's number and the item.
@@ -78,6 +80,11 @@ impl Lists {
         ranges + callers + peers + record.after.len() >= LONG || !record.exec_commands.is_empty()
     }
 
+    /// Notes that a job has left `after`, so that the list need not be compared.
+    pub(super) fn free(&mut self, dependency: JobId) {
+        self.freed.extend(self.after.take(&dependency));
+    }
+
     pub(super) fn swap_with(&mut self, record: &mut JobRecord) {
         swap(&mut self.fresh, &mut record.fresh);
         swap(&mut self.dropped, &mut record.dropped);
@@ -106,7 +113,10 @@ impl Lists {
         compare!('f', fresh, pieces);
         compare!('d', dropped, pieces);
         compare!('c', cancelling, pieces);
-        compare!('a', after, ids);
+        changes.compare(&format!("{}a", numbered(job)), self.freed.drain(..).map(|id| (id, ())), std::iter::empty());
+        if self.after.len() != new.after.len() {
+            compare!('a', after, ids);
+        }
         compare!('w', waiting, callers);
         compare!('o', following, callers);
         compare!('e', exec_callers, entries);

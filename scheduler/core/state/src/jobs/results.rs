@@ -69,6 +69,9 @@ impl Jobs {
         let record = &mut self.edit(id).record;
         record.exec_callers.remove(&position);
         record.result_bytes += task.weight();
+        if record.result_bytes > LARGE_RESULT_BYTES {
+            self.with_large_results.insert(id);
+        }
         self.task_writes.insert((Shelf::Exec, id, position), TaskWrite { replaces: false, record: Some(task) });
     }
 

@@ -1,6 +1,6 @@
 //! Decisions about cards and failing workers.
 
-use fairq_common::protocol::{CardState, CardUse, Condition, End, Heartbeat, Outcome};
+use fairq_common::protocol::{CardState, CardUse, Condition, End, Heartbeat, Outcome, Report};
 use fairq_common::reason::Code;
 use fairq_common::units::GIB;
 use fairq_common::{Reason, State};
@@ -129,4 +129,21 @@ fn a_card_that_only_pauses_counts_as_free_as_it_would_for_the_next_leader() {
     assert_eq!(lab.held.len(), 1, "the second card has paused");
     let gpus = lab.cluster.query().summary().gpus;
     assert_eq!((gpus.in_use, gpus.free, gpus.withdrawn), (1, 1, 0));
+}
+
+#[test]
+fn a_hosts_fault_costs_a_task_nothing_and_runs_no_member_of_a_gang_twice_against_max_lost() {
+    for (fields, state) in [(r#""max_lost": 0"#, State::Starting), (r#""max_lost": 0, "nodes": 2"#, State::Failed)] {
+        let mut lab = Lab::new("", &[(1, &[]), (1, &[])]);
+        let id = lab.submit(fields);
+        lab.pass(1);
+        let (worker, held) = lab.held.remove(0);
+        let outcomes = vec![ending(End::Faulted(Reason::new(Code::ScratchFailed, "the disk is full")))];
+        lab.say(worker, vec![Report { token: held.token, revision: 2, keep: 1, outcomes, ..Report::default() }], None);
+        while !lab.held.is_empty() {
+            lab.end(0, || ending(End::Succeeded));
+        }
+        lab.pass(1);
+        assert_eq!(lab.record(id).state, state, "{fields}");
+    }
 }

@@ -2,7 +2,7 @@
 
 use fairq_common::protocol::{Capability, End, Heartbeat};
 use fairq_common::spec;
-use fairq_core::{Message, Sender};
+use fairq_core::{JobChange, Message, Sender};
 use fairq_state::backlog::WINDOW;
 
 use super::{Lab, ending};
@@ -89,4 +89,26 @@ fn a_job_waits_for_a_worker_with_its_capability_and_says_so() {
     lab.beat(1, Heartbeat::default());
     lab.pass(1);
     assert_eq!(lab.held[0].0, 1);
+}
+
+#[test]
+fn a_capped_users_shares_of_cards_are_parked_too() {
+    let mut lab = Lab::new("users.ann.max_gpus = 1", &[(8, &[&[], &[]])]);
+    lab.submit_all((1..=CROWD).map(|kib| format!(r#""user": "ann", "gpu_memory": "8GiB", "memory": "{kib}KiB""#)));
+    lab.submit(r#""user": "bob""#);
+    assert_eq!((lab.held.len(), awake(&lab)), (3, 0));
+}
+
+#[test]
+fn a_job_outside_the_window_starts_when_the_reservation_that_kept_it_out_ends() {
+    let mut lab = Lab::new("", &[(4, &[&[]])]);
+    lab.submit(r#""user": "ann", "gpus": 1"#);
+    let reserved = lab.submit(r#""user": "bob", "cpus": 4"#);
+    lab.submit_all((1..=2 * WINDOW).map(|kib| format!(r#""user": "ann", "gpus": 1, "memory": "{kib}KiB""#)));
+    let small = lab.submit(r#""user": "ann", "cpus": 1"#);
+    rest(&mut lab);
+    assert_eq!(lab.held.len(), 1);
+    lab.change(reserved, JobChange::Cancel(None)).unwrap();
+    rest(&mut lab);
+    assert_eq!(lab.running()[1..], [small]);
 }
