@@ -33,6 +33,7 @@ pub fn verdict(job: &Job, ending: &Ending) -> Verdict {
         (_, End::Succeeded) => Verdict::Succeeded,
         (_, End::Failed(reason)) => Verdict::Failed(bounded(reason)),
         (_, End::Faulted(reason)) if ending.outcome.started.is_none() => Verdict::HostFault(bounded(reason)),
+        (_, End::Faulted(reason)) if has_met_before(job, ending, reason) => Verdict::Failed(bounded(reason)),
         (_, End::Faulted(reason) | End::Interrupted(reason)) => Verdict::Lost(bounded(reason)),
         (Some(Stop::Gang), End::Stopped) => {
             match job.record.launch.as_ref().and_then(|launch| launch.setback.as_ref()?.reason()) {
@@ -50,6 +51,15 @@ pub fn verdict(job: &Job, ending: &Ending) -> Verdict {
         (Some(Stop::Preempt(reason)), End::Stopped) => Verdict::Preempted(reason.clone()),
         (None, End::Stopped) => Verdict::Lost(Reason::new(Code::WorkerStopped, "the worker stopped it unasked")),
     }
+}
+
+/// A fault that stops a running task twice in a row is taken to be its own doing. Otherwise a task that fills a disk
+/// would go on to fill one worker's after another.
+fn has_met_before(job: &Job, ending: &Ending, fault: &Reason) -> bool {
+    let last = job.tried.get(&ending.task.position).and_then(|task| task.attempts.last());
+    last.is_some_and(|last| {
+        last.outcome.started.is_some() && last.reason.as_ref().is_some_and(|reason| reason.code == fault.code)
+    })
 }
 
 /// Whether a task, or a gang whose members all have this record's counts, is tried again after `verdict`.

@@ -40,8 +40,10 @@ impl Fleet {
     }
 
     /// Takes a worker that is already stored.
-    pub fn restore(&mut self, record: WorkerRecord) -> WorkerId {
+    pub fn restore(&mut self, mut record: WorkerRecord) -> WorkerId {
+        // The offer comes in as any other does. Its resources stay, or the totals would be taken as outdated.
         let offer = record.offer.clone();
+        record.offer.cards.clear();
         let id = self.insert(record);
         let worker = self.edit(id);
         worker.was_lost = worker.is_lost();
