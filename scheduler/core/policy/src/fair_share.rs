@@ -91,14 +91,14 @@ pub(crate) fn holds_much(state: &ClusterState, id: UserId) -> bool {
     own.held.cost as f64 > cost as f64 * (own.weight / weight).max(0.25)
 }
 
-/// The users whose accounts no longer matter: they have had no work for the retention, next to no usage
-/// is left, and the configuration doesn't name them.
+/// The users whose accounts no longer matter: they have had no work for the retention, and the configuration doesn't
+/// name them. Their usage must have rounded to nothing, which takes 54 half-lives, since any trace of it breaks ties.
 pub fn dormant_users(state: &ClusterState) -> Vec<String> {
     let (now, config) = (state.now, &state.config);
     let is_dormant = |account: &&Account| {
         account.charged_at + config.retention.0 < now
             && account.held == Held::default()
-            && account.usage(now, config.half_life.0) < 1.0
+            && account.usage(now, config.half_life.0) == 0.0
             && account.group.is_none()
             && !config.users.contains_key(&account.name)
             && !state.jobs.by_user().contains_key(&account.name)

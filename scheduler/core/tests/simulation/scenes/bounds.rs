@@ -76,7 +76,7 @@ fn every_caller_who_waits_hears_the_end_or_a_refusal() {
 
 #[test]
 fn a_user_without_work_is_forgotten_once_nothing_of_them_matters() {
-    let mut lab = Lab::new("retention = '1d'\nusers.named.weight = 2", &[(2, &[])]);
+    let mut lab = Lab::new("retention = '1d'\nhalf_life = '10m'\nusers.named.weight = 2", &[(2, &[])]);
     for user in ["gone", "named"] {
         lab.submit(&format!(r#""user": "{user}""#));
         lab.end(0, || ending(End::Succeeded));
