@@ -46,7 +46,9 @@ async fn harm(scene: &mut Scene<'_>, wrapper: &[&str], command: &str) -> Result<
     scene.workers.push(worker.context("this case needs root or user namespaces; leave it out with --cases")?);
     let scene = &*scene;
     let run = async {
-        let id = scene.submit(json!({"command": command, "hosts": [SICK], "time_limit": 5, "grace": 1})).await?;
+        let id = scene
+            .submit(json!({"command": command, "hosts": [SICK], "time_limit": 5, "grace": 1, "max_lost": 0}))
+            .await?;
         Ok(outcome(&scene.cluster.client.wait(id).await?))
     };
     scene.watch(run).await

@@ -16,7 +16,7 @@ use std::time::{Duration, Instant};
 use anyhow::bail;
 use fairq_common::time::Millis;
 use fairq_core::store::Commit;
-use fairq_core::{Cluster, Command, Notice, Sender, Turn};
+use fairq_core::{Cluster, Command, JobChange, Notice, Sender, Turn};
 use tokio::sync::{mpsc, watch};
 
 use crate::answers;
@@ -46,16 +46,33 @@ pub struct Leader {
     submissions: FairQueue<Option<u64>, Intake>,
     /// Submissions that have no `reply_to`, and so can't be told that Redis is full.
     parked: VecDeque<Intake>,
+    last_submitter: Option<Option<u64>>,
+    /// Until then, each client gets only a small share of a turn.
+    shared_until: Millis,
     retries: VecDeque<RetryPage>,
     tidy_at: Millis,
 }
 
 impl Leader {
     pub fn new(cluster: Cluster, store: Store, last_commit: u64, clock: Clock, handle: Handle) -> Self {
-        let (work, postponed, submissions, parked) = Default::default();
+        let (work, postponed, submissions, parked, last_submitter, shared_until) = Default::default();
         let resumed = |job| RetryPage { job, tasks: None, sender: Sender::default(), from: Some(0), done: None };
         let retries = cluster.query().half_retried_gangs().into_iter().map(resumed).collect();
-        Self { cluster, store, last_commit, clock, handle, work, postponed, submissions, parked, retries, tidy_at: 0 }
+        Self {
+            cluster,
+            store,
+            last_commit,
+            clock,
+            handle,
+            work,
+            postponed,
+            submissions,
+            parked,
+            last_submitter,
+            shared_until,
+            retries,
+            tidy_at: 0,
+        }
     }
 
     pub async fn run(
@@ -67,7 +84,7 @@ impl Leader {
         loop {
             self.work.extend(std::iter::from_fn(|| inbox.try_recv().ok()));
             while let Ok(submission) = intake.try_recv() {
-                self.submissions.push(submission.client, submission);
+                self.queue_submission(submission);
             }
             self.turn().await?;
             let is_behind = !(self.work.is_empty() && self.submissions.is_empty() && self.retries.is_empty());
@@ -79,7 +96,7 @@ impl Leader {
                 _ = stop.wait_for(|stop| *stop) => return Ok(()),
                 () = std::future::ready(()), if pause.is_zero() => {}
                 Some(work) = inbox.recv() => self.work.push_back(work),
-                Some(submission) = intake.recv() => self.submissions.push(submission.client, submission),
+                Some(submission) = intake.recv() => self.queue_submission(submission),
                 () = tokio::time::sleep(pause) => {}
             }
         }
@@ -169,7 +186,12 @@ impl Leader {
                 Some(Work::Probe(probe)) => {
                     _ = self.cluster.apply(probe.listened_ms.map_or(Command::HearAnew, Command::Listened))
                 }
-                Some(Work::Change(command, take_result)) => afterwards.push(take_result(self.cluster.apply(command))),
+                Some(Work::Change(command, take_result)) => {
+                    if matches!(&command, Command::Job { change, .. } if !matches!(change, JobChange::Wait)) {
+                        self.keep_turns_short();
+                    }
+                    afterwards.push(take_result(self.cluster.apply(command)));
+                }
                 Some(Work::Inspect(look)) => afterwards.push(look),
                 Some(Work::Retry(page)) => self.retries.push_back(page),
                 None => break,

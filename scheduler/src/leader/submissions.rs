@@ -1,5 +1,7 @@
 //! The submissions of one turn.
 
+use std::collections::HashMap;
+
 use fairq_common::Refusal;
 use fairq_common::spec::Submission;
 use fairq_core::{Applied, Command, Sender};
@@ -12,15 +14,33 @@ use crate::broker::{Batch, Intake, Reply};
 /// message still goes whole.
 const JOBS: usize = 256;
 const BYTES: usize = 2 << 20;
+/// While several clients are at work, a turn ends when one of them has had this many. Each command of theirs takes
+/// several turns, so that is worth some of a flood's speed.
+const JOBS_WHEN_SHARED: usize = 32;
+const SHARED_FOR_MS: u64 = 1000;
 /// Roughly what a job costs Redis besides its own text.
 const JOB_OVERHEAD: usize = 1000;
 
 impl Leader {
+    pub(super) fn queue_submission(&mut self, intake: Intake) {
+        if self.last_submitter.replace(intake.client).is_some_and(|last| last != intake.client) {
+            self.keep_turns_short();
+        }
+        self.submissions.push(intake.client, intake);
+    }
+
+    /// Somebody is at work who may be waiting behind another's flood.
+    pub(super) fn keep_turns_short(&mut self) {
+        self.shared_until = self.clock.now() + SHARED_FOR_MS;
+    }
+
     /// Takes the submissions that this turn will judge, from each client in turn. While Redis is
     /// nearly full, their senders are told so, or they wait.
     pub(super) fn next_submissions(&mut self, batch: &mut Batch) -> Vec<Intake> {
         let (mut taken, mut jobs, mut bytes) = (Vec::new(), 0, 0);
-        while jobs < JOBS && bytes < BYTES {
+        let share = if self.clock.now() < self.shared_until { JOBS_WHEN_SHARED } else { JOBS };
+        let (mut by_client, mut most) = (HashMap::<_, usize>::new(), 0);
+        while jobs < JOBS && bytes < BYTES && most < share {
             let is_full = self.handle.vitals.memory().is_nearly_full();
             let query = self.cluster.query();
             let must_wait = |intake: &Intake| {
@@ -42,7 +62,9 @@ impl Leader {
                         Err(Refusal::new("busy", "Redis is nearly full, so no new job is taken; send it again later"));
                 }
                 Ok(submission) => {
-                    jobs += submission.jobs.len();
+                    let own = by_client.entry(intake.client).or_default();
+                    *own += submission.jobs.len();
+                    (jobs, most) = (jobs + submission.jobs.len(), most.max(*own));
                     self.handle.vitals.expect(intake.body.len() + submission.jobs.len() * JOB_OVERHEAD);
                 }
                 Err(_) => jobs += 1,
