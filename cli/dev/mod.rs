@@ -65,7 +65,7 @@ pub async fn run(args: Args, globals: &Globals) -> Result<()> {
     let dir = std::path::absolute(args.dir.clone().unwrap_or_else(|| endpoint::state_dir().join("dev")))?;
     let _lock = lock(&dir)?;
     let mut stop = Stop::listen()?;
-    let mut processes = Processes::new(&dir, &args, globals.namespace.as_deref())?;
+    let mut processes = Processes::new(&dir, &args, globals)?;
     let result = tokio::select! {
         result = serve(&mut processes, &dir) => result,
         () = stop.asked() => Ok(()),

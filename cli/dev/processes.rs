@@ -35,7 +35,8 @@ pub struct Processes {
 }
 
 impl Processes {
-    pub fn new(dir: &Path, args: &Args, namespace: Option<&str>) -> Result<Self> {
+    pub fn new(dir: &Path, args: &Args, globals: &crate::Globals) -> Result<Self> {
+        let namespace = globals.namespace.as_deref();
         let tls_port = args.listen.as_ref().map(|address| TlsPort::prepare(dir, address)).transpose()?;
         let broker_config = tls_port.as_ref().map_or("", |tls_port| &tls_port.broker_config);
         let mut broker = Server::new(Kind::RabbitMq, &dir.join("rabbitmq"), broker_config)?;
@@ -57,6 +58,7 @@ impl Processes {
         let daemon = |role: &str, name: String, log: String| {
             let mut command = Command::new(&program);
             command.arg(role).env("FAIRQ_AMQP", broker.url()).env("FAIRQ_NAMESPACE", endpoint.namespace());
+            command.envs((globals.log_format == crate::logging::Format::Json).then_some(("FAIRQ_LOG_FORMAT", "json")));
             Daemon { name, command, log: dir.join(log), process: None }
         };
         let mut scheduler = daemon("scheduler", "the scheduler".into(), "scheduler.log".into());
