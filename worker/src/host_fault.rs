@@ -11,12 +11,16 @@ use std::time::Duration;
 use fairq_common::Reason;
 use fairq_common::protocol::End;
 use fairq_common::reason::Code;
+use rustix::fs::{StatVfsMountFlags, statvfs};
 
 use crate::account::{Account, RunAs};
 use crate::clock::ms;
 
 /// A state directory that doesn't answer for this long counts as hung.
 pub const HANG: Duration = ms(10_000);
+/// A disk counts as full with less than this free, or a sixteenth of its size if that is less.
+const RESERVE_BYTES: u64 = 1 << 20;
+const RESERVE_INODES: u64 = 8;
 /// A healthy host can start this many more processes at once.
 const SPARE_PROCESSES: usize = 4;
 
@@ -40,6 +44,24 @@ pub fn process(error: io::Error) -> End {
 pub fn file(path: &Path, error: &io::Error) -> End {
     let reason = Reason::new(Code::ScratchFailed, format!("can't create {}: {error}", path.display()));
     if is_disk_fault(error) { End::Faulted(reason) } else { End::Failed(reason) }
+}
+
+/// Fails if a folder's disk is read-only, or has less free than this many reserves.
+pub fn check_room(folder: &Path, reserves: u64) -> io::Result<()> {
+    let disk = match statvfs(folder) {
+        // A folder that somebody has deleted is made again when it is needed.
+        Err(rustix::io::Errno::NOENT) => return Ok(()),
+        disk => disk?,
+    };
+    if disk.f_flag.contains(StatVfsMountFlags::RDONLY) {
+        return Err(rustix::io::Errno::ROFS.into());
+    }
+    // Root may use the blocks that are reserved for it. A file system without a limit gives totals of 0.
+    let free_blocks = if rustix::process::geteuid().is_root() { disk.f_bfree } else { disk.f_bavail };
+    let [free, size] = [free_blocks, disk.f_blocks].map(|blocks| blocks.saturating_mul(disk.f_frsize));
+    let is_full = free < reserves * RESERVE_BYTES.min(size / 16)
+        || disk.f_ffree < reserves * RESERVE_INODES.min(disk.f_files / 16);
+    if is_full { Err(rustix::io::Errno::NOSPC.into()) } else { Ok(()) }
 }
 
 /// Starts a few shells, with as many pipes as tasks have, under the account that all tasks share. The

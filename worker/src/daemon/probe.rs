@@ -6,15 +6,10 @@ use std::fs;
 use std::io::{self, Write};
 use std::path::Path;
 
-use rustix::fs::{StatVfsMountFlags, statvfs};
-
 use crate::account::RunAs;
 use crate::host_fault;
 use crate::state::{self, StateDir};
 
-/// A disk counts as full with less than this free, or a sixteenth of its size if that is less.
-const RESERVE_BYTES: u64 = 1 << 20;
-const RESERVE_INODES: u64 = 8;
 /// A thorough probe wants this many reserves, which keeps a host from going in and out with each task.
 const MARGIN: u64 = 4;
 
@@ -56,19 +51,5 @@ fn check_folder(folder: &Path, depth: Depth) -> io::Result<()> {
         let _ = fs::remove_file(&path);
         written?;
     }
-    let disk = match statvfs(folder) {
-        // A folder that somebody has deleted is made again when it is needed.
-        Err(rustix::io::Errno::NOENT) => return Ok(()),
-        disk => disk?,
-    };
-    if disk.f_flag.contains(StatVfsMountFlags::RDONLY) {
-        return Err(rustix::io::Errno::ROFS.into());
-    }
-    // Root may use the blocks that are reserved for it. A file system without a limit gives totals of 0.
-    let free_blocks = if rustix::process::geteuid().is_root() { disk.f_bfree } else { disk.f_bavail };
-    let [free, size] = [free_blocks, disk.f_blocks].map(|blocks| blocks.saturating_mul(disk.f_frsize));
-    let reserves = if depth == Depth::Thorough { MARGIN } else { 1 };
-    let is_full = free < reserves * RESERVE_BYTES.min(size / 16)
-        || disk.f_ffree < reserves * RESERVE_INODES.min(disk.f_files / 16);
-    if is_full { Err(rustix::io::Errno::NOSPC.into()) } else { Ok(()) }
+    host_fault::check_room(folder, if depth == Depth::Thorough { MARGIN } else { 1 })
 }

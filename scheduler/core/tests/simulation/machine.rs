@@ -109,7 +109,8 @@ impl Machine {
         let actions = daemon.reconciler.obey(orders);
         if epoch < daemon.newest_epoch {
             env.witness.note("an older epoch reached a worker");
-            assert!(actions.is_empty(), "{} obeyed a leader that it knows to be deposed", self.name);
+            let is_ignored = actions.is_empty() && daemon.reconciler.next_message().is_none();
+            assert!(is_ignored, "{} obeyed a leader that it knows to be deposed", self.name);
         } else if is_addressed {
             daemon.newest_epoch = epoch;
         }

@@ -8,6 +8,7 @@ mod card_variables;
 mod directory;
 mod files;
 mod rendezvous;
+mod room;
 mod scratch;
 mod variables;
 
@@ -30,9 +31,10 @@ type Stage = fn(&mut Workspace, &mut Launch) -> Result<(), End>;
 
 const ACCOUNT: Blocker = Blocker::Lookup("its account");
 /// The stages in their order, each with what it may hang in.
-const STAGES: [(Stage, Blocker); 5] = [
+const STAGES: [(Stage, Blocker); 6] = [
     (|workspace, launch| account::look_up(workspace, launch.assignment), ACCOUNT),
     (directory::choose, Blocker::Lookup("its directory")),
+    (room::check, Blocker::StateDir),
     (scratch::make, Blocker::StateDir),
     (files::write, Blocker::StateDir),
     (variables::gather, Blocker::Lookup("its home directory")),
