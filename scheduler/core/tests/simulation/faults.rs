@@ -21,7 +21,7 @@ enum Fault {
     MoveCard,
 }
 
-const FAULTS: [Fault; 12] = [
+const FAULTS: [Fault; 14] = [
     Fault::KillLeader(Death::BeforeCommit),
     Fault::KillLeader(Death::AfterCommit),
     Fault::PauseLeader,
@@ -33,6 +33,8 @@ const FAULTS: [Fault; 12] = [
     Fault::KillKeeper,
     Fault::Reboot,
     Fault::Wipe,
+    Fault::MoveCard,
+    Fault::MoveCard,
     Fault::MoveCard,
 ];
 
@@ -73,7 +75,7 @@ impl Faults {
             Fault::Reboot => machine.reboot(until, env),
             Fault::Wipe => machine.wipe(until, env),
             Fault::MoveCard => {
-                if let Some(card) = machine.give_up_card(env) {
+                if let Some(card) = machines.iter_mut().find_map(|machine| machine.give_up_card(env)) {
                     machines[env.random.usize(..machines.len())].add_card(card, env);
                 }
             }

@@ -206,20 +206,21 @@ impl Machine {
         self.kill_daemon(until, env);
     }
 
-    /// Restarts the daemon without one of its cards, whatever runs on that. The first machine keeps two, since every
-    /// job must fit somewhere.
+    /// Restarts the daemon without a card on which something runs. The first machine keeps two, since every job must
+    /// fit somewhere.
     pub fn give_up_card(&mut self, env: &mut Env) -> Option<Card> {
-        let count = Some(self.offer.cards.len()).filter(|count| *count > if self.at == 0 { 2 } else { 0 })?;
-        let card = self.offer.cards.remove(env.random.usize(..count));
-        if self
-            .keepers
-            .values()
-            .any(|keeper| keeper.is_alive && keeper.assignment.booking.cards.iter().any(|(uuid, _)| *uuid == card.uuid))
-        {
-            env.witness.note("a card moved under a running task");
-        }
+        let running = self.keepers.values().filter(|keeper| keeper.is_alive);
+        let held: Vec<&String> =
+            running.flat_map(|keeper| &keeper.assignment.booking.cards).map(|(uuid, _)| uuid).collect();
+        let at = self
+            .offer
+            .cards
+            .iter()
+            .position(|card| held.contains(&&card.uuid))
+            .filter(|_| self.at > 0 || self.offer.cards.len() > 2)?;
+        env.witness.note("a card moved under a running task");
         self.kill_daemon(env.now + env.random.u64(..500), env);
-        Some(card)
+        Some(self.offer.cards.remove(at))
     }
 
     pub fn add_card(&mut self, card: Card, env: &mut Env) {
