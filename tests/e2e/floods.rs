@@ -49,6 +49,29 @@ fn express_messages_pass_the_floods_that_wait_at_the_plain_keys() {
 }
 
 #[test]
+fn one_clients_changes_take_effect_in_the_order_sent() {
+    let cluster = Cluster::new();
+    cluster.scheduler().start();
+    let id = cluster.submit(json!({"command": "true", "not_before": "1h", "key": "k", "user": "ana"}));
+    let mut updater = cluster.inbox();
+    // A key has to be looked up first, and the changes behind it must not pass meanwhile.
+    let update = |priority: usize| match priority % 100 {
+        0 => json!({"op": "update", "key": "k", "user": "ana", "priority": priority}),
+        _ => json!({"op": "update", "job": id, "priority": priority}),
+    };
+    updater.send_all("request", (0..FLOOD).map(update));
+    for (sent, answer) in answers(&mut updater, FLOOD).iter().enumerate() {
+        assert!(answer["job"]["priority"].as_u64().unwrap() >= sent as u64, "update {sent} was undone: {answer}");
+    }
+
+    // A retry takes several turns.
+    let requests = ["cancel", "retry", "cancel"].map(|op| json!({"op": op, "job": id}));
+    updater.send_all("request", requests);
+    assert!(answers(&mut updater, 3).iter().all(|answer| answer["ok"] == true));
+    assert_eq!(cluster.status(id)["state"], "cancelled");
+}
+
+#[test]
 fn the_rust_client_keeps_its_own_flood_to_itself_and_in_order() {
     let cluster = Cluster::new();
     cluster.scheduler().start();

@@ -16,7 +16,7 @@ use tokio::task::{JoinError, JoinSet};
 
 use super::acks::Ack;
 use super::intake::sender_of;
-use super::requests::{LongPolls, Question};
+use super::requests::{Cost, LongPolls, Question};
 use super::{Batch, Intake, Reply};
 use crate::answers;
 use crate::handle::Handle;
@@ -139,7 +139,12 @@ async fn serve(shared: Arc<Shared>, number: u64, mut waiting: mpsc::UnboundedRec
             (needed, Message::Submission(Box::new(Intake::read(delivery, names, Some(number)))))
         } else {
             let question = Box::new(Question::read(delivery, names));
-            (if question.is_cheap() { CHEAP_REQUEST } else { COSTLY_REQUEST }, Message::Request(question))
+            let needed = match question.cost() {
+                Cost::Small => CHEAP_REQUEST,
+                Cost::Large => COSTLY_REQUEST,
+                Cost::Alone => SLOTS,
+            };
+            (needed, Message::Request(question))
         };
         let slots = slots.clone().acquire_many_owned(needed).await.ok();
         drop(room);

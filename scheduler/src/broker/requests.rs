@@ -32,6 +32,16 @@ pub struct Question {
     request: Result<Request, Refusal>,
 }
 
+/// How much of its client's line a request takes.
+pub enum Cost {
+    /// It stays small, however large the cluster and its history are.
+    Small,
+    Large,
+    /// It is a change that takes several steps, as when a key must be looked up first. Were it not carried out
+    /// alone, the changes behind it would pass it.
+    Alone,
+}
+
 /// The room for requests that wait for output: among all clients, and for one of them.
 pub struct LongPolls {
     all: Arc<Semaphore>,
@@ -69,14 +79,17 @@ impl Question {
         Self { delivery, sender, request }
     }
 
-    /// Whether its cost is small, however large the cluster and its history are.
-    pub fn is_cheap(&self) -> bool {
-        match &self.request {
-            Ok(Request::Job(_, op)) => {
-                matches!(op, JobOp::Status | JobOp::Wait | JobOp::Logs(_) | JobOp::Cancel(_) | JobOp::Update(_))
-            }
-            Ok(Request::Ping) | Err(_) => true,
-            Ok(_) => false,
+    pub fn cost(&self) -> Cost {
+        let Ok(Request::Job(job, op)) = &self.request else {
+            return if matches!(self.request, Ok(Request::Ping) | Err(_)) { Cost::Small } else { Cost::Large };
+        };
+        match op {
+            JobOp::Status | JobOp::Wait | JobOp::Logs(_) => Cost::Small,
+            JobOp::Why | JobOp::Tasks { .. } => Cost::Large,
+            JobOp::Retry(_) => Cost::Alone,
+            _ if matches!(job, JobRef::Key { .. }) => Cost::Alone,
+            JobOp::Cancel(_) | JobOp::Update(_) => Cost::Small,
+            JobOp::Exec { .. } | JobOp::Place { .. } => Cost::Large,
         }
     }
 
@@ -92,15 +105,20 @@ impl Question {
             tracing::debug!(refused = answer.as_ref().err().map(|refusal| &refusal.code), "carried out a request");
             answer
         };
-        let (mut carry_out, mut is_acknowledged) = (std::pin::pin!(carry_out.instrument(span)), false);
-        let answer = loop {
-            tokio::select! {
-                biased;
-                answer = &mut carry_out => break answer,
-                () = tokio::time::sleep(LONG_POLL_SETTLES), if is_long_poll && !is_acknowledged => {
-                    acknowledge(&delivery).await;
-                    (share.slots, is_acknowledged) = (None, true);
-                }
+        let mut carry_out = std::pin::pin!(carry_out.instrument(span));
+        // The first poll must hand a change to the loop, or a later one could pass it. So this can't be a
+        // `select!`, which polls nothing while its task has used up its budget.
+        let early = match is_long_poll {
+            true => tokio::time::timeout(LONG_POLL_SETTLES, &mut carry_out).await.ok(),
+            false => Some(carry_out.as_mut().await),
+        };
+        let is_acknowledged = early.is_none();
+        let answer = match early {
+            Some(answer) => answer,
+            None => {
+                acknowledge(&delivery).await;
+                share.slots = None;
+                carry_out.await
             }
         };
         // A request that is left unacknowledged goes to the next leader.
