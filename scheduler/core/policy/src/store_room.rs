@@ -24,7 +24,7 @@ const USUAL_BYTES: u64 = 2000;
 
 /// How things stand after a reading of Redis's memory.
 pub fn after_reading(state: &ClusterState, used: u64, most: Option<u64>) -> StoreUse {
-    let Some(bytes) = most else { return StoreUse { used, ..StoreUse::default() } };
+    let Some(bytes) = most else { return StoreUse::default() };
     let part = |percent| bytes / 100 * percent;
     // The results of tasks that are already out will come whatever is held back. This is a guess, so nothing is
     // deleted for it.
@@ -35,7 +35,7 @@ pub fn after_reading(state: &ClusterState, used: u64, most: Option<u64>) -> Stor
         true => Some(LARGE_RESULT_BYTES),
         false => (expected > part(holds_from)).then_some(part(LARGE_RESULTS).max(LARGE_RESULT_BYTES)),
     };
-    StoreUse { used, most, to_free: used.saturating_sub(part(HISTORY_LEAVES_AT)), result_cap }
+    StoreUse { most, to_free: used.saturating_sub(part(HISTORY_LEAVES_AT)), result_cap }
 }
 
 /// Whether a job must start no further task, for the size of its results.

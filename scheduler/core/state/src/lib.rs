@@ -48,7 +48,6 @@ pub struct ClusterState {
 /// How full Redis is.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct StoreUse {
-    pub used: u64,
     /// Redis's `maxmemory`, if it has one.
     pub most: Option<u64>,
     /// The bytes of history that should still leave, since the last reading.
