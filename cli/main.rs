@@ -1,9 +1,11 @@
 //! The `fairq` binary. Results go to stdout, and everything else to stderr.
 
 mod accounts;
+mod bulk;
 mod commands;
 mod dev;
 mod doctor;
+mod failures;
 mod follow;
 mod job;
 mod logging;
@@ -12,6 +14,7 @@ mod paging;
 mod prefixed;
 mod progress;
 mod secrets;
+mod selection;
 mod session;
 mod simulate;
 mod spool;
@@ -78,20 +81,26 @@ enum Command {
     Submit(submit::Args),
     /// Show a job, with its attempts
     Status(status::Args),
+    /// Print a job as it was submitted, as a file that `submit` takes
+    Show(show::Show),
+    /// Submit a new job like an earlier one, with changes
+    Rerun(show::Rerun),
     /// List jobs, newest first
     Jobs(jobs::Args),
     /// List a job's tasks and their results
     Tasks(tasks::Args),
+    /// Print each task's input beside its result, as a table, CSV or JSON
+    Results(results::Args),
     /// Print a task's output
     Logs(logs::Args),
     /// Wait for jobs to end; exits 0 only if all succeed
     Wait(wait::Args),
     /// Stop jobs, or some of their tasks
     Cancel(cancel::Args),
-    /// Run the failed and cancelled tasks of jobs again
-    Retry(cancel::Args),
-    /// Change a job's priority, queue or time limit, or hold it
-    Update(update::Args),
+    /// Run the failed and cancelled tasks of jobs again, with other resources if you like
+    Retry(update::Retry),
+    /// Change the priority, queue, time limit or resources of jobs, or hold them
+    Update(update::Update),
     /// Say why a job waits, and what would start now
     Why(why::Args),
     /// Run a further command on the hosts of a running job, inside what it has booked
@@ -190,9 +199,12 @@ async fn dispatch(command: Command, globals: &Globals) -> Result<ExitCode> {
         Command::Tasks(args) => done(tasks::run(args, &session).await),
         Command::Logs(args) => done(logs::run(args, &session).await),
         Command::Wait(args) => wait::run(args, &session).await,
-        Command::Cancel(args) => cancel::cancel(args, &session).await,
-        Command::Retry(args) => cancel::retry(args, &session).await,
-        Command::Update(args) => done(update::run(args, &session).await),
+        Command::Cancel(args) => cancel::run(args, &session).await,
+        Command::Retry(args) => update::retry(args, &session).await,
+        Command::Update(args) => update::update(args, &session).await,
+        Command::Show(args) => done(show::show(args, &session).await),
+        Command::Rerun(args) => done(show::rerun(args, &session).await),
+        Command::Results(args) => done(results::run(args, &session).await),
         Command::Why(args) => done(why::run(args, &session).await),
         Command::Exec(args) => exec::run(args, &session).await,
         Command::Summary => done(summary::run(&session).await),

@@ -1,10 +1,13 @@
 //! Writing to a terminal or a pipe. `println!` would panic when a pipe closes.
 
+use std::collections::BTreeSet;
 use std::fmt::{self, Display};
 use std::io::{self, Write};
+use std::sync::Mutex;
 
 use anyhow::{Context, Result};
-use fairq_common::{Counts, Job, Timestamp, units};
+use fairq_common::reason::Code;
+use fairq_common::{Counts, Job, Reason, Task, Timestamp, units};
 use serde::Serialize;
 
 /// Whoever read our stdout has gone, as `head` does.
@@ -48,6 +51,40 @@ pub fn eprint_bytes(bytes: &[u8]) {
 pub fn note(message: impl Display) {
     let lines: Vec<String> = message.to_string().lines().map(escape).collect();
     eprint_bytes(format!("fairq: {}\n", lines.join("\n  ")).as_bytes());
+}
+
+/// For what each job of a list would say again.
+pub fn note_once(message: impl Display) {
+    static SAID: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
+    if SAID.lock().is_ok_and(|mut said| said.insert(message.to_string())) {
+        note(message);
+    }
+}
+
+/// Each kind of hint of a job's first tasks, once. Those that the worker also wrote to stderr are left out
+/// if that `was_shown`.
+pub fn note_hints(job: &Job, was_shown: bool) {
+    let is_in_stderr =
+        |task: &Task, hint: &Reason| task.stderr_tail.as_ref().is_some_and(|tail| tail.contains(&hint.message));
+    let is_of_the_worker =
+        |hint: &Reason| [Code::CwdMissing, Code::Replaced, Code::ScriptCopy].iter().any(|code| hint.is(*code));
+    let is_of_size =
+        |hint: &Reason| [Code::Cpus, Code::Memory, Code::Gpus, Code::GpuMemory].iter().any(|code| hint.is(*code));
+    for (task, hint) in first_hints(job) {
+        if !(is_of_size(hint) || was_shown && (is_of_the_worker(hint) || is_in_stderr(task, hint))) {
+            let place = if task_count(job) == Some(1) { String::new() } else { format!(", task {}", task.index) };
+            note(format_args!("job {}{place}: {hint}", job.id));
+        }
+    }
+}
+
+/// The first hint of each kind among the job's first tasks.
+pub fn first_hints(job: &Job) -> impl Iterator<Item = (&Task, &Reason)> {
+    let mut seen = BTreeSet::new();
+    job.tasks
+        .iter()
+        .flat_map(|task| task.hints.iter().map(move |hint| (task, hint)))
+        .filter(move |(_, hint)| seen.insert(&hint.code))
 }
 
 /// Spells out the characters that would move the cursor or reorder a line.
@@ -100,10 +137,11 @@ pub fn seconds(seconds: f64) -> String {
     units::duration((seconds * 1000.0).round() as u64)
 }
 
-/// Writes a number with two decimals at most.
+/// Writes a number with two decimals at most, or three if it is less than a tenth.
 pub fn number(value: f64) -> String {
+    let scale = if value.abs() < 0.1 { 1000.0 } else { 100.0 };
     // Adding zero turns -0 into 0.
-    ((value * 100.0).round() / 100.0 + 0.0).to_string()
+    ((value * scale).round() / scale + 0.0).to_string()
 }
 
 /// `3 running, 1 failed`, leaving out what there is none of.

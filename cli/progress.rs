@@ -27,9 +27,19 @@ impl Progress {
 
     /// Shows progress until the job is final, and gives the answer to `wait`.
     pub async fn wait(&self, session: &Session<'_>, id: JobId) -> Result<Raw<answer::Status>> {
+        Ok(self.during(session, id, session.wait(id)).await?)
+    }
+
+    /// Shows the job's progress until `end` comes, which also tells of any error.
+    pub async fn during<T>(&self, session: &Session<'_>, id: JobId, end: impl Future<Output = T>) -> T {
+        let watch = async {
+            self.watch(session, id).await;
+            std::future::pending().await
+        };
         let result = tokio::select! {
-            answer = session.wait(id) => answer.map_err(Into::into),
-            error = self.watch(session, id) => Err(error),
+            biased;
+            result = end => result,
+            never = watch => never,
         };
         self.bar.finish_and_clear();
         result
@@ -40,13 +50,9 @@ impl Progress {
         self.bar.suspend(print)
     }
 
-    async fn watch(&self, session: &Session<'_>, id: JobId) -> anyhow::Error {
+    async fn watch(&self, session: &Session<'_>, id: JobId) {
         let (start, mut said, mut has_bar) = (Instant::now(), None, false);
-        loop {
-            let job = match session.status(id).await {
-                Ok(job) => job,
-                Err(error) => return error.into(),
-            };
+        while let Ok(job) = session.status(id).await {
             let reason = Some(job.reason.as_ref().map(|reason| reason.code.clone()));
             if job.state == State::Pending && start.elapsed() >= NOTABLE_WAIT && said != reason {
                 self.suspend(|| note(job_line(&job)));

@@ -2,11 +2,12 @@
 
 use std::convert::Infallible;
 use std::str::FromStr;
+use std::sync::OnceLock;
 
 use anyhow::Result;
 use fairq_common::api::{Operation, Raw, answer, op};
 use fairq_common::request::JobRef;
-use fairq_common::{Client, Error, Job, JobId, Outage};
+use fairq_common::{Client, Error, Job, JobId, Outage, limits, text};
 use serde::de::DeserializeOwned;
 use tokio::sync::OnceCell;
 
@@ -18,26 +19,24 @@ use crate::output::{note, print_line};
 pub struct Session<'a> {
     globals: &'a Globals,
     client: OnceCell<Client>,
+    login_name: OnceLock<Option<String>>,
 }
 
 /// A job as people name it: by its id, or by one's own key.
 #[derive(Clone)]
-pub enum JobName {
-    Id(JobId),
-    Key(String),
-}
+pub struct JobName(pub String);
 
 impl FromStr for JobName {
     type Err = Infallible;
 
     fn from_str(text: &str) -> Result<Self, Infallible> {
-        Ok(text.parse().map_or_else(|_| Self::Key(text.into()), Self::Id))
+        Ok(Self(text.into()))
     }
 }
 
 impl<'a> Session<'a> {
     pub fn new(globals: &'a Globals) -> Self {
-        Self { globals, client: OnceCell::new() }
+        Self { globals, client: OnceCell::new(), login_name: OnceLock::new() }
     }
 
     pub fn wants_json(&self) -> bool {
@@ -83,14 +82,53 @@ impl<'a> Session<'a> {
         Ok(if self.call(&op::Ping {}).await?.require_identity { None } else { login_name() })
     }
 
-    pub async fn id_of(&self, job: &JobName) -> Result<JobId, Error> {
-        match job {
-            JobName::Id(id) => Ok(*id),
-            JobName::Key(key) => {
-                let job = JobRef::Key { key: key.clone(), user: self.user().await? };
-                Ok(self.call(&op::Status { job }).await?.job.id)
+    /// Asks about a job. A number is an id, unless the asker has no such job and has it as a key.
+    pub async fn ask<O: Operation>(
+        &self,
+        JobName(name): &JobName,
+        request: impl Fn(JobRef) -> O,
+    ) -> Result<Raw<O::Answer>, Error> {
+        let client = self.client().await?;
+        let by_id = async |id| client.call_raw(&request(self.reference(id))).await;
+        let id = name.parse::<JobId>().ok().filter(|id| *id <= limits::INDEX);
+        let mut refusal = None;
+        if let Some(id) = id.filter(|id| id.to_string() == *name) {
+            match by_id(id).await {
+                Err(Error::Refused(it))
+                    if it.code == "forbidden" || (it.code == "not_found" && it.field.as_deref() == Some("job")) =>
+                {
+                    refusal = Some(it);
+                }
+                answer => return answer,
             }
         }
+        match (self.id_of_key(name).await, refusal, id) {
+            (Ok(id), ..) => by_id(id).await,
+            (Err(Error::Refused(_)), Some(refusal), _) => Err(refusal.into()),
+            (Err(Error::Refused(_)), None, Some(id)) => by_id(id).await,
+            (Err(error), ..) => Err(error),
+        }
+    }
+
+    pub async fn id_of_key(&self, key: &str) -> Result<JobId, Error> {
+        let job = JobRef::Key { key: key.into(), user: self.user().await? };
+        Ok(self.call(&op::Status { job }).await?.job.id)
+    }
+
+    pub async fn id_of(&self, job: &JobName) -> Result<JobId, Error> {
+        Ok(self.ask(job, |job| op::Status { job }).await?.read()?.job.id)
+    }
+
+    /// Names a job, and who asks about it.
+    pub fn reference(&self, id: JobId) -> JobRef {
+        let user = self.login_name.get_or_init(|| login_name().filter(|name| text::check_name(name).is_ok()));
+        user.clone().map_or(JobRef::Id(id), |user| JobRef::AskedBy { id, user })
+    }
+
+    /// The user that this command's jobs would have.
+    pub async fn own_name(&self) -> Result<String, Error> {
+        let login = self.client().await?.endpoint().login();
+        Ok(self.user().await?.unwrap_or_else(|| login.into()))
     }
 
     /// The job's state now, after any outage.

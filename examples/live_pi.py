@@ -6,7 +6,6 @@
 It stops at Ctrl-C, or when the standard error is below ERROR.
 """
 
-import getpass
 import math
 import sys
 
@@ -15,7 +14,7 @@ from pika_client import Fairq
 
 def main() -> None:
     wanted = float(sys.argv[1]) if sys.argv[1:] else 0.0
-    job = {"function": "pi", "input": {"samples": 200_000}, "array": "0-", "reply": "events", "user": getpass.getuser()}
+    job = {"function": "pi", "input": {"samples": 200_000}, "array": "0-", "reply": "events"}
     answers = Fairq().send("submit", job)
     job_id = next(answers)["id"]
     samples = hits = 0

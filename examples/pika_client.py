@@ -5,7 +5,6 @@ FAIRQ_AMQP=amqp://USER:PASSWORD@HOST examples/pika_client.py [COMMAND]
 """
 
 import base64
-import getpass
 import json
 import os
 import sys
@@ -21,7 +20,9 @@ Message = dict[str, Any]
 class Fairq:
     def __init__(self) -> None:
         self.exchange = os.environ.get("FAIRQ_NAMESPACE", "fairq")
-        self.connection = pika.BlockingConnection(pika.URLParameters(os.environ["FAIRQ_AMQP"]))
+        url = pika.URLParameters(os.environ["FAIRQ_AMQP"])
+        self.login = getattr(url.credentials, "username", None)
+        self.connection = pika.BlockingConnection(url)
         self.channel = self.connection.channel()
         self.inbox = f"{self.exchange}.reply.{uuid.uuid4().hex}"
         self.channel.queue_declare(self.inbox, exclusive=True)
@@ -29,7 +30,8 @@ class Fairq:
     def send(self, routing_key: str, message: Message) -> Iterator[Message]:
         """Publishes to "submit" or "request", and yields the answers."""
         call = uuid.uuid4().hex
-        properties = pika.BasicProperties(reply_to=self.inbox, correlation_id=call, delivery_mode=2)
+        # The broker checks user_id, and a cluster that requires identity takes nothing without it.
+        properties = pika.BasicProperties(reply_to=self.inbox, correlation_id=call, user_id=self.login, delivery_mode=2)
         self.channel.basic_publish(self.exchange, routing_key, json.dumps(message), properties)
         for _, answered, body in self.channel.consume(self.inbox, auto_ack=True):
             if answered and body and answered.correlation_id == call:
@@ -51,7 +53,7 @@ class Fairq:
 def main() -> int:
     command = sys.argv[1] if sys.argv[1:] else "echo $FAIRQ_WORKER has card $FAIRQ_GPU_UUIDS"
     fairq = Fairq()
-    job = next(fairq.send("submit", {"command": command, "gpus": 1, "user": getpass.getuser()}))["id"]
+    job = next(fairq.send("submit", {"command": command, "gpus": 1}))["id"]
     ended = fairq.ask("wait", job=job)["job"]
     sys.stdout.buffer.writelines(fairq.output(job, "stdout"))
     sys.stderr.buffer.writelines(fairq.output(job, "stderr"))

@@ -9,12 +9,13 @@ use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
 use fairq_common::endpoint::{self, Settings};
 use fairq_common::limits::HOST_ACCOUNT_PREFIX;
+use fairq_common::text::shell_word;
 use fairq_common::{Endpoint, limits};
 use serde_json::{Value, json};
 
 use self::management::Management;
 use crate::Globals;
-use crate::commands::permissions::{Role, grant, quoted};
+use crate::commands::permissions::{Role, grant};
 use crate::commands::setup;
 use crate::output::{note, print_bytes, print_json, print_line};
 use crate::secrets::{new_password, with_account};
@@ -72,7 +73,7 @@ pub fn run(Args { action }: Args, globals: &Globals) -> Result<()> {
                 Ok(match systemd {
                     true => service::installer(&name, &url, namespace),
                     false => {
-                        format!("FAIRQ_AMQP={} fairq worker --namespace {namespace} --name {name}\n", quoted(&url))
+                        format!("FAIRQ_AMQP={} fairq worker --namespace {namespace} --name {name}\n", shell_word(&url))
                     }
                 })
             })

@@ -1,13 +1,13 @@
 //! The script that makes a host a worker under systemd.
 
-use crate::commands::permissions::quoted;
+use fairq_common::text::shell_word;
 
 const UNIT: &str = include_str!("../../deploy/systemd/fairq-worker.service");
 const CGROUPS: &str = include_str!("../../deploy/systemd/fairq-worker-cgroups.conf");
 
 /// The password is never an argument of a program, where others could read it.
 pub fn installer(name: &str, url: &str, namespace: &str) -> String {
-    let settings = quoted(&format!("amqp = {}\nnamespace = {namespace:?}", toml::Value::from(url)));
+    let settings = shell_word(&format!("amqp = {}\nnamespace = {namespace:?}", toml::Value::from(url)));
     format!(
         r#"#!/bin/sh
 # Makes this host the worker {name}. Run it as root.

@@ -1,62 +1,41 @@
-//! `cancel` and `retry`, which take the same arguments.
-
 use std::process::ExitCode;
 
 use anyhow::Result;
+use fairq_common::State;
 use fairq_common::api::argument::{Argument, TaskIndices};
-use fairq_common::api::{Operation, answer, op};
-use fairq_common::request::JobRef;
-use fairq_common::{Error, Job, State};
-use serde_json::json;
+use fairq_common::api::{answer, op};
 
-use crate::output::{job_line, note, print_json, print_line};
-use crate::session::{JobName, Session};
+use crate::bulk;
+use crate::output::{job_line, print_line};
+use crate::selection::{Chosen, Selection, UNFINISHED};
+use crate::session::Session;
 
 #[derive(clap::Args)]
+#[command(after_help = "A range or a filter takes only your own jobs, unless --user names another's.\n\n\
+    Examples:\n  fairq cancel 17\n  fairq cancel --mine --state pending\n  fairq cancel --name 'sweep-*'")]
 pub struct Args {
-    /// Ids, or keys
-    #[arg(required = true, value_name = "JOB")]
-    jobs: Vec<JobName>,
     /// Only these tasks, such as 3 or 10-19
     #[arg(long, value_name = "INDICES")]
     tasks: Option<String>,
+    #[command(flatten)]
+    selection: Selection,
 }
 
-pub async fn cancel(args: Args, session: &Session<'_>) -> Result<ExitCode> {
+pub async fn run(args: Args, session: &Session<'_>) -> Result<ExitCode> {
     let tasks = <Option<TaskIndices>>::parse("tasks", &args.tasks)?;
-    let line = |job: &Job| match job.state {
-        state if tasks.is_none() && !state.is_final() => format!("job {} is stopping", job.id),
-        State::Succeeded => format!("job {} had already succeeded", job.id),
-        _ => job_line(job),
-    };
-    change_each(&args.jobs, session, |job| op::Cancel { job, tasks: tasks.clone() }, line).await
-}
-
-pub async fn retry(args: Args, session: &Session<'_>) -> Result<ExitCode> {
-    let tasks = <Option<TaskIndices>>::parse("tasks", &args.tasks)?;
-    change_each(&args.jobs, session, |job| op::Retry { job, tasks: tasks.clone() }, job_line).await
-}
-
-/// One job's refusal doesn't keep the others from their turn.
-async fn change_each<O: Operation<Answer = answer::Status>>(
-    jobs: &[JobName],
-    session: &Session<'_>,
-    request: impl Fn(JobRef) -> O,
-    line: impl Fn(&Job) -> String,
-) -> Result<ExitCode> {
-    let mut code = ExitCode::SUCCESS;
-    for job in jobs {
-        let call = async { session.client().await?.call_raw(&request(session.id_of(job).await?.into())).await };
-        match call.await {
-            Err(Error::Refused(refusal)) => {
-                if session.wants_json() {
-                    print_json(&json!({"ok": false, "error": refusal}))?;
-                }
-                note(refusal);
-                code = ExitCode::FAILURE;
-            }
-            answer => session.show(&answer?, |status| print_line(line(&status.job)))?,
-        }
+    let mut chosen = args.selection.choose(session, UNFINISHED).await?;
+    if let Chosen::Listed(jobs) = &mut chosen {
+        jobs.retain(|job| !job.state.is_final());
+        // The waiting ones go first, or they would start in the room of the others.
+        jobs.sort_by_key(|job| (job.state, std::cmp::Reverse(job.id)));
     }
-    Ok(code)
+    let print = |answer::Status { job }| {
+        print_line(match (job.state, &tasks) {
+            (State::Succeeded, _) => format!("job {} had already succeeded", job.id),
+            (state, None) if !state.is_final() => format!("job {} is stopping", job.id),
+            (state, Some(tasks)) if !state.is_final() => format!("cancelled tasks {tasks}; {}", job_line(&job)),
+            _ => job_line(&job),
+        })
+    };
+    bulk::change(chosen, session, "cancelled", |job| op::Cancel { job, tasks: tasks.clone() }, print).await
 }

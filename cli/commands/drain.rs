@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Result, bail};
 use fairq_common::api::{answer, op};
 use fairq_common::view::WorkerState;
 
@@ -30,7 +30,9 @@ pub struct Args {
 
 pub async fn drain(Args { workers, wait }: Args, session: &Session<'_>) -> Result<()> {
     for name in &workers.names {
-        session.call_and_show(&op::Drain { worker: Some(name.clone()), queue: None }, print_state).await?;
+        session
+            .call_and_show(&op::Drain { worker: Some(name.clone()), queue: None }, |it| print_state(name, it))
+            .await?;
     }
     while wait && !are_empty(&workers, session).await? {
         tokio::time::sleep(POLL).await;
@@ -39,15 +41,18 @@ pub async fn drain(Args { workers, wait }: Args, session: &Session<'_>) -> Resul
 }
 
 pub async fn resume(workers: Workers, session: &Session<'_>) -> Result<()> {
-    for name in workers.names {
-        session.call_and_show(&op::Resume { worker: Some(name), queue: None }, print_state).await?;
+    for name in &workers.names {
+        session
+            .call_and_show(&op::Resume { worker: Some(name.clone()), queue: None }, |it| print_state(name, it))
+            .await?;
     }
     Ok(())
 }
 
-fn print_state(answer: answer::OneWorker) -> Result<()> {
-    let worker = answer.worker.context("the answer names no worker")?;
-    print_line(format_args!("worker {} is {}", escape(&worker.name), state(&worker)))
+fn print_state(name: &str, answer: answer::OneWorker) -> Result<()> {
+    let state =
+        answer.worker.map_or("not running; this holds when it is back".into(), |worker| state(&worker).to_string());
+    print_line(format_args!("worker {} is {state}", escape(name)))
 }
 
 async fn are_empty(workers: &Workers, session: &Session<'_>) -> Result<bool> {

@@ -1,51 +1,88 @@
+use std::collections::BTreeMap;
+use std::io::IsTerminal;
+use std::time::Duration;
+
 use anyhow::Result;
-use clap::builder::PossibleValuesParser;
-use fairq_common::api::argument::{Argument, StateName};
 use fairq_common::api::op;
 use fairq_common::view::Rejected;
-use fairq_common::{Job, State, text};
+use fairq_common::{Job, List, text};
 
 use super::status::needs;
-use crate::output::{elapsed, ended, local_time, task_count};
-use crate::paging::{Limit, show_list};
+use crate::output::{elapsed, ended, local_time, print_bytes, print_line, task_count};
+use crate::paging::{Limit, print_list, show_list};
+use crate::selection::Selection;
 use crate::session::Session;
 use crate::table::{Table, brief, optional};
 
 const DEFAULT_LIMIT: u64 = 50;
+const WATCH_PERIOD: Duration = Duration::from_secs(2);
+const CLEAR_SCREEN: &[u8] = b"\x1b[H\x1b[2J";
 
 #[derive(clap::Args)]
+#[command(after_help = "Example: fairq jobs --mine --state pending,running --watch")]
 pub struct Args {
-    /// Only this user's
-    #[arg(long, short, value_name = "NAME")]
-    user: Option<String>,
-    /// Only those in this state
-    #[arg(long, short, value_parser = states(), ignore_case = true)]
-    state: Option<String>,
-    /// Only this queue's
-    #[arg(long, short, value_name = "NAME")]
-    queue: Option<String>,
-    /// Only those with this text in their name or key
-    #[arg(long, value_name = "TEXT")]
-    search: Option<String>,
+    /// Print only the ids, and without --limit all of them
+    #[arg(long)]
+    ids: bool,
+    /// Print the list again whenever it changes, until Ctrl-C
+    #[arg(long, short)]
+    watch: bool,
     /// List refused submissions instead, with the reasons
-    #[arg(long, conflicts_with_all = ["user", "state", "queue", "search"])]
+    #[arg(long, conflicts_with_all = ["jobs", "mine", "user", "state", "name", "queue", "search", "ids", "watch"])]
     rejected: bool,
     #[command(flatten)]
     limit: Limit,
+    #[command(flatten)]
+    selection: Selection,
+    /// Those with this text in their name or key
+    #[arg(long, value_name = "TEXT")]
+    search: Option<String>,
 }
 
-pub fn states() -> PossibleValuesParser {
-    State::NAMED.map(|(name, _)| name).into()
-}
-
-pub async fn run(args: Args, session: &Session<'_>) -> Result<()> {
-    let Args { user, state, queue, search, rejected, limit } = args;
-    let limit = limit.or(DEFAULT_LIMIT);
+pub async fn run(Args { ids, watch, rejected, limit, selection, search }: Args, session: &Session<'_>) -> Result<()> {
+    let limit = limit.or(if ids { u64::MAX } else { DEFAULT_LIMIT });
     if rejected {
         return show_list(session, op::Rejected::default(), limit, print_rejected).await;
     }
-    let state = <Option<StateName>>::parse("state", &state)?;
-    show_list(session, op::Jobs { user, state, queue, search, ..op::Jobs::default() }, limit, print_jobs).await
+    let (request, client) = (op::Jobs { search, ..selection.filter(session).await? }, session.client().await?);
+    let ranges = selection.ids(session).await?;
+    let fetch = || async {
+        let mut lists = Vec::new();
+        for ids in ranges.iter().map(|(ids, _)| Some(ids.clone())).chain(ranges.is_empty().then_some(None)) {
+            lists.push(client.list(op::Jobs { ids, ..request.clone() }, limit).await?);
+        }
+        newest_first(lists)
+    };
+    let print =
+        |jobs: Vec<Job>| if ids { jobs.iter().try_for_each(|job| print_line(job.id)) } else { print_jobs(jobs) };
+    let (mut list, redraws) = (fetch().await?, watch && !session.wants_json() && std::io::stdout().is_terminal());
+    loop {
+        print_bytes(if redraws { CLEAR_SCREEN } else { b"" })?;
+        print_list(session, &list, print)?;
+        if !watch {
+            return Ok(());
+        }
+        // A terminal is drawn anew each time, since the elapsed times go on.
+        let shown = list.to_json();
+        loop {
+            tokio::time::sleep(WATCH_PERIOD).await;
+            list = client.outlast(fetch).await?;
+            if redraws || list.to_json() != shown {
+                break;
+            }
+        }
+    }
+}
+
+/// Joins lists, of which there is at least one.
+fn newest_first(mut lists: Vec<List<Job>>) -> Result<List<Job>, fairq_common::Error> {
+    let mut jobs = BTreeMap::new();
+    for job in lists.iter_mut().flat_map(|list| list.items.drain(..)) {
+        jobs.insert(job.read()?.id, job);
+    }
+    let mut list = lists.swap_remove(lists.iter().position(|list| list.next.is_some()).unwrap_or(0));
+    list.items = jobs.into_values().rev().collect();
+    Ok(list)
 }
 
 fn print_jobs(jobs: Vec<Job>) -> Result<()> {

@@ -7,6 +7,7 @@
 use anyhow::Result;
 use fairq_common::Endpoint;
 use fairq_common::amqp::Names;
+use fairq_common::text::shell_word;
 use serde_json::{Value, json};
 
 use crate::Globals;
@@ -50,7 +51,7 @@ pub fn run(Args { role, logins, vhost }: Args, globals: &Globals) -> Result<()> 
     }
     let [configure, write, read] = patterns(role, &Names::new(endpoint.namespace()));
     logins.iter().try_for_each(|login| {
-        let [vhost, rest @ ..] = [&vhost, login, &configure, &write, &read].map(|word| quoted(word));
+        let [vhost, rest @ ..] = [&vhost, login, &configure, &write, &read].map(|word| shell_word(word));
         print_line(format_args!("rabbitmqctl set_permissions -p {vhost} -- {}", rest.join(" ")))
     })
 }
@@ -68,7 +69,8 @@ fn patterns(role: Role, names: &Names) -> [String; 3] {
     let prefix = |name: &str| exact(name) + ".*";
     let [intake, events, orders, reports] =
         [&names.intake, &names.events, &names.orders, &names.reports].map(|name| exact(name));
-    let inboxes = format!("{}|{}", prefix(&names.client_queues), prefix("amq.gen-"));
+    // aio-pika's robust connections give an unnamed queue a name of the last kind.
+    let inboxes = [&names.client_queues, "amq.gen-", "amq_"].map(prefix).join("|");
     let lists = match role {
         Role::Client => [inboxes.clone(), intake, inboxes],
         Role::Observer => [inboxes.clone(), format!("{intake}|{inboxes}"), format!("{events}|{inboxes}")],
@@ -83,9 +85,4 @@ fn patterns(role: Role, names: &Names) -> [String; 3] {
         }
     };
     lists.map(|list| format!("^({list})$"))
-}
-
-/// Quotes a word for a shell.
-pub fn quoted(word: &str) -> String {
-    format!("'{}'", word.replace('\'', r"'\''"))
 }

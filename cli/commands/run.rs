@@ -10,8 +10,8 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::Notify;
 
 use crate::follow::{self, print_chunk, print_to};
-use crate::job::{Flags, Submission};
-use crate::output::{ClosedPipe, job_line, note, print_line};
+use crate::job::{Flags, Submission, note_unread_stdin};
+use crate::output::{ClosedPipe, job_line, note, note_hints, print_line};
 use crate::prefixed;
 use crate::progress::Progress;
 use crate::session::Session;
@@ -32,6 +32,13 @@ pub struct Args {
 }
 
 pub async fn run(args: Args, session: &Session<'_>) -> Result<ExitCode> {
+    if let [word] = &args.command[..]
+        && !args.flags.has("script")
+        && [".yaml", ".yml", ".toml", ".json"].iter().any(|end| word.to_lowercase().ends_with(end))
+        && std::path::Path::new(word).is_file()
+    {
+        anyhow::bail!("{word} is a job file, and not a program; use `fairq submit {word}`");
+    }
     let submission = Submission::build(&[], &args.flags, &args.command)?;
     let is_many = submission.jobs[0].has("array") || submission.jobs[0].has("each");
     let nodes = submission.nodes();
@@ -47,6 +54,7 @@ pub async fn run(args: Args, session: &Session<'_>) -> Result<ExitCode> {
     };
     let submit_and_show = async {
         let id = submission.send(session, user).await?.ids[0];
+        note_unread_stdin(true);
         show_until_ended(session, id, is_many, nodes, &interrupted).await.inspect_err(|error| {
             if error.is::<ClosedPipe>() {
                 note(format_args!("stdout was closed; job {id} goes on"));
@@ -89,7 +97,7 @@ async fn show_until_ended(
         end = &mut end => (end?, false),
         () = interrupted.notified() => {
             progress.suspend(|| note(format_args!("cancelling job {id}; Ctrl-C again leaves without waiting")));
-            let cancel = async { Ok(session.call_patiently(&op::Cancel { job: id.into(), tasks: None }).await?) };
+            let cancel = async { Ok(session.call_patiently(&op::Cancel { job: session.reference(id), tasks: None }).await?) };
             (tokio::try_join!(end, cancel)?.0, true)
         }
     };
@@ -98,6 +106,7 @@ async fn show_until_ended(
     if job.state != State::Succeeded {
         note(job_line(&job));
     }
+    note_hints(&job, !session.wants_json());
     Ok(if was_interrupted { INTERRUPTED } else { exit_code(&job) })
 }
 

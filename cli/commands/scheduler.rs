@@ -18,9 +18,12 @@ pub struct Args {
     /// Where to serve the dashboard, the API and metrics [default: 127.0.0.1:7470, or another port if that is busy]
     #[arg(long, value_name = "ADDR|off", env = "FAIRQ_HTTP")]
     http: Option<Address>,
+    /// The person who runs `fairq dev`
+    #[arg(long, hide = true)]
+    owner: Option<String>,
 }
 
-pub async fn run(Args { redis, config, http }: Args, globals: &Globals) -> Result<()> {
+pub async fn run(Args { redis, config, http, owner }: Args, globals: &Globals) -> Result<()> {
     let redis = match redis {
         Some(url) => url,
         None => (Settings::find(globals.amqp.as_deref())?.redis)
@@ -32,7 +35,7 @@ pub async fn run(Args { redis, config, http }: Args, globals: &Globals) -> Resul
         monitor.advertise(listener.url());
         fairq_web::spawn(listener, endpoint.clone(), metrics_of(monitor.clone()))?;
     }
-    fairq_scheduler::run(fairq_scheduler::Options { endpoint, redis, config, monitor }).await
+    fairq_scheduler::run(fairq_scheduler::Options { endpoint, redis, config, owner, monitor }).await
 }
 
 fn metrics_of(monitor: Monitor) -> fairq_web::Metrics {

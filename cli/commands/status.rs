@@ -3,7 +3,7 @@ use fairq_common::api::op;
 use fairq_common::{Job, State, Task, text, units};
 
 use super::tasks;
-use crate::output::{elapsed, local_time, note, number, print_line, seconds, tally, task_count};
+use crate::output::{elapsed, first_hints, local_time, note, number, print_line, seconds, tally, task_count};
 use crate::session::{JobName, Session};
 use crate::table::{Table, brief, optional, print_facts};
 
@@ -16,25 +16,23 @@ pub struct Args {
 }
 
 pub async fn run(args: Args, session: &Session<'_>) -> Result<()> {
-    let job = session.id_of(&args.job).await?.into();
-    session.call_and_show(&op::Status { job }, |status| print(&status.job)).await
+    session.show(&session.ask(&args.job, |job| op::Status { job }).await?, |status| print(&status.job))
 }
 
 fn print(job: &Job) -> Result<()> {
     let mut facts = job_facts(job);
-    if let (Some(1), [task]) = (task_count(job), &job.tasks[..]) {
+    if let (Some(1), [task, execs @ ..]) = (task_count(job), &job.tasks[..]) {
         facts.extend(task_facts(task));
         facts.extend(use_facts(job, task));
         print_facts(&facts)?;
-        return print_attempts(job.tasks.iter());
+        print_attempts([task].into_iter())?;
+        return if execs.is_empty() { Ok(()) } else { print_line("").and_then(|()| tasks::print(execs)) };
     }
     let counts = job.counts;
     let counts = [counts.pending, 0, counts.running, counts.succeeded, counts.failed, counts.cancelled];
     let endless = if job.endless { ", and more without end" } else { "" };
     facts.push(("Tasks", tally(counts.into_iter().zip(State::NAMED.map(|(name, _)| name))) + endless));
-    if let Some(task) = job.tasks.iter().find(|task| !task.hints.is_empty()) {
-        facts.extend(task.hints.iter().map(|hint| ("Hint", format!("task {}: {hint}", task.index))));
-    }
+    facts.extend(first_hints(job).map(|(task, hint)| ("Hint", format!("task {}: {hint}", task.index))));
     print_facts(&facts)?;
     print_line("")?;
     let shown = &job.tasks[..job.tasks.len().min(TASKS_SHOWN)];

@@ -3,9 +3,9 @@ use fairq_common::api::argument::{Argument, StateName};
 use fairq_common::api::op;
 use fairq_common::{Json, Task, text, units};
 
-use super::jobs::states;
 use crate::output::{elapsed, number, seconds};
 use crate::paging::{Limit, show_list};
+use crate::selection::states;
 use crate::session::{JobName, Session};
 use crate::table::{Table, brief, optional};
 

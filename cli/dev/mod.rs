@@ -57,10 +57,7 @@ pub async fn run(args: Args, globals: &Globals) -> Result<()> {
     if let Some(path) = &args.config {
         // The scheduler would say so too, but only after the broker's slow start.
         let bytes = std::fs::read(path).with_context(|| path.display().to_string())?;
-        let config = Config::parse(&bytes).with_context(|| path.display().to_string())?;
-        if args.listen.is_some() && !config.require_identity.0 {
-            warn!("{} doesn't set require_identity, so everyone whom you add is an admin", path.display());
-        }
+        Config::parse(&bytes).with_context(|| path.display().to_string())?;
     }
     let dir = std::path::absolute(args.dir.clone().unwrap_or_else(|| endpoint::state_dir().join("dev")))?;
     let _lock = lock(&dir)?;
@@ -81,13 +78,17 @@ async fn serve(processes: &mut Processes, dir: &Path) -> Result<()> {
     while !processes.servers_are_ready()? {
         sleep(POLL).await;
     }
-    processes.start_daemons()?;
+    processes.start_daemons().await?;
     while !workers_are_ready(&processes.endpoint, &processes.worker_names).await {
         processes.check_daemons()?;
         sleep(POLL).await;
     }
     processes.check_daemons()?;
-    let _announcement = Announcement::publish(dir, processes, dashboard_of(&processes.endpoint).await?)?;
+    let ping = ping(&processes.endpoint).await?;
+    if processes.settings.public_amqp.is_some() && !ping.require_identity {
+        warn!("the configuration doesn't set require_identity, so everyone whom you add is an admin");
+    }
+    let _announcement = Announcement::publish(dir, processes, ping.http)?;
     loop {
         sleep(SUPERVISION_PERIOD).await;
         processes.restart_the_dead();
@@ -106,11 +107,11 @@ async fn workers_are_ready(endpoint: &Endpoint, names: &[String]) -> bool {
     })
 }
 
-async fn dashboard_of(endpoint: &Endpoint) -> Result<Option<String>> {
+async fn ping(endpoint: &Endpoint) -> Result<answer::Ping> {
     let client = Client::connect(endpoint).await?;
     let ping = client.call(&op::Ping {}).await?;
     client.close().await;
-    Ok(ping.http)
+    Ok(ping)
 }
 
 fn lock(dir: &Path) -> Result<File> {

@@ -6,8 +6,10 @@ use std::time::{Duration, Instant};
 use std::{env, fs};
 
 use anyhow::{Context, Result, bail};
-use fairq_common::Endpoint;
+use fairq_common::api::{answer, op};
+use fairq_common::config::Config;
 use fairq_common::endpoint::Settings;
+use fairq_common::{Client, Endpoint, Error};
 use fairq_services::{Kind, Process, Server, log_tail};
 use rustix::process::{Pid, Signal, WaitOptions, getpid, kill_process, set_child_subreaper, waitpid};
 use tokio::time::sleep;
@@ -31,6 +33,8 @@ pub struct Processes {
     redis: Server,
     scheduler: Daemon,
     workers: Vec<Daemon>,
+    /// Where the first `--listen` must write its cluster.toml.
+    unwritten_config: Option<PathBuf>,
     last_restart: Instant,
 }
 
@@ -49,10 +53,9 @@ impl Processes {
             management: tls_port.as_ref().map(|_| broker.enable_management()),
             public_amqp: tls_port.as_ref().map(|tls_port| tls_port.url.clone()),
         };
-        let config = match (&args.config, tls_port) {
-            (None, Some(_)) => Some(TlsPort::default_config(dir, endpoint.login())?),
-            (given, _) => given.clone(),
-        };
+        let own_config = tls_port.map(|_| dir.join("cluster.toml")).filter(|_| args.config.is_none());
+        let config = args.config.clone().or(own_config.clone().filter(|path| path.exists()));
+        let unwritten_config = own_config.filter(|_| config.is_none());
         let program = env::current_exe().context("can't find the fairq program")?;
         // Passwords go in variables, since anyone can read a process's arguments.
         let daemon = |role: &str, name: String, log: String| {
@@ -65,6 +68,7 @@ impl Processes {
         scheduler.command.env("FAIRQ_REDIS", redis.url());
         scheduler.command.envs(args.http.map(|address| ("FAIRQ_HTTP", address.to_string())));
         scheduler.command.args(config.iter().flat_map(|file| [Path::new("--config"), file]));
+        scheduler.command.args(crate::job::login_name().map(|name| format!("--owner={name}")));
         let (worker_names, workers) = (1..=args.workers)
             .map(|number| {
                 let (name, flags) = args.worker.for_worker(number, args.workers, dir);
@@ -73,7 +77,17 @@ impl Processes {
                 (name, worker)
             })
             .unzip();
-        Ok(Self { endpoint, settings, worker_names, broker, redis, scheduler, workers, last_restart: Instant::now() })
+        Ok(Self {
+            endpoint,
+            settings,
+            worker_names,
+            broker,
+            redis,
+            scheduler,
+            workers,
+            unwritten_config,
+            last_restart: Instant::now(),
+        })
     }
 
     pub fn amqp_url(&self) -> String {
@@ -89,17 +103,25 @@ impl Processes {
         Ok(self.redis.is_ready()? && self.broker.is_ready()?)
     }
 
-    pub fn start_daemons(&mut self) -> Result<()> {
+    pub async fn start_daemons(&mut self) -> Result<()> {
+        if let Some(path) = self.unwritten_config.take() {
+            self.scheduler.start()?;
+            let config = loop {
+                self.scheduler.check()?;
+                match config_of(&self.endpoint).await {
+                    Err(error) if error.is_temporary() => sleep(POLL).await,
+                    config => break config?,
+                }
+            };
+            TlsPort::write_config(&path, config, self.endpoint.login())?;
+            self.stop_scheduler();
+            self.scheduler.command.arg("--config").arg(path);
+        }
         self.daemons().try_for_each(Daemon::start)
     }
 
     pub fn check_daemons(&mut self) -> Result<()> {
-        for daemon in self.daemons() {
-            if !daemon.is_running() {
-                bail!("{} stopped. {}", daemon.name, log_tail(&daemon.log));
-            }
-        }
-        Ok(())
+        self.daemons().try_for_each(Daemon::check)
     }
 
     pub fn restart_the_dead(&mut self) {
@@ -136,19 +158,30 @@ impl Processes {
             () = hurry => {}
         }
         self.workers.clear();
-        if let Some(mut scheduler) = self.scheduler.process.take() {
-            scheduler.signal(Signal::TERM);
-            scheduler.wait_until(Instant::now() + SCHEDULER_STOP_TIMEOUT);
-        }
+        self.stop_scheduler();
         self.broker.stop();
         self.redis.stop();
         kill_orphans();
         info!("stopped");
     }
 
+    fn stop_scheduler(&mut self) {
+        if let Some(mut scheduler) = self.scheduler.process.take() {
+            scheduler.signal(Signal::TERM);
+            scheduler.wait_until(Instant::now() + SCHEDULER_STOP_TIMEOUT);
+        }
+    }
+
     fn daemons(&mut self) -> impl Iterator<Item = &mut Daemon> {
         std::iter::once(&mut self.scheduler).chain(&mut self.workers)
     }
+}
+
+async fn config_of(endpoint: &Endpoint) -> Result<Config, Error> {
+    let client = Client::connect(endpoint).await?;
+    let answer = client.request_within(&op::Config {}, Duration::from_secs(1)).await;
+    client.close().await;
+    answer.map(|answer::Config { config }| config)
 }
 
 struct Daemon {
@@ -162,6 +195,13 @@ impl Daemon {
     fn start(&mut self) -> Result<()> {
         let process = Process::spawn_logged(&mut self.command, &self.log);
         self.process = Some(process.with_context(|| format!("can't start {}", self.name))?);
+        Ok(())
+    }
+
+    fn check(&mut self) -> Result<()> {
+        if !self.is_running() {
+            bail!("{} stopped. {}", self.name, log_tail(&self.log));
+        }
         Ok(())
     }
 

@@ -1,9 +1,10 @@
 //! `fairq dev --listen`: a TLS port for other hosts. Everything else stays on loopback.
 
 use std::net::{IpAddr, Ipv4Addr, TcpListener};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use anyhow::{Context, Result};
+use fairq_common::config::Config;
 
 use crate::secrets::{Address, Authority, Vault};
 
@@ -36,13 +37,12 @@ impl TlsPort {
         })
     }
 
-    /// A cluster.toml under which people can't act for each other. It is theirs to edit.
-    pub fn default_config(dir: &Path, admin: &str) -> Result<PathBuf> {
-        let path = dir.join("cluster.toml");
-        if !path.exists() {
-            let text = format!("require_identity = true\nadmins = [{admin:?}]\n");
-            std::fs::write(&path, text).with_context(|| format!("can't write {}", path.display()))?;
+    /// Writes the settings in force, changed so that people can't act for each other. The file is theirs to edit.
+    pub fn write_config(path: &Path, mut config: Config, admin: &str) -> Result<()> {
+        config.require_identity.0 = true;
+        if !config.lists_user(&config.admins, admin) {
+            config.admins.0.push(admin.into());
         }
-        Ok(path)
+        std::fs::write(path, config.to_toml()).with_context(|| format!("can't write {}", path.display()))
     }
 }

@@ -28,9 +28,13 @@ impl WorkerFlags {
         if number > 1 && !flags.contains_key("fake-gpus") {
             flags.insert("gpu-ids".into(), vec!["none".into()]);
         }
-        let argument =
-            |flag: &str, value: &OsString| [OsString::from(format!("--{flag}=")), value.clone()].into_iter().collect();
-        (name, flags.iter().flat_map(|(flag, values)| values.iter().map(|value| argument(flag, value))).collect())
+        let arguments = |(flag, values): (&String, &Vec<OsString>)| match &values[..] {
+            [] => vec![format!("--{flag}").into()],
+            values => Vec::from_iter(
+                values.iter().map(|value| OsString::from_iter([format!("--{flag}=").into(), value.clone()])),
+            ),
+        };
+        (name, flags.iter().flat_map(arguments).collect())
     }
 }
 
@@ -53,7 +57,10 @@ impl FromArgMatches for WorkerFlags {
         let given = worker.get_arguments().filter_map(|flag| {
             let id = flag.get_id().as_str();
             let values = matches.get_raw(id).filter(|_| matches.value_source(id) == Some(ValueSource::CommandLine))?;
-            Some((flag.get_long()?.to_owned(), values.map(Into::into).collect()))
+            Some((
+                flag.get_long()?.to_owned(),
+                values.filter(|_| flag.get_action().takes_values()).map(Into::into).collect(),
+            ))
         });
         Ok(Self(given.collect()))
     }

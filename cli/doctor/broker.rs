@@ -3,13 +3,14 @@
 use std::time::Duration;
 
 use fairq_common::amqp::{Exposure, Link, Names, short, timed};
+use fairq_common::text::shell_word;
 use fairq_common::{Endpoint, Error};
 use futures_util::future::join_all;
 use lapin::Confirmation;
 use lapin::options::{BasicPublishOptions, ConfirmSelectOptions};
 
 use super::{Check, Topic};
-use crate::commands::permissions::{Role, quoted};
+use crate::commands::permissions::Role;
 
 const BROKER: Topic = Topic("broker");
 const PERMISSIONS: Topic = Topic("permissions");
@@ -70,7 +71,7 @@ fn remedy(cause: &str) -> &'static str {
 /// Finds out by trying, with messages that reach no queue. Gives nothing if the account is of no use.
 pub async fn find_role(endpoint: &Endpoint, checks: &mut Vec<Check>) -> Option<Role> {
     let (login, names) = (endpoint.login(), Names::new(endpoint.namespace()));
-    let grant = |role: &str| format!("on the broker's host: fairq permissions {role} {} | sh", quoted(login));
+    let grant = |role: &str| format!("on the broker's host: fairq permissions {role} {} | sh", shell_word(login));
     let may_write = async |exchange: &str| match publish(endpoint, exchange, NOWHERE).await {
         Err(Error::Settings(_)) => Ok(false),
         // The broker looks for the exchange only once the account may write to it.

@@ -6,11 +6,11 @@ use std::path::Path;
 use std::time::Duration;
 
 use bollard::{API_DEFAULT_VERSION, Docker};
+use fairq_common::text::shell_word;
 use fairq_common::{endpoint, text};
 use fairq_worker::NvmlReport;
 
 use super::{Check, Topic};
-use crate::commands::permissions::quoted;
 
 const NVML: Topic = Topic("nvml");
 const CGROUPS: Topic = Topic("cgroups");
@@ -33,7 +33,7 @@ pub fn config_file() -> Option<Check> {
     let is_open = allows(&path, 0o004) && path.ancestors().skip(1).all(|folder| allows(folder, 0o001));
     (is_own && is_open && fs::read(&path).ok()?.contains(&b'@')).then(|| {
         let message = format!("anyone on this host can read the password in {}", path.display());
-        Topic("settings").warning(message, format!("chmod 600 {}", quoted(&path.to_string_lossy())))
+        Topic("settings").warning(message, format!("chmod 600 {}", shell_word(&path.to_string_lossy())))
     })
 }
 

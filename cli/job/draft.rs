@@ -8,8 +8,15 @@ use fairq_common::spec::{FIELDS, PROGRAMS, Syntax};
 use serde::de::{self, MapAccess};
 use serde::{Deserialize, Deserializer, Serialize};
 
+use super::surroundings::Export;
+
+/// A job has one of these at most, so a flag for one replaces a file's other.
+const TASKS: [&str; 3] = ["array", "each", "nodes"];
+
+/// The second part is no field, but a script can give it as it gives those.
 #[derive(Clone, Default, Serialize)]
-pub struct Draft(BTreeMap<String, Json>);
+#[serde(transparent)]
+pub struct Draft(BTreeMap<String, Json>, #[serde(skip)] pub(super) Option<Export>);
 
 impl Draft {
     pub fn get<T: de::DeserializeOwned>(&self, field: &str) -> Option<T> {
@@ -45,7 +52,7 @@ impl Draft {
         }
     }
 
-    pub(super) fn into_entries(self) -> BTreeMap<String, Json> {
+    pub fn into_entries(self) -> BTreeMap<String, Json> {
         self.0
     }
 
@@ -58,11 +65,20 @@ impl Draft {
         PROGRAMS.iter().any(|field| self.has(field))
     }
 
+    pub(super) fn remove_program(&mut self, keeps_arguments: bool) {
+        let belongs = |field: &str| field == "script_path" || (field == "args" && !keeps_arguments);
+        self.0.retain(|field, _| !PROGRAMS.contains(&field.as_str()) && !belongs(field));
+    }
+
     /// Maps such as `env` are merged, and other fields replaced.
     pub(super) fn overlay(&mut self, over: &Self) {
         if over.has_program() {
-            self.0.retain(|field, _| !PROGRAMS.contains(&field.as_str()));
+            self.remove_program(over.has("script"));
         }
+        if TASKS.iter().any(|field| over.has(field)) {
+            self.0.retain(|field, _| !TASKS.contains(&field.as_str()));
+        }
+        self.1 = over.1.or(self.1);
         for (field, value) in &over.0 {
             match is_map(field).then(|| self.get::<Self>(field).zip(over.get::<Self>(field))).flatten() {
                 Some((mut map, more)) => {

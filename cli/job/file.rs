@@ -12,6 +12,7 @@ use super::{script, toml, yaml};
 pub struct Jobs {
     pub jobs: Vec<Draft>,
     pub is_list: bool,
+    pub is_script: bool,
 }
 
 enum Format {
@@ -32,15 +33,11 @@ pub fn read(path: &Path) -> Result<Jobs> {
         Format::Json => text,
         Format::Toml => toml::to_json(&text)?,
         Format::Yaml => yaml::to_json(&text)?,
-        Format::Script => {
-            let mut job = Draft::default();
-            script::add(&mut job, path, &saved);
-            return Ok(Jobs { jobs: vec![job], is_list: false });
-        }
+        Format::Script => return Ok(Jobs { jobs: vec![script::job(path, &saved)?], is_list: false, is_script: true }),
     };
     let is_list = json.trim_start().starts_with('[');
     let jobs = if is_list { serde_json::from_str(&json) } else { serde_json::from_str(&json).map(|job| vec![job]) };
-    Ok(Jobs { jobs: jobs.map_err(|error| fault(&json, error.line(), error))?, is_list })
+    Ok(Jobs { jobs: jobs.map_err(|error| fault(&json, error.line(), error))?, is_list, is_script: false })
 }
 
 /// Tells a file's format by its name, or else by its first line. What is unclear is never run as a script.

@@ -4,23 +4,27 @@ use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use clap::parser::ValueSource;
 use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches, value_parser};
 use fairq_common::spec::{FIELDS, Flag, Syntax};
-use fairq_common::{Json, text};
+use fairq_common::{Json, limits, text};
 use serde_json::{Value, json};
 
 use super::draft::Draft;
 use super::surroundings::Export;
-use super::{each, script, source};
+use super::{each, script, source, sweep};
 
-/// The one flag that is not a field.
+/// The flags that are not fields.
 const EXPORT: &str = "export";
+const GRID: &str = "grid";
+const ROWS: &str = "rows";
 
 pub struct Flags {
     given: Vec<Given>,
     export: Option<Export>,
+    grid: Vec<String>,
+    rows: Option<PathBuf>,
 }
 
 struct Given {
@@ -35,21 +39,24 @@ impl Flags {
         self.given.iter().any(|given| given.field == field)
     }
 
-    pub(super) fn export(&self) -> Option<Export> {
-        self.export
-    }
-
-    /// The fields that were given. `words` are the arguments after `--`.
-    pub(super) fn draft(&self, words: &[String]) -> Result<Draft> {
+    /// The fields that were given, over those of a `--script`'s own lines.
+    pub(super) fn draft(&self) -> Result<Draft> {
         let mut job = Draft::default();
-        if !words.is_empty() {
-            if self.has("command") {
-                bail!("-c (--command) is a shell line, so no other command may follow; for cores, use --cpus");
-            }
-            job.set("command", &command_of(words));
+        job.1 = self.export;
+        if !self.grid.is_empty() || self.rows.is_some() {
+            job.set("each", &sweep::inputs(self.rows.as_deref(), &self.grid)?);
+            job.set("expand", &true);
         }
+        let mut of_script = None;
         for given in &self.given {
-            given.add_to(&mut job)?;
+            match given.flag.syntax {
+                Syntax::ScriptFile => {
+                    let path = Path::new(&given.values[0]);
+                    let read = source::text(path).and_then(|text| script::job(path, &text));
+                    of_script = Some(read.with_context(|| source::label(path))?);
+                }
+                _ => job.insert(given.field, given.value()?),
+            }
             // A switch is about the flag that it requires, so a file's value for it no longer holds.
             let requires_this =
                 |flag: &Flag| flag.syntax == Syntax::Switch && flag.requires == Some(given.flag.name.as_str());
@@ -57,16 +64,39 @@ impl Flags {
                 job.set_default(field, &false);
             }
         }
-        Ok(job)
+        let Some(mut of_script) = of_script else { return Ok(job) };
+        ensure!(
+            !job.has_program(),
+            "--script is the program, so neither -c nor --function can be; for cores, use --cpus"
+        );
+        of_script.overlay(&job);
+        Ok(of_script)
+    }
+
+    /// The text after a field's flag.
+    pub fn text(&self, field: &str) -> Option<String> {
+        self.given.iter().find(|given| given.field == field)?.values[0].to_str().map(Into::into)
+    }
+
+    pub fn has_export(&self) -> bool {
+        self.export.is_some()
+    }
+
+    /// The names that `--grid` gives values.
+    pub(super) fn grid_names(&self) -> impl Iterator<Item = &str> {
+        self.grid.iter().filter_map(|axis| Some(axis.split_once('=')?.0.trim()))
     }
 }
 
 impl Given {
-    fn add_to(&self, job: &mut Draft) -> Result<()> {
+    fn value(&self) -> Result<Json> {
         let (flag, path) = (self.flag.name.as_str(), Path::new(&self.values[0]));
         let texts: Vec<String> = self.values.iter().map(|value| value.to_string_lossy().into_owned()).collect();
-        let value = match self.flag.syntax {
-            Syntax::Text | Syntax::Number => Json::of(&texts[0]),
+        Ok(match self.flag.syntax {
+            _ if self.field == "command" && texts[0].parse::<f64>().is_ok() => {
+                bail!("-c (--command) is a shell line; for cores, write --cpus {}", texts[0])
+            }
+            Syntax::Text | Syntax::Number | Syntax::ScriptFile => Json::of(&texts[0]),
             Syntax::Switch => Json::of(&true),
             Syntax::Json => json_or_string(flag, &texts[0])?,
             Syntax::Names => Json::of(&texts),
@@ -79,13 +109,7 @@ impl Given {
                 Json::of(&dir.to_str().with_context(|| format!("{flag} is not UTF-8"))?)
             }
             Syntax::ValuesFile => Json::of(&each::read(path).with_context(|| source::label(path))?),
-            Syntax::ScriptFile => {
-                script::add(job, path, &source::text(path).with_context(|| source::label(path))?);
-                return Ok(());
-            }
-        };
-        job.insert(self.field, value);
-        Ok(())
+        })
     }
 }
 
@@ -117,13 +141,21 @@ fn argument(flag: &'static Flag) -> Arg {
 
 impl Args for Flags {
     fn augment_args(command: Command) -> Command {
-        let export = Arg::new(EXPORT)
-            .long(EXPORT)
-            .value_name("EXPORT")
-            .value_parser(value_parser!(Export))
-            .help("Which of your variables to pass on [default: PATH, and those of a virtualenv or conda]");
+        let export = Arg::new(EXPORT).long(EXPORT).value_name("EXPORT").value_parser(value_parser!(Export)).help(
+            "Which of your variables to pass on [default: PATH, your locale, and those of virtualenvs, conda and such]",
+        );
+        let grid = Arg::new(GRID).long(GRID).value_name("NAME=A,B").action(ArgAction::Append).help(
+            "One task for each combination of these values, which replace {NAME}; repeat it, and write \\, for a comma",
+        );
+        let rows = Arg::new(ROWS)
+            .long(ROWS)
+            .value_name("FILE.csv")
+            .value_parser(value_parser!(PathBuf))
+            .help("One task for each row, whose values replace {HEADING}");
+        let sweeps = [grid, rows].map(|flag| flag.conflicts_with_all(["--each", "--array", "--input", "--nodes"]));
         declared().fold(command, |command, (field, flag)| match command.arg(argument(flag)) {
             command if field == "env" => command.arg(export.clone().help_heading(flag.heading)),
+            command if field == "each" => command.args(sweeps.clone().map(|it| it.help_heading(flag.heading))),
             command => command,
         })
     }
@@ -139,7 +171,12 @@ impl FromArgMatches for Flags {
         let given = typed.filter_map(|(field, flag)| {
             Some(Given { field, flag, values: matches.get_raw(&flag.name)?.map(Into::into).collect() })
         });
-        Ok(Self { given: given.collect(), export: matches.get_one(EXPORT).copied() })
+        Ok(Self {
+            given: given.collect(),
+            export: matches.get_one(EXPORT).copied(),
+            grid: matches.get_many(GRID).into_iter().flatten().cloned().collect(),
+            rows: matches.get_one(ROWS).cloned(),
+        })
     }
 
     fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
@@ -178,7 +215,7 @@ fn pairs(flag: &str, texts: &[String], bare: impl Fn(&str) -> Result<String>) ->
 }
 
 fn id_or_key(job: &str) -> Value {
-    job.parse::<u64>().map_or_else(|_| json!(job), |id| json!(id))
+    job.parse::<u64>().ok().filter(|id| *id <= limits::INDEX).map_or_else(|| json!(job), |id| json!(id))
 }
 
 #[cfg(test)]
@@ -193,7 +230,7 @@ mod tests {
 
     fn draft(line: &str) -> Value {
         let flags = Flags::from_arg_matches(&command().try_get_matches_from(line.split(' ')).unwrap()).unwrap();
-        Json::of(&flags.draft(&[]).unwrap()).parse().unwrap()
+        Json::of(&flags.draft().unwrap()).parse().unwrap()
     }
 
     #[test]
@@ -201,7 +238,7 @@ mod tests {
         let flags: Vec<_> = command().get_arguments().filter_map(|it| Some(it.get_long()?.replace('-', "_"))).collect();
         let fields = fields_of(Level::Job).map(|field| field.name);
         let without: Vec<_> = fields.filter(|field| !flags.iter().any(|flag| flag == field)).collect();
-        assert_eq!(without, ["gang", "reply"]);
+        assert_eq!(without, ["args", "script_path", "gang", "reply"]);
     }
 
     #[test]

@@ -8,13 +8,17 @@ mod draft;
 mod each;
 mod file;
 mod flags;
+mod left_behind;
 mod numbers;
+mod rows;
 mod script;
 mod source;
 mod surroundings;
+mod sweep;
 mod toml;
 mod yaml;
 
+use std::collections::BTreeSet;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, anyhow, bail};
@@ -24,41 +28,72 @@ use serde::Serialize;
 
 pub use self::draft::Draft;
 pub use self::flags::{Flags, command_of};
+pub use self::left_behind::note_unread_stdin;
 pub use self::surroundings::login_name;
 use crate::output::note;
 use crate::session::Session;
+
+/// Of a list, this many jobs are examined for what they leave behind.
+const JOBS_EXAMINED: usize = 20;
 
 /// One message for the submit queue.
 pub struct Submission {
     pub jobs: Vec<Draft>,
     is_list: bool,
+    warnings: BTreeSet<String>,
 }
 
 impl Submission {
-    /// The jobs of `files`, or without any the one job that the flags describe.
-    pub fn build(files: &[PathBuf], flags: &Flags, command: &[String]) -> Result<Self> {
-        let given = flags.draft(command)?;
+    /// The jobs of `files`, or without any the one job that the flags describe. `words` are those after `--`.
+    pub fn build(files: &[PathBuf], flags: &Flags, words: &[String]) -> Result<Self> {
+        let given = flags.draft()?;
         if files.is_empty() {
-            if !given.has_program() {
+            if !given.has_program() && words.is_empty() {
                 bail!("there is nothing to run; give a command after --, as in `-- python train.py`");
             }
-            return Self { jobs: vec![Draft::default()], is_list: false }.complete(&given, flags);
+            return Self::of(vec![Draft::default()], false).complete(&given, flags, words, surroundings::add);
         }
-        let mut all = Self { jobs: Vec::new(), is_list: files.len() > 1 };
+        let mut all = Self::of(Vec::new(), files.len() > 1);
         for path in files {
             let read = || {
-                let file::Jobs { jobs, is_list } = file::read(path)?;
-                Self { jobs, is_list }.complete(&given, flags)
+                let file::Jobs { jobs, is_list, is_script } = file::read(path)?;
+                if is_script && given.has_program() {
+                    bail!("it is the program, so -c, --script and --function don't apply; its arguments go after --");
+                }
+                Self::of(jobs, is_list).complete(&given, flags, words, surroundings::add)
             };
             let one = read().with_context(|| source::label(path))?;
             all.jobs.extend(one.jobs);
+            all.warnings.extend(one.warnings);
             all.is_list |= one.is_list;
         }
         Ok(all)
     }
 
+    /// A job like an earlier one. It takes nothing from this shell, unless `--export` replaces its variables.
+    pub fn like(mut job: Draft, flags: &Flags, words: &[String]) -> Result<Self> {
+        let given = flags.draft()?;
+        if given.1.is_some() {
+            job.remove("env");
+        }
+        let add = |job: &mut Draft| {
+            if given.1.is_some() {
+                surroundings::add_exported(job);
+            }
+            job.1 = Some(surroundings::Export::None);
+        };
+        Self::of(vec![job], false).complete(&given, flags, words, add)
+    }
+
+    fn of(jobs: Vec<Draft>, is_list: bool) -> Self {
+        Self { jobs, is_list, warnings: BTreeSet::new() }
+    }
+
     /// Adds the flags and the surroundings to each job, and checks the result.
-    fn complete(mut self, given: &Draft, flags: &Flags) -> Result<Self> {
+    fn complete(mut self, given: &Draft, flags: &Flags, words: &[String], add: impl Fn(&mut Draft)) -> Result<Self> {
+        if flags.has("command") && !words.is_empty() {
+            bail!("-c (--command) is a shell line, so no other command may follow; for cores, use --cpus");
+        }
         let mut bytes = 0;
         for (done, job) in self.jobs.iter_mut().enumerate() {
             // Each job of a list gets its own copy of a --script, so the whole could take gigabytes.
@@ -68,10 +103,31 @@ impl Submission {
                 bail!(Refusal::new("too_large", message));
             }
             job.overlay(given);
-            surroundings::add(job, flags.export());
+            if job.has("script") {
+                job.set("args", &words);
+            } else if !words.is_empty() {
+                if !given.has_program() {
+                    job.remove_program(false);
+                }
+                job.set("command", &command_of(words));
+            }
+            // A function takes a sweep's values as its input.
+            if job.has("function") && given.has("expand") && !flags.has("expand") {
+                job.remove("expand");
+            }
+            add(job);
             bytes += job.bytes();
         }
-        spec::parse(&json::to_bytes(&self)).map_err(|refusal| anyhow!(refusal))?;
+        let checked = spec::parse(&json::to_bytes(&self)).map_err(|refusal| anyhow!(refusal))?;
+        self.warnings.extend(checked.warnings());
+        for ((job, _), draft) in checked.jobs.iter().zip(&self.jobs).take(JOBS_EXAMINED) {
+            left_behind::note(job, draft.1.is_some());
+            let template = spec::Template::of(&job.task);
+            let is_unused = |name: &&str| !draft.has("function") && !template.has(name) && !template.has("input");
+            self.warnings.extend(flags.grid_names().filter(is_unused).map(|name| {
+                format!("no argument has {{{name}}}, so the tasks get its value only in the JSON of $FAIRQ_INPUT")
+            }));
+        }
         Ok(self)
     }
 
@@ -79,16 +135,23 @@ impl Submission {
     pub async fn send(mut self, session: &Session<'_>, user: Option<String>) -> Result<Accepted> {
         self.address(user);
         let accepted = session.client().await?.submit(&self).await?;
-        accepted.warnings.iter().for_each(|warning| note(format_args!("warning: {warning}")));
+        self.warnings.extend(accepted.warnings.iter().cloned());
+        self.warn();
         if accepted.duplicate {
             note("this key was used before, so the id is the first job's");
         }
         Ok(accepted)
     }
 
+    fn warn(&self) {
+        let warnings = self.warnings.iter().filter(|warning| *warning != spec::UNREAD_DIRECTIVES);
+        warnings.for_each(|warning| note(format_args!("warning: {warning}")));
+    }
+
     /// The scheduler's account of what would become of the jobs.
     pub async fn dry_run(mut self, session: &Session<'_>, user: Option<String>) -> Result<Raw<answer::DryRun>> {
         self.address(user);
+        self.warn();
         let request = op::DryRun { jobs: serde_json::value::to_raw_value(&self)? };
         Ok(session.client().await?.call_raw(&request).await?)
     }

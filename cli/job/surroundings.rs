@@ -4,12 +4,14 @@ use std::collections::BTreeMap;
 use std::env;
 use std::process::Command;
 
+use fairq_common::spec::variables::{is_of_the_host, is_usual};
+use fairq_common::spec::{DEFAULT_STACK_BYTES, DEFAULT_UMASK};
 use fairq_common::{Json, text};
+use rustix::process::{Resource, getrlimit, umask};
 
 use super::draft::Draft;
+use crate::output::note_once;
 
-/// What a virtualenv or a conda environment needs.
-const USUAL: &[&str] = &["PATH", "VIRTUAL_ENV", "CONDA_PREFIX", "CONDA_DEFAULT_ENV", "PYTHONPATH", "LD_LIBRARY_PATH"];
 /// These describe the submitting shell, and would be false in the task.
 const LOCAL: &[&str] = &["PWD", "OLDPWD", "SHLVL", "_", "HOSTNAME", "CUDA_VISIBLE_DEVICES"];
 
@@ -30,35 +32,79 @@ pub enum Export {
     None,
 }
 
-/// Fills in the directory and variables that the job doesn't give itself.
-pub fn add(job: &mut Draft, export: Option<Export>) {
+/// Fills in what the job doesn't give itself.
+pub fn add(job: &mut Draft) {
     // A function is the worker's program, and stays warm across callers' shells.
-    let is_function = job.has("function");
-    if !is_function
-        && !job.has("cwd")
-        && let Some(dir) = env::current_dir().ok().and_then(|dir| dir.into_os_string().into_string().ok())
-    {
-        job.set("cwd", &dir);
-        job.set("cwd_optional", &true);
+    if !job.has("function") {
+        add_directory(job);
+        add_settings(job);
     }
-    let is_wanted = |name: &str| match export {
-        Some(Export::All) => !LOCAL_PREFIXES.iter().any(|prefix| name.starts_with(prefix)) && !LOCAL.contains(&name),
-        Some(Export::None) => false,
-        None => !is_function && USUAL.contains(&name),
-    };
-    let mut variables: BTreeMap<String, Json> = env::vars_os()
-        .filter_map(|(name, value)| Some((name.into_string().ok()?, value.into_string().ok()?)))
-        .filter(|(name, value)| is_wanted(name) && text::check_variable(name, value).is_ok())
-        .map(|(name, value)| (name, Json::of(&value)))
-        .collect();
-    if job.has("image")
-        || job.get::<Vec<Draft>>("gang").is_some_and(|gang| gang.iter().any(|member| member.has("image")))
+    add_exported(job);
+}
+
+fn add_directory(job: &mut Draft) {
+    match env::current_dir().map(|dir| dir.into_os_string().into_string()) {
+        _ if job.has("cwd") => {}
+        Ok(Ok(dir)) => {
+            job.set("cwd", &dir);
+            job.set("cwd_optional", &true);
+        }
+        Ok(Err(_)) => note_once("the current directory's path is not UTF-8, so the job runs in a scratch directory"),
+        Err(error) => {
+            note_once(format_args!("the current directory is gone ({error}), so the job runs in a scratch directory"))
+        }
+    }
+}
+
+fn add_settings(job: &mut Draft) {
+    // Only setting the mask tells what it was.
+    let mask = umask(rustix::fs::Mode::from_raw_mode(0o077));
+    umask(mask);
+    let (mask, stack) = (mask.as_raw_mode(), getrlimit(Resource::Stack).current);
+    if !has_image(job) {
+        job.set_default("umask", &(mask != DEFAULT_UMASK).then(|| format!("{mask:03o}")));
+        let is_larger = stack.is_none_or(|bytes| bytes > DEFAULT_STACK_BYTES);
+        job.set_default(
+            "stack_size",
+            &is_larger.then(|| stack.map_or("unlimited".into(), |bytes| format!("{bytes}B"))),
+        );
+    } else if mask & !DEFAULT_UMASK != 0 {
+        note_once(format_args!("your umask of {mask:03o} doesn't reach into a container; set it in the command"));
+    }
+    let limits = [(Resource::As, "-v", "memory"), (Resource::Cpu, "-t", "time_limit")];
+    for (_, option, field) in
+        limits.iter().filter(|(kind, _, field)| getrlimit(*kind).current.is_some() && !job.has(field))
     {
-        let of_this_host =
-            variables.extract_if(.., |name, _| USUAL.contains(&name.as_str()) || name == "HOME").collect();
+        note_once(format_args!("your `ulimit {option}` is not passed on; use --{}", field.replace('_', "-")));
+    }
+}
+
+pub fn add_exported(job: &mut Draft) {
+    let is_wanted = |name: &str| match job.1 {
+        Some(Export::All) => !is_local(name),
+        Some(Export::None) => false,
+        None => !job.has("function") && is_usual(name),
+    };
+    let mut variables = BTreeMap::new();
+    for (name, value) in env::vars_os().filter(|(name, _)| is_wanted(&name.to_string_lossy())) {
+        match name.to_str().zip(value.to_str()).filter(|(name, value)| text::check_variable(name, value).is_ok()) {
+            Some((name, value)) => _ = variables.insert(name.to_owned(), Json::of(&value)),
+            None => note_once(format_args!("{} is not passed on, since it is not UTF-8, or too long", name.display())),
+        }
+    }
+    if has_image(job) {
+        let of_this_host = variables.extract_if(.., |name, _| is_of_the_host(name) || name == "HOME").collect();
         give_to_members_without_image(job, of_this_host);
     }
     add_variables(job, variables);
+}
+
+pub fn is_local(name: &str) -> bool {
+    LOCAL.contains(&name) || LOCAL_PREFIXES.iter().any(|prefix| name.starts_with(prefix))
+}
+
+fn has_image(job: &Draft) -> bool {
+    job.has("image") || job.get::<Vec<Draft>>("gang").is_some_and(|gang| gang.iter().any(|member| member.has("image")))
 }
 
 /// A variable that the job sets itself keeps its value.
@@ -94,7 +140,7 @@ pub fn login_name() -> Option<String> {
 #[test]
 fn only_members_without_an_image_get_this_hosts_path() {
     let mut job: Draft = serde_json::from_str(r#"{"gang": [{"name": "a", "image": "x"}, {"name": "b"}]}"#).unwrap();
-    add(&mut job, None);
+    add(&mut job);
     let job: serde_json::Value = Json::of(&job).parse().unwrap();
     assert!(job["env"].is_null() && job["gang"][0]["env"].is_null(), "{job}");
     assert_eq!(job["gang"][1]["env"]["PATH"], env::var("PATH").unwrap());

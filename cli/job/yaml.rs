@@ -48,8 +48,11 @@ impl<'de> DeserializeSeed<'de> for AsWritten<'_> {
             Value::Array(_) => yaml.deserialize_seq(self),
             Value::Object(_) => yaml.deserialize_map(self),
             Value::Bool(_) if self.1 == Scope::Typed => bool::deserialize(yaml).map(|flag| Json::of(&flag)),
-            Value::Number(_) => String::deserialize(yaml).map(|written| self.1.number(&written)),
-            _ => String::deserialize(yaml).map(|text| Json::of(&text)),
+            // A scalar with a tag, such as `!!int 2`, can't be read as written, and keeps the value of the first reading.
+            Value::Number(_) => {
+                Ok(String::deserialize(yaml).map_or_else(|_| Json::of(self.0), |it| self.1.number(&it)))
+            }
+            _ => Ok(String::deserialize(yaml).map_or_else(|_| Json::of(self.0), |text| Json::of(&text))),
         }
     }
 }

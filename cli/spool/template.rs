@@ -4,14 +4,13 @@
 use std::path::Path;
 
 use anyhow::{Result, bail};
+use fairq_common::spec::is_shell;
 use fairq_common::{limits, text};
 
 use super::scan::user_of;
 use super::tickets::Ticket;
 use crate::job::{Draft, Flags, Submission};
 use crate::output::escape;
-
-const SHELLS: &[&str] = &["sh", "ash", "bash", "dash", "ksh", "zsh"];
 
 pub struct Template {
     job: Draft,
@@ -40,7 +39,9 @@ impl Template {
         let file = root.join(&ticket.path);
         let path = file.to_string_lossy();
         let mut job = self.job.clone();
-        job.set("command", &self.argv.iter().flatten().map(|word| word.replace("{}", &path)).collect::<Vec<_>>());
+        let with_path = |words: &[String]| Vec::from_iter(words.iter().map(|word| word.replace("{}", &path)));
+        job.set("command", &self.argv.as_deref().map(with_path));
+        job.set("args", &self.job.get::<Vec<String>>("args").map(|args| with_path(&args)));
         job.set("input", &path);
         job.set("key", &ticket.key);
         job.set("user", &user_of(&ticket.path));
@@ -53,7 +54,6 @@ impl Template {
 }
 
 fn arguments(mut argv: Vec<String>) -> Result<Vec<String>> {
-    let is_shell = |word: &String| SHELLS.contains(&word.rsplit('/').next().unwrap_or(word));
     let is_dash_c = |word: &String| word.starts_with('-') && !word.starts_with("--") && word.contains('c');
     let mut words = argv.iter_mut().skip_while(|word| !is_shell(word)).skip_while(|word| !is_dash_c(word));
     if let Some(line) = words.find(|word| !word.starts_with('-')) {

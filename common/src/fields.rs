@@ -31,6 +31,12 @@ pub fn document<T>(
     read: impl FnOnce(&RawValue) -> Result<T, Refusal>,
 ) -> Result<T, Refusal> {
     check_size(body)?;
+    if body.starts_with(b"\x00\x53") {
+        return Err(Refusal::new(
+            code,
+            "the message is an AMQP 1.0 map or list; send the JSON as a string or as bytes",
+        ));
+    }
     let text = text::decode(body).map_err(|cause| Refusal::new(code, format!("the message is not text: {cause}")))?;
     if text.trim().is_empty() {
         return Err(Refusal::new(code, "the message is empty; send a JSON object"));
@@ -143,12 +149,7 @@ impl<'a> Fields<'a> {
     }
 
     pub fn choice<T: Copy>(&self, name: &str, choices: &[(&str, T)]) -> Result<Option<T>, Refusal> {
-        self.parsed(name, |text| {
-            let found = choices.iter().find(|(word, _)| word.eq_ignore_ascii_case(text.trim()));
-            found.map(|(_, value)| *value).ok_or_else(|| {
-                format!("is not one of {}", choices.iter().map(|(word, _)| *word).collect::<Vec<_>>().join(", "))
-            })
-        })
+        self.parsed(name, |text| choice(text, choices))
     }
 
     /// Reads a list, or one value as a list of one.
@@ -174,7 +175,10 @@ impl<'a> Fields<'a> {
             }
             Err(cause) => Err(self.refuse(name, &format!("has {}: {}, which {cause}", key_excerpt(&key), quote(raw)))),
         };
-        self.get(name, entries)?.unwrap_or_default().into_iter().map(entry).collect()
+        // PHP writes an empty object as an empty list.
+        let read_entries =
+            |raw| if items(raw).is_ok_and(|items| items.is_empty()) { Ok(Vec::new()) } else { entries(raw) };
+        self.get(name, read_entries)?.unwrap_or_default().into_iter().map(entry).collect()
     }
 
     pub fn required<T>(&self, name: &str, value: Option<T>) -> Result<T, Refusal> {
@@ -222,6 +226,12 @@ pub fn name(raw: &RawValue) -> Result<String, String> {
     text::check_name(&name).map(|()| name)
 }
 
+pub fn choice<T: Copy>(text: &str, choices: &[(&str, T)]) -> Result<T, String> {
+    let found = choices.iter().find(|(word, _)| word.eq_ignore_ascii_case(text.trim()));
+    let words = || choices.iter().map(|(word, _)| *word).collect::<Vec<_>>().join(", ");
+    found.map(|(_, value)| *value).ok_or_else(|| format!("is not one of {}", words()))
+}
+
 pub fn count(raw: &RawValue, allowed: RangeInclusive<u64>) -> Result<u64, String> {
     scalar(raw)
         .ok()
@@ -238,6 +248,25 @@ fn whole(text: &str) -> Option<i64> {
 
 pub fn items(raw: &RawValue) -> Result<Vec<&RawValue>, String> {
     serde_json::from_str(raw.get()).map_err(|_| "is not a list".into())
+}
+
+/// An object with each field on a line of its own, and likewise what a long value holds.
+pub fn indented(object: &RawValue) -> String {
+    fn block(lines: Vec<String>, [open, close]: [char; 2], indent: &str) -> String {
+        format!("{open}\n{indent}  {}\n{indent}{close}", lines.join(&format!(",\n{indent}  ")))
+    }
+    let line = |name: &str, value: &str| format!("{}: {value}", crate::Json::of(&name).text());
+    let value = |raw: &RawValue| match (entries(raw), items(raw)) {
+        _ if raw.get().len() <= 80 => raw.get().to_owned(),
+        (Ok(entries), _) => block(entries.iter().map(|(name, raw)| line(name, raw.get())).collect(), ['{', '}'], "  "),
+        (_, Ok(items)) => block(items.iter().map(|item| item.get().to_owned()).collect(), ['[', ']'], "  "),
+        _ => raw.get().to_owned(),
+    };
+    block(
+        entries(object).unwrap_or_default().iter().map(|(name, raw)| line(name, &value(raw))).collect(),
+        ['{', '}'],
+        "",
+    )
 }
 
 pub type Entries<'a> = Vec<(Cow<'a, str>, &'a RawValue)>;

@@ -42,7 +42,8 @@ impl Json {
         Self(RawValue::from_string(text).unwrap_or_else(|_| RawValue::NULL.to_owned()).into())
     }
 
-    pub(crate) fn raw(&self) -> &RawValue {
+    #[doc(hidden)]
+    pub fn raw(&self) -> &RawValue {
         &self.0
     }
 }

@@ -27,7 +27,8 @@ pub mod config;
 #[cfg(feature = "client")]
 #[doc(hidden)]
 pub mod endpoint;
-mod fields;
+#[doc(hidden)]
+pub mod fields;
 #[doc(hidden)]
 pub mod indices;
 #[doc(hidden)]
@@ -46,6 +47,8 @@ pub mod reason;
 mod refusal;
 #[doc(hidden)]
 pub mod request;
+#[doc(hidden)]
+pub mod results;
 #[doc(hidden)]
 pub mod shared;
 #[doc(hidden)]

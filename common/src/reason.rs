@@ -81,6 +81,7 @@ codes! {
     OverShare = "over_share", Public;
     QueuePaused = "queue_paused", Public;
     Reserved = "reserved", Public;
+    Preempts = "preempts", Public;
     Resource = "resource", Public;
     Resources = "resources", Public;
     ShorterFits = "shorter_fits", Public;
@@ -93,6 +94,7 @@ codes! {
     GangStopped = "gang_stopped", Private;
     GpuIdle = "gpu_idle", Public;
     JobEnded = "job_ended", Public;
+    MaxFailures = "max_failures", Public;
     Preempted = "preempted", Public;
     ResultLost = "result_lost", Public;
     ServiceEnded = "service_ended", Public;
@@ -115,6 +117,8 @@ codes! {
     KeeperLost = "keeper_lost", Public;
     LogFailed = "log_failed", Private;
     OutOfMemory = "out_of_memory", Public;
+    OutputFile = "output_file", Private;
+    ResultInvalid = "result_invalid", Private;
     ResultTooLarge = "result_too_large", Public;
     RunAsFailed = "run_as_failed", Private;
     RunAsRefused = "run_as_refused", Public;
@@ -142,6 +146,13 @@ codes! {
     Stopping = "stopping", Public;
     Unreadable = "unreadable", Public;
     WorkerStopping = "worker_stopping", Public;
+    // What a task's owner should know.
+    Buffered = "buffered", Public;
+    Leftovers = "leftovers", Private;
+    NotBash = "not_bash", Public;
+    Replaced = "replaced", Private;
+    Retry = "retry", Public;
+    ScriptCopy = "script_copy", Private;
     // The field that a task asked too much of.
     Cpus = "cpus", Public;
     GpuMemory = "gpu_memory", Public;

@@ -58,7 +58,22 @@ pub enum Request {
 #[derive(Clone, Debug, PartialEq)]
 pub enum JobRef {
     Id(JobId),
-    Key { key: String, user: Option<String> },
+    /// `user` is who asks, which counts only where the cluster doesn't require identity.
+    AskedBy {
+        id: JobId,
+        user: String,
+    },
+    Key {
+        key: String,
+        user: Option<String>,
+    },
+}
+
+/// No job has this id.
+impl Default for JobRef {
+    fn default() -> Self {
+        Self::Id(0)
+    }
 }
 
 impl From<JobId> for JobRef {
@@ -72,10 +87,11 @@ pub enum JobOp {
     Status,
     Wait,
     Why,
+    Spec,
     Tasks { state: Option<State>, page: Page },
     Logs(LogQuery),
     Cancel(Option<Indices>),
-    Retry(Option<Indices>),
+    Retry { tasks: Option<Indices>, update: Update, downstream: bool },
     Update(Update),
     Exec { hosts: Vec<String>, command: Program },
     Place { workers: Vec<String> },
@@ -99,13 +115,30 @@ pub struct Update {
     /// `Some(None)` removes the limit.
     pub time_limit_ms: Option<Option<u64>>,
     pub hold: Option<bool>,
+    /// In thousandths of a core.
+    pub cpus: Option<u64>,
+    pub memory: Option<u64>,
+    pub gpus: Option<u32>,
+    pub gpu_memory: Option<u64>,
+    pub gpu_model: Option<String>,
+}
+
+impl Update {
+    /// Whether it changes what each task books.
+    pub fn resizes(&self) -> bool {
+        self.cpus.or(self.memory).or(self.gpu_memory).is_some() || self.gpus.is_some() || self.gpu_model.is_some()
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct JobFilter {
     pub user: Option<String>,
-    pub state: Option<State>,
+    /// Any state, if it is empty.
+    pub states: Vec<State>,
     pub queue: Option<String>,
+    /// A pattern for the whole name.
+    pub name: Option<String>,
+    pub ids: Option<std::ops::RangeInclusive<JobId>>,
     /// Part of the name or key, in any letter case.
     pub search: Option<String>,
 }

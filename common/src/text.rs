@@ -7,6 +7,10 @@ use wildmatch::WildMatch;
 
 use crate::limits;
 
+/// How zlib, gzip, zip, bzip2, zstd and pickle start.
+const PACKED: [&[u8]; 9] =
+    [b"\x78\x9c", b"\x78\xda", b"\x78\x01", b"\x1f\x8b", b"PK\x03", b"BZh", b"\x28\xb5\x2f", b"\x80\x04", b"\x80\x05"];
+
 /// Reads UTF-8, or the UTF-16 with a byte order mark that Windows tools write.
 pub fn decode(bytes: &[u8]) -> Result<Cow<'_, str>, String> {
     let cause = match UTF_8.decode(bytes) {
@@ -16,6 +20,11 @@ pub fn decode(bytes: &[u8]) -> Result<Cow<'_, str>, String> {
         // A tool that adds a mark may not have seen that there was one.
         (Cow::Borrowed(text), _, false) => return Ok(text.trim_start_matches('\u{feff}').into()),
         (text, _, false) => return Ok(text),
+        _ if PACKED.iter().any(|start| bytes.starts_with(start)) => {
+            return Err(
+                "it is compressed or pickled, as by zlib, gzip or a workbook's format; give it as plain text".into()
+            );
+        }
         (_, encoding, true) if encoding != UTF_8 => "it is damaged UTF-16".to_owned(),
         _ => {
             let at = Encoding::utf8_valid_up_to(bytes);
@@ -109,6 +118,11 @@ pub fn matches(pattern: &str, name: &str) -> bool {
 /// Tells one text from another, in 32 characters.
 pub fn fingerprint(bytes: &[u8]) -> String {
     format!("{:032x}", twox_hash::XxHash3_128::oneshot(bytes))
+}
+
+/// Quotes a word for a shell.
+pub fn shell_word(word: &str) -> String {
+    format!("'{}'", word.replace('\'', r"'\''"))
 }
 
 /// `1 worker`, `3 workers`.

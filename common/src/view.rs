@@ -161,7 +161,7 @@ pub struct Task {
     /// While it runs: the seconds for which all its cards have been idle.
     #[serde(skip_serializing_if = "is_default")]
     pub gpu_idle: Option<f64>,
-    /// For a task that has succeeded, each resource of which it asked far too much.
+    /// What its owner should know: what differed from a shell, how to retry it, or what it asked far too much of.
     #[serde(skip_serializing_if = "is_default")]
     pub hints: Vec<Reason>,
     /// The end of its output, as lossy UTF-8. `logs` gives all of it.

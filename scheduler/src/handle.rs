@@ -5,6 +5,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
 use fairq_common::indices::Indices;
+use fairq_common::request::Update;
 use fairq_common::{JobId, Refusal};
 use fairq_core::{Applied, Command, Query, Sender};
 use tokio::sync::{mpsc, oneshot, watch};
@@ -26,10 +27,15 @@ pub enum Work {
     Retry(RetryPage),
 }
 
+/// Work on a job that may have to be fetched from the store.
+#[derive(Default)]
 pub struct RetryPage {
     pub job: JobId,
     pub tasks: Option<Indices>,
     pub sender: Sender,
+    pub update: Update,
+    /// It only gives a finished job its `update`.
+    pub only_updates: bool,
     /// The position at which this page starts, or `None` for a retry that has just been asked for.
     pub from: Option<u64>,
     /// It is told when the last page is stored.

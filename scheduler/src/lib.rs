@@ -35,6 +35,8 @@ pub struct Options {
     pub redis: String,
     /// A cluster.toml, applied whenever it has changed.
     pub config: Option<PathBuf>,
+    /// The user of the messages that name none, and come with the scheduler's own broker account or with none.
+    pub owner: Option<String>,
     pub monitor: Monitor,
 }
 
@@ -48,6 +50,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
         redis: Address::parse(&options.redis)?,
         endpoint: options.endpoint,
         config: options.config,
+        owner: options.owner,
         monitor: options.monitor,
         name: format!("{host}:{}", std::process::id()),
     };

@@ -29,6 +29,7 @@ pub struct Site {
     pub redis: Address,
     pub config: Option<PathBuf>,
     pub name: String,
+    pub owner: Option<String>,
     pub monitor: crate::Monitor,
 }
 
@@ -68,8 +69,9 @@ pub async fn lead(
     site.monitor.begin_term(&handle);
     // Reports are listened for before the first turn asks the workers for them.
     duties.spawn(broker::hear_workers(&links, &names, handle.clone()).await?);
-    duties.spawn(broker::take_clients_messages(&links, names.clone(), handle.clone(), submit.clone()).await?);
-    duties.spawn(broker::take_submissions(&links, names.clone(), submit, lease.epoch).await?);
+    let senders = broker::Senders { names, login: site.endpoint.login().into(), owner: site.owner.clone() };
+    duties.spawn(broker::take_clients_messages(&links, senders.clone(), handle.clone(), submit.clone()).await?);
+    duties.spawn(broker::take_submissions(&links, senders, submit, lease.epoch).await?);
     if let Some(path) = site.config.clone() {
         duties.spawn(watch_config(path, handle.clone()));
     }

@@ -27,6 +27,7 @@ mod procs;
 pub mod reconciler;
 mod share;
 mod state;
+mod trees;
 mod wire;
 
 use std::collections::BTreeMap;

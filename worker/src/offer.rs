@@ -2,7 +2,7 @@
 
 use anyhow::bail;
 use fairq_common::Endpoint;
-use fairq_common::protocol::{Card, Offer, Token};
+use fairq_common::protocol::{Capability, Card, Offer, Token};
 use fairq_common::units::CORE;
 
 use crate::cards::{self, Absence, Host};
@@ -38,7 +38,7 @@ pub fn detect(
     functions.sort();
     let (cards, host) = cards(options, name, home)?;
     let offer = Offer {
-        capabilities: [fairq_common::protocol::Capability::SharedParts].into(),
+        capabilities: Capability::KNOWN.into(),
         version: env!("CARGO_PKG_VERSION").into(),
         cpus: options.cpus.unwrap_or_else(cpus),
         memory: options.memory.unwrap_or_else(memory),

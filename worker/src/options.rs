@@ -69,6 +69,9 @@ pub struct Options {
     /// Whether to pull an image that the engine doesn't have
     #[arg(long, value_name = "WHEN", default_value = "never", requires = "containers")]
     pub(crate) pull: Pull,
+    /// Don't set OMP_NUM_THREADS and its like to the cores that a task has booked
+    #[arg(long)]
+    pub(crate) no_thread_limits: bool,
     /// Most to keep of one task's stdout, and of its stderr: the start and the latest output
     #[arg(long, value_name = "SIZE", default_value = "256MiB", value_parser = stream_size)]
     pub(crate) max_log: u64,

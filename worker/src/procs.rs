@@ -54,6 +54,11 @@ impl Stat {
         lists.collect::<String>().split_ascii_whitespace().filter_map(|child| child.parse().ok()).collect()
     }
 
+    /// The start of its program's name.
+    pub fn name(&self) -> Option<String> {
+        Some(String::from_utf8_lossy(&fs::read(format!("/proc/{}/comm", self.pid)).ok()?).trim_end().into())
+    }
+
     pub fn signal(&self, signal: Signal) {
         if let Some(pid) = Pid::from_raw(self.pid) {
             let _ = kill_process(pid, signal);

@@ -5,7 +5,8 @@
 //! lock          locked by the daemon
 //! keepers/ID    a keeper's socket. It stays until none of that keeper's processes is left
 //! runs/TOKEN    an allocation's records, until the scheduler has stored its result
-//! files/        running tasks' scripts, large inputs, host files and container orders; spare records
+//! files/        running tasks' scripts, large inputs, host files and container orders; spare records;
+//!               links to the keepers' temporary folders
 //! logs/         JOB.TASK.ATTEMPT.TOKEN.stdout, and .stderr
 //! scratch/      JOB.TASK.ATTEMPT.TOKEN
 //! ```
@@ -26,6 +27,7 @@ use fairq_common::{JobId, endpoint};
 use serde::{Deserialize, Serialize};
 
 use crate::clock::{self, ms};
+use crate::trees;
 use crate::wire::{self, Record};
 
 const FORMAT: u32 = 1;
@@ -200,6 +202,17 @@ impl StateDir {
         self.files().join(format!("{keeper}.container"))
     }
 
+    /// It leads to the keeper's temporary folder, so that the daemon finds that if the keeper dies.
+    pub fn temporary_link(&self, keeper: Token) -> PathBuf {
+        self.files().join(format!("{keeper}.tmp"))
+    }
+
+    pub fn remove_temporary_folder(&self, keeper: Token) {
+        let link = self.temporary_link(keeper);
+        let _ = fs::read_link(&link).and_then(|folder| trees::remove(&folder));
+        let _ = fs::remove_file(link);
+    }
+
     pub fn record_file(&self, token: Token) -> PathBuf {
         self.runs().join(token.to_string())
     }
@@ -210,6 +223,7 @@ impl StateDir {
 
     /// Records that none of a keeper's processes is left.
     pub fn remove_keeper(&self, keeper: Token) {
+        self.remove_temporary_folder(keeper);
         let files =
             [self.script_file(keeper), self.input_file(keeper), self.host_file(keeper), self.order_file(keeper)];
         for path in files.into_iter().chain([self.spare_record_file(keeper), self.socket(keeper)]) {

@@ -78,6 +78,7 @@ pub struct Setup {
     pub cgroup: Option<PathBuf>,
     pub run_as: Option<RunAs>,
     pub containers: Option<Settings>,
+    pub no_thread_limits: bool,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -205,7 +206,7 @@ fn what_the_tasks_of_a_run_share_is_in_its_line_once() {
     let input = Json::of(&"i".repeat(100_000));
     let leg = |job| {
         let spec = Arc::new(TaskSpec { env: env.clone(), ..TaskSpec::default() });
-        Leg { job, spec, time_limit_ms: None, grace_ms: 0, calls: vec![Call(0, 1, Some(input.clone()))] }
+        Leg { job, spec, calls: vec![Call(0, 1, Some(input.clone()))], ..Leg::default() }
     };
     let assignment = Box::new(Assignment { legs: (0..50).map(leg).collect(), ..Assignment::default() });
     let mut line = Vec::new();

@@ -69,12 +69,33 @@ pub struct Ping {
     /// The time on the cluster's clock.
     #[serde(default, skip_serializing_if = "is_default")]
     pub time: Option<Timestamp>,
+    /// Whom the cluster takes the asker for.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub user: Option<String>,
     pub version: String,
 }
 
 #[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Status {
     pub job: Job,
+}
+
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
+pub struct Retried {
+    pub job: Job,
+    /// The jobs that had been cancelled because of it, and now wait again.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub downstream: Vec<JobId>,
+    /// Why others of those stay cancelled.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub warnings: Vec<String>,
+}
+
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
+pub struct Spec {
+    /// A value that the asker may not see is null.
+    #[schemars(schema_with = "any_object")]
+    pub spec: Json,
 }
 
 #[derive(Debug, Serialize, Deserialize, JsonSchema)]

@@ -1,5 +1,7 @@
 //! The kinds of argument that operations take. Each says how it is read, written and described.
 
+use std::ops::RangeInclusive;
+
 use schemars::{Schema, SchemaGenerator, json_schema};
 use serde::Serialize;
 use serde_json::value::RawValue;
@@ -10,7 +12,7 @@ use crate::protocol::Stream;
 use crate::request::CODE;
 use crate::spec::{self, Program};
 use crate::time::DAY_MS;
-use crate::{Json, Refusal, State, Timestamp, limits, units};
+use crate::{JobId, Json, Refusal, State, Timestamp, limits, units};
 
 /// A kind of argument. As it stands it is required, and `Option<Kind>` may be left out.
 pub trait Argument {
@@ -148,6 +150,40 @@ kinds! {
     StateName(State) {
         find: |fields, name| fields.choice(name, &State::NAMED),
         schema: |generator| generator.subschema_for::<State>(),
+    }
+    /// One state, or several with commas.
+    StateNames(Vec<State>) {
+        find: |fields, name| fields.parsed(name, |text| text.split(',').map(|word| fields::choice(word, &State::NAMED)).collect()),
+        write: |states: &Vec<State>| Vec::from_iter(states.iter().map(State::to_string)).join(","),
+        schema: |_| {
+            let state = format!("({})", State::NAMED.map(|(name, _)| name).join("|"));
+            json_schema!({"type": "string", "pattern": format!("^{state}(,{state})*$")})
+        },
+    }
+    /// The first and the last of some jobs' ids, such as `100-120`.
+    IdRange(RangeInclusive<JobId>) {
+        find: |fields, name| fields.parsed(name, |text| {
+            let ends = text.split_once('-').and_then(|(first, last)| Some(first.parse().ok()?..=last.parse().ok()?));
+            ends.ok_or_else(|| "is not a range of ids such as 100-120".to_owned())
+        }),
+        write: |ids: &RangeInclusive<JobId>| format!("{}-{}", ids.start(), ids.end()),
+        schema: |_| json_schema!({"type": "string", "pattern": "^[0-9]{1,15}-[0-9]{1,15}$"}),
+    }
+    /// The value is in thousandths of a core.
+    Cores(u64) {
+        find: |fields, name| fields.parsed(name, units::parse_cpus),
+        write: |cpus: &u64| units::cores(*cpus),
+        schema: |_| json_schema!({"type": "number", "minimum": 0.001, "maximum": limits::CPUS}),
+    }
+    /// The value is in bytes.
+    Size(u64) {
+        find: |fields, name| fields.parsed(name, units::parse_size),
+        write: |bytes: &u64| units::exact_size(*bytes),
+        schema: |_| of_a_job("Size"),
+    }
+    Cards(u32) {
+        find: |fields, name| Ok(fields.count(name, 0..=limits::GPUS)?.map(|cards| cards as u32)),
+        schema: |_| integer(0, limits::GPUS),
     }
     StreamName(Stream) {
         find: |fields, name| fields.choice(name, &[("stdout", Stream::Stdout), ("stderr", Stream::Stderr)]),

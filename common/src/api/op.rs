@@ -10,8 +10,9 @@
 use serde::ser::{Serialize, SerializeMap, Serializer};
 
 use super::argument::{
-    Amount, Argument, AttemptNumber, ByGroup, Command, Day, Duration, Flag, Label, Limit, Name, Names, Number,
-    Parameter, Priority, StateName, StreamName, Submission, TaskIndices, Text, TimeLimit,
+    Amount, Argument, AttemptNumber, ByGroup, Cards, Command, Cores, Day, Duration, Flag, IdRange, Label, Limit, Name,
+    Names, Number, Parameter, Priority, Size, StateName, StateNames, StreamName, Submission, TaskIndices, Text,
+    TimeLimit,
 };
 use super::event::Event;
 use super::{AnswerSchema, Description, Operation, Paged, Timing, answer};
@@ -50,7 +51,7 @@ macro_rules! operations {
                         $(
                             Parameter::of::<Option<Number>>(stringify!($job), ""),
                             Parameter::of::<Option<Label>>("key", ""),
-                            Parameter::of::<Option<Name>>("user", "Whose key it is"),
+                            Parameter::of::<Option<Name>>("user", "Whose key it is, and who asks"),
                         )?
                         $(Parameter::of::<$kind>(stringify!($field), concat!($($about)?)),)*
                     ],
@@ -92,6 +93,9 @@ operations! {
     /// Say why a job waits
     Why = "why" on job -> Why, AtOnce {} => Request::Job(job, JobOp::Why);
 
+    /// Read a job as it was submitted
+    Spec = "spec" on job -> Spec, AtOnce {} => Request::Job(job, JobOp::Spec);
+
     /// List a job's tasks
     Tasks = "tasks" on job -> Tasks, AtOnce {
         /// The next of the page before, or the index to start at
@@ -124,19 +128,44 @@ operations! {
         tasks: Option<TaskIndices>,
     } => Request::Job(job, JobOp::Cancel(tasks));
 
-    /// Run failed and cancelled tasks again
-    Retry = "retry" on job -> Status, AtOnce {
+    /// Run failed and cancelled tasks again, with other resources or limits if you like
+    #[derive(Default)]
+    Retry = "retry" on job -> Retried, AtOnce {
         /// All by default
         tasks: Option<TaskIndices>,
-    } => Request::Job(job, JobOp::Retry(tasks));
+        /// Also retry the jobs that were cancelled because of it
+        downstream: Option<Flag>,
+        priority: Option<Priority>,
+        queue: Option<Name>,
+        time_limit: Option<TimeLimit>,
+        cpus: Option<Cores>,
+        memory: Option<Size>,
+        gpus: Option<Cards>,
+        gpu_memory: Option<Size>,
+        gpu_model: Option<Name>,
+    } => Request::Job(job, JobOp::Retry {
+        tasks,
+        downstream: downstream.unwrap_or(false),
+        update: check_cards(request::Update {
+            priority, queue, time_limit_ms: time_limit, hold: None, cpus, memory, gpus, gpu_memory, gpu_model,
+        })?,
+    });
 
-    /// Change a job's priority, queue, time limit or hold
+    /// Change a job's priority, queue, time limit, resources or hold
+    #[derive(Default)]
     Update = "update" on job -> Status, AtOnce {
         priority: Option<Priority>,
         queue: Option<Name>,
         time_limit: Option<TimeLimit>,
         hold: Option<Flag>,
-    } => Request::Job(job, update(request::Update { priority, queue, time_limit_ms: time_limit, hold })?);
+        cpus: Option<Cores>,
+        memory: Option<Size>,
+        gpus: Option<Cards>,
+        gpu_memory: Option<Size>,
+        gpu_model: Option<Name>,
+    } => Request::Job(job, update(request::Update {
+        priority, queue, time_limit_ms: time_limit, hold, cpus, memory, gpus, gpu_memory, gpu_model,
+    })?);
 
     /// Run a further command on a job's hosts
     Exec = "exec" on job -> Execs, Unrepeatable {
@@ -156,11 +185,15 @@ operations! {
         cursor: Option<Label>,
         limit: Option<Limit>,
         user: Option<Name>,
-        state: Option<StateName>,
+        /// One, or several with commas
+        state: Option<StateNames>,
         queue: Option<Name>,
+        /// The whole name, where * is any text and ? any character
+        name: Option<Label>,
+        ids: Option<IdRange>,
         /// Part of a name or key
         search: Option<Label>,
-    } => Request::Jobs(JobFilter { user, state, queue, search }, Page { cursor, limit });
+    } => Request::Jobs(JobFilter { user, states: state.unwrap_or_default(), queue, name, ids, search }, Page { cursor, limit });
 
     /// List refused submissions
     #[derive(Default)]
@@ -291,24 +324,36 @@ impl Tasks {
 
 fn read_job(fields: &Fields) -> Result<JobRef, Refusal> {
     fields.one_of(&["job", "key"])?;
-    match Label::find(fields, "key")? {
-        Some(key) => Ok(JobRef::Key { key, user: Name::find(fields, "user")? }),
-        None => Number::read(fields, "job").map(JobRef::Id),
-    }
+    Ok(match (Label::find(fields, "key")?, Name::find(fields, "user")?) {
+        (Some(key), user) => JobRef::Key { key, user },
+        (None, Some(user)) => JobRef::AskedBy { id: Number::read(fields, "job")?, user },
+        (None, None) => JobRef::Id(Number::read(fields, "job")?),
+    })
 }
 
 fn write_job<M: SerializeMap>(job: &JobRef, map: &mut M) -> Result<(), M::Error> {
     match job {
         JobRef::Id(id) => map.serialize_entry("job", id),
+        JobRef::AskedBy { id, user } => map.serialize_entry("job", id).and_then(|()| map.serialize_entry("user", user)),
         JobRef::Key { key, user } => map.serialize_entry("key", key).and_then(|()| map.serialize_entry("user", user)),
     }
 }
 
 fn update(update: request::Update) -> Result<JobOp, Refusal> {
     if update == request::Update::default() {
-        return Err(Refusal::new(CODE, "nothing to update; give priority, queue, time_limit or hold"));
+        return Err(Refusal::new(
+            CODE,
+            "nothing to update; give priority, queue, time_limit, hold or a resource such as memory",
+        ));
     }
-    Ok(JobOp::Update(update))
+    check_cards(update).map(JobOp::Update)
+}
+
+fn check_cards(update: request::Update) -> Result<request::Update, Refusal> {
+    if update.gpus == Some(0) && (update.gpu_memory.is_some() || update.gpu_model.is_some()) {
+        return Err(Refusal::new(CODE, "gpus is 0, but gpu_memory or gpu_model asks for a card").at("gpus"));
+    }
+    Ok(update)
 }
 
 fn usage(from_day: Option<u64>, to_day: Option<u64>, by_group: bool) -> Result<Request, Refusal> {
@@ -350,7 +395,7 @@ mod tests {
             assert_means(&Cancel { job: job(), tasks }, json!({"op": "cancel", "job": 7, "tasks": indices}));
         }
         for (time_limit, written) in [(Some(None), "none"), (Some(Some(5_400_000)), "1h 30m")] {
-            let update = Update { job: job(), priority: Some(-2), queue: None, time_limit, hold: Some(false) };
+            let update = Update { job: job(), priority: Some(-2), time_limit, hold: Some(false), ..Update::default() };
             let written = json!({"op": "update", "job": 7, "priority": -2, "time_limit": written, "hold": false});
             assert_means(&update, written);
         }

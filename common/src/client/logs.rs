@@ -30,6 +30,7 @@ pub enum Attempts {
     One,
 }
 
+#[derive(Clone)]
 pub struct Reader {
     client: Client,
     job: JobId,
@@ -86,6 +87,15 @@ impl Reader {
         self.move_past(&chunk.log);
         self.has_ended = chunk.log.eof || chunk.bytes.is_empty();
         Ok(Some(chunk))
+    }
+
+    /// Moves on to where about `bytes` of the output that there is now are left.
+    pub async fn skip_to_last(&mut self, bytes: u64) -> Result<(), Error> {
+        let first = self.read(self.offset, Duration::ZERO).await?;
+        if first.is_full() {
+            self.offset = self.read_tail(first.log.next_offset, bytes).await?.log.offset;
+        }
+        Ok(())
     }
 
     /// The next output as it comes, through any outage, or `None` once the last attempt has ended.

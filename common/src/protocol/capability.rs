@@ -12,9 +12,23 @@ pub enum Capability {
     /// It reads orders in which what several assignments share is sent once, and remembers the large
     /// parts between messages.
     SharedParts,
+    /// It knows `args` and `expand`.
+    Arguments,
+    /// It knows `umask` and `stack_size`.
+    ProcessSettings,
+    /// It knows `stdout` and `stderr`.
+    OutputFiles,
+    /// It takes a command's result from `FAIRQ_RESULT_FILE`.
+    ResultFile,
     /// A capability of a later release, by its name.
     #[serde(untagged)]
     Other(String),
+}
+
+impl Capability {
+    /// What every worker of this release offers.
+    pub const KNOWN: [Self; 5] =
+        [Self::SharedParts, Self::Arguments, Self::ProcessSettings, Self::OutputFiles, Self::ResultFile];
 }
 
 pub type Capabilities = BTreeSet<Capability>;

@@ -166,7 +166,7 @@ pub struct Booking {
 }
 
 /// Consecutive tasks of a run that belong to one job.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Leg {
     pub job: JobId,
     pub spec: Arc<TaskSpec>,
@@ -174,6 +174,12 @@ pub struct Leg {
     pub time_limit_ms: Option<u64>,
     pub grace_ms: u64,
     pub calls: Vec<Call>,
+    /// The job's name, if its output goes to files.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub name: Option<String>,
+    /// The job has `max_failures`, so after a failure the rest of the run is handed back.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub counts_failures: bool,
 }
 
 /// A task's index, the number of this attempt, and its input.

@@ -92,6 +92,9 @@ pub struct Outcome {
     pub peak_cpus: Option<u32>,
     #[serde(skip_serializing_if = "is_default")]
     pub cards: Option<Box<CardUse>>,
+    /// What the worker did otherwise than a shell would have.
+    #[serde(skip_serializing_if = "is_default")]
+    pub notes: Vec<Reason>,
 }
 
 impl Outcome {
@@ -101,6 +104,7 @@ impl Outcome {
         let tails = (self.stdout.bytes.len() + self.stderr.bytes.len()) * 4 / 3;
         100 + 150 * usize::from(self.cards.is_some())
             + cwd
+            + self.notes.iter().map(|note| 40 + note.message.len()).sum::<usize>()
             + tails
             + self.result.as_ref().map_or(0, |json| json.text().len())
     }

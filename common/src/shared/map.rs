@@ -68,6 +68,17 @@ impl<V: Content + Clone> SharedMap<V> {
         }
     }
 
+    /// The entries that this map sets otherwise than `other`, and with `None` those that it lacks. If it came
+    /// from `other.with(…)`, the cost follows the changes.
+    pub fn differences_from<'a>(&'a self, other: &'a Self) -> BTreeMap<&'a String, Option<&'a V>> {
+        let names: Vec<&String> = match self.0.as_deref() {
+            _ if self.is_same(other) => Vec::new(),
+            Some(layer) if layer.base.is_same(other) => layer.changes.keys().collect(),
+            _ => self.keys().chain(other.keys()).collect(),
+        };
+        names.into_iter().map(|name| (name, self.get(name))).filter(|(name, own)| *own != other.get(name)).collect()
+    }
+
     pub fn to_map(&self) -> BTreeMap<String, V> {
         self.iter().map(|(name, value)| (name.clone(), value.clone())).collect()
     }

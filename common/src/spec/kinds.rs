@@ -118,7 +118,28 @@ pub fn choice<T: Copy + Sync>(choices: &'static [(&'static str, T)]) -> Kind<T> 
     Kind::new(json!({"enum": words}), Syntax::Text, move |fields, name| fields.choice(name, choices))
 }
 
-pub fn directory() -> Kind<String> {
+/// In bytes, or `u64::MAX`.
+pub fn size_or_unlimited() -> Kind<u64> {
+    from_text(json!({"anyOf": [defined("Size"), {"const": "unlimited"}]}), |text| {
+        if text.trim().eq_ignore_ascii_case("unlimited") { Ok(u64::MAX) } else { units::parse_size(text) }
+    })
+}
+
+pub fn umask() -> Kind<u32> {
+    from_text(json!({"type": "string", "pattern": "^0?[0-7]{1,3}$"}), |text| {
+        let mask = u32::from_str_radix(text.trim(), 8).ok().filter(|mask| *mask <= 0o777);
+        mask.ok_or_else(|| "is not an octal mask such as 022".into())
+    })
+}
+
+pub fn output_path() -> Kind<String> {
+    let schema = json!({"type": "string", "pattern": r"^[^\u0000-\u001f\u007f-\u009f]+$", "maxLength": PATH_BYTES});
+    from_text(schema, |path| {
+        text::check_line(path, PATH_BYTES).and_then(|()| super::output_path::check(path)).map(|()| path.to_owned())
+    })
+}
+
+pub fn absolute_path() -> Kind<String> {
     let schema = json!({"type": "string", "pattern": "^/", "maxLength": PATH_BYTES});
     from_json(schema, Syntax::Directory, |raw| match fields::string(raw)? {
         path if !path.starts_with('/') => Err("is not an absolute path".into()),
@@ -133,16 +154,26 @@ pub fn command() -> Kind<Program> {
     from_json(json!({"anyOf": [{"type": "string", "pattern": r"\S"}, argv]}), Syntax::Text, read_command)
 }
 
-pub fn read_command(raw: &RawValue) -> Result<Program, String> {
-    let argument = |text: String| match text.len() {
+pub fn arguments() -> Kind<Vec<String>> {
+    from_json(json!({"type": "array", "items": defined("Scalar")}), Syntax::Json, read_arguments)
+}
+
+fn read_arguments(raw: &RawValue) -> Result<Vec<String>, String> {
+    let word = |raw| fields::scalar(raw).map_err(|cause| format!("has an argument that {cause}")).and_then(argument);
+    fields::items(raw)?.into_iter().map(word).collect()
+}
+
+fn argument(text: String) -> Result<String, String> {
+    match text.len() {
         _ if text.contains('\0') => Err("holds a NUL character".to_owned()),
         bytes if bytes > limits::ARGUMENT_BYTES => Err("is over Linux's limit of 128 KiB; use script or input".into()),
         _ => Ok(text),
-    };
+    }
+}
+
+pub fn read_command(raw: &RawValue) -> Result<Program, String> {
     if raw.get().starts_with('[') {
-        let word =
-            |raw| fields::scalar(raw).map_err(|cause| format!("has an argument that {cause}")).and_then(argument);
-        let argv: Vec<String> = fields::items(raw)?.into_iter().map(word).collect::<Result<_, _>>()?;
+        let argv = read_arguments(raw)?;
         return if argv.first().is_none_or(String::is_empty) {
             Err("names no program".into())
         } else {

@@ -1,19 +1,30 @@
 //! What a job asks for. [`table`] declares each field once, and the parser, the schema and the CLI's
 //! flags follow it.
 
+mod code;
 mod field;
 mod kinds;
+mod label;
+mod output_path;
 mod parse;
 mod redact;
 mod schema;
 mod stored;
 mod table;
+mod template;
 mod types;
+pub mod variables;
+mod warnings;
+mod write;
 
+pub use self::code::{is_shell, program_name};
 pub use self::field::{Field, Flag, Level, Syntax};
 pub(crate) use self::kinds::read_command as command;
+pub use self::output_path::output_path;
 pub use self::parse::parse;
 pub use self::redact::redacted;
 pub use self::schema::SCHEMA;
-pub use self::table::{FIELDS, PROGRAMS, fields_of};
+pub use self::table::{FIELDS, NOT_FOR_A_RERUN, PROGRAMS, fields_of};
+pub use self::template::{Expanded, Template};
 pub use self::types::*;
+pub use self::warnings::UNREAD_DIRECTIVES;

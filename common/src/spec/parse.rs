@@ -7,7 +7,9 @@ use std::sync::{Arc, LazyLock};
 use serde_json::value::RawValue;
 
 use super::field::{Field, Level, Parsed};
+use super::output_path::suits_many_tasks;
 use super::table::{self, fields_of};
+use super::template::Template;
 use super::types::{Demand, JobSpec, Member, Program, Reply, Submission, TaskSpec, Tasks};
 use crate::fields::{self, Fields};
 use crate::{Refusal, limits};
@@ -40,12 +42,18 @@ fn job(raw: &RawValue) -> Result<(JobSpec, Reply), Refusal> {
     let fields = object(raw, String::new(), &JOB_NAMES)?;
     let Parsed { task, input, mut job, reply, members, .. } =
         read(&fields, fields_of(Level::Job), TaskSpec::default())?;
+    if members.is_some() || job.task_count() > 1 {
+        check_output_paths(&fields, &task)?;
+    }
     match members {
         Some(members) => job.tasks = Tasks::Gang(gang(&fields, &members, &task)?),
         None => check_program(&fields, &task, job.is_gang())?,
     }
     job.input = input;
     *Arc::make_mut(&mut job.task) = task;
+    if job.task.expand && job.members().is_empty() {
+        check_values(&fields, &job)?;
+    }
     Ok((job, reply))
 }
 
@@ -60,6 +68,9 @@ fn gang(fields: &Fields, unread: &[Box<RawValue>], of_job: &TaskSpec) -> Result<
             return Err(own.refuse("name", &format!("is {name:?}, like an earlier member's")));
         }
         check_program(&own, &task, true)?;
+        if replicas > 1 {
+            check_output_paths(&own, &task)?;
+        }
         size += replicas;
         if size > limits::GANG_TASKS {
             return Err(fields.refuse("gang", &format!("has more than {} tasks", limits::GANG_TASKS)));
@@ -126,8 +137,30 @@ fn check_program(fields: &Fields, task: &TaskSpec, in_gang: bool) -> Result<(), 
         Program::Function(_) if in_gang => {
             Err(fields.refuse("function", "can't run in a gang; give a command or a script"))
         }
+        Program::Shell(_) | Program::Argv(_) if !task.args.is_empty() => {
+            Err(fields.refuse("args", "are a script's; a command has its arguments in itself"))
+        }
         _ => Ok(()),
     }
+}
+
+/// For a task that is one of many.
+fn check_output_paths(fields: &Fields, task: &TaskSpec) -> Result<(), Refusal> {
+    match [("stdout", &task.stdout), ("stderr", &task.stderr)].iter().find(|(_, path)| !suits_many_tasks(path)) {
+        Some((name, _)) => Err(fields.refuse(name, "would be one file that every task writes over; put {index} in it")),
+        None => Ok(()),
+    }
+}
+
+/// Refuses a sweep of which some task could not be expanded, before any has run.
+fn check_values(fields: &Fields, job: &JobSpec) -> Result<(), Refusal> {
+    let template = Template::of(&job.task);
+    let inputs = if let Tasks::Each(values) = &job.tasks { values.count() } else { 1 };
+    (0..inputs).try_for_each(|position| {
+        let index = job.index_at(position);
+        let values = template.values(index, job.input_at(position).as_ref());
+        values.map(drop).map_err(|cause| fields.refuse("expand", &format!("is on, but task {index} {cause}")))
+    })
 }
 
 #[test]

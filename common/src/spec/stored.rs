@@ -11,6 +11,7 @@ use serde_json::value::RawValue;
 use twox_hash::XxHash3_128;
 
 use super::types::{JobSpec, TaskSpec, Tasks};
+use super::variables;
 use crate::shared::parts;
 use crate::{json, text};
 
@@ -35,6 +36,21 @@ impl JobSpec {
         if self.members().iter().map(|member| member.task.weight()).sum::<usize>() > LONGEST_PLAIN_SPEC {
             return false;
         }
+        self.hashes_as(stored) || self.as_release_1_sent_it().hashes_as(stored)
+    }
+
+    /// The CLI of release 1 took less from the submitter's shell.
+    fn as_release_1_sent_it(&self) -> Self {
+        let mut job = self.clone();
+        job.change_tasks(|task| {
+            let later = task.env.keys().filter(|name| variables::is_usual_since_release_1(name));
+            task.env = task.env.with(later.map(|name| (name.clone(), None)));
+            (task.umask, task.stack_size, task.script_path, task.needs) = Default::default();
+        });
+        job
+    }
+
+    fn hashes_as(&self, stored: &str) -> bool {
         let mut hasher = io::BufWriter::new(Hasher(XxHash3_128::new()));
         let written = serde_json::to_writer(&mut hasher, &Plain(self));
         written.is_ok() && hasher.into_inner().is_ok_and(|hasher| format!("{:032x}", hasher.0.finish_128()) == stored)

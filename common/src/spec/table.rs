@@ -12,6 +12,7 @@ use super::field::{Field, Kind, Level, Parsed};
 use super::kinds;
 use super::types::{Program, Reply, Tasks};
 use crate::limits;
+use crate::protocol::Capability;
 
 pub static FIELDS: LazyLock<Vec<Field>> = LazyLock::new(|| {
     let sections = [
@@ -29,6 +30,9 @@ pub static FIELDS: LazyLock<Vec<Field>> = LazyLock::new(|| {
 /// A task needs one of these fields.
 pub const PROGRAMS: [&str; 3] = ["command", "script", "function"];
 
+/// These fields belong to one submission, so a job that is made from another doesn't take them.
+pub const NOT_FOR_A_RERUN: [&str; 3] = ["key", "user", "not_before"];
+
 /// The fields that a job, or a member of a gang, may give.
 pub fn fields_of(level: Level) -> impl Iterator<Item = &'static Field> {
     FIELDS.iter().filter(move |field| field.level == level || field.level == Level::Task)
@@ -40,22 +44,32 @@ pub(super) fn is_private(name: &str) -> bool {
 
 fn what_to_run() -> Vec<Field> {
     vec![
-        task("command", kinds::command(), |it, program| it.task.program = program)
+        task("command", kinds::command(), store_program)
             .means("a string for `sh -c`, or a list of arguments; this, `script` or `function` is needed")
             .examples(json!(["python train.py", ["sleep", 1]]))
             .private()
             .flag("LINE", "A line for `sh -c`, in place of a command after --")
             .short('c'),
-        task("script", kinds::script(), |it, program| it.task.program = program)
+        task("script", kinds::script(), store_program)
             .means("the text of a script, run by its `#!` line")
             .examples(json!(["#!/bin/sh\nhostname\n"]))
             .excludes(&["command"])
             .private()
             .flag("FILE", "A script, sent as it is now and run by its #! line"),
+        task("args", kinds::arguments(), |it, args| it.task.args = args.into())
+            .means("a script's arguments")
+            .examples(json!([["--lr", 0.1]]))
+            .excludes(&["command"])
+            .needs(Capability::Arguments)
+            .private(),
+        task("script_path", kinds::absolute_path(), |it, path| it.task.script_path = path.into())
+            .means("where the script is, so that it [finds the files beside it](shell.md#scripts)")
+            .examples(json!(["/data/train.sh"]))
+            .excludes(&["command"]),
         task("function", kinds::name(), |it, name| it.task.program = Program::Function(name))
             .means("a [function](functions.md) that workers offer")
             .examples(json!(["echo"]))
-            .excludes(&["command", "script"])
+            .excludes(&["command", "script", "args", "script_path", "expand", "stdout", "stderr"])
             .flag("NAME", "A function that workers offer"),
         task("input", kinds::any_json(), |it, input| it.input = Some(input))
             .means("any JSON, for the function or in `FAIRQ_INPUT`")
@@ -63,6 +77,12 @@ fn what_to_run() -> Vec<Field> {
             .excludes(&["each"])
             .private()
             .flag("VALUE", "The function's input, or a command's $FAIRQ_INPUT: JSON, or else a string"),
+        task("expand", kinds::boolean(), |it, expands| it.task.expand = expands)
+            .means("[replace](sweeps.md#placeholders) `{input}`, `{index}` and the input's fields in the arguments")
+            .by_default("false")
+            .examples(json!([true]))
+            .needs(Capability::Arguments)
+            .flag("", "Put each task's {input}, {index} and input fields into the arguments, always as data"),
         task("env", kinds::variables(), |it, changes| it.task.env = it.task.env.with(changes))
             .means("variables, as an object")
             .examples(json!([{"SEED": 7}]))
@@ -70,17 +90,41 @@ fn what_to_run() -> Vec<Field> {
             .flag("NAME[=VALUE]", "Set a variable; without a value, pass on your own")
             .short('e'),
         // A member that has a directory of its own doesn't inherit `cwd_optional`.
-        task("cwd", kinds::directory(), |it, path| (it.task.cwd, it.task.cwd_optional) = (Some(path.into()), false))
-            .means("an absolute path on the worker; no file is copied")
-            .by_default("a scratch directory")
-            .examples(json!(["/data"]))
-            .flag("DIR", "Where to run [default: the current directory, or scratch on a worker that lacks it]"),
+        task("cwd", kinds::absolute_path(), |it, path| {
+            (it.task.cwd, it.task.cwd_optional) = (Some(path.into()), false)
+        })
+        .means("an absolute path on the worker; no file is copied")
+        .by_default("a scratch directory")
+        .examples(json!(["/data"]))
+        .flag("DIR", "Where to run [default: the current directory, or scratch on a worker that lacks it]"),
         task("cwd_optional", kinds::boolean(), |it, is_optional| it.task.cwd_optional = is_optional)
             .means("use scratch where `cwd` is missing")
             .by_default("false")
             .examples(json!([true]))
             .flag("", "Run in scratch on a worker that lacks --cwd")
             .requires("--cwd"),
+        task("umask", kinds::umask(), |it, mask| it.task.umask = Some(mask))
+            .means("the permissions that its new files lack, in octal")
+            .by_default("`022`")
+            .examples(json!(["077"]))
+            .needs(Capability::ProcessSettings)
+            .flag("MASK", "The permissions that new files lack [default: yours]"),
+        task("stack_size", kinds::size_or_unlimited(), |it, bytes| it.task.stack_size = Some(bytes))
+            .means("as `ulimit -s` sets it: a size, or `unlimited`")
+            .by_default("8MiB")
+            .examples(json!(["64MiB", "unlimited"]))
+            .needs(Capability::ProcessSettings)
+            .flag("SIZE", "As `ulimit -s` sets it: a size, or unlimited [default: 8MiB, or yours if that is more]"),
+        task("stdout", kinds::output_path(), |it, path| it.task.stdout = path.into())
+            .means("also write that stream to [this file](sweeps.md#output-files) on the worker")
+            .examples(json!(["logs/{name}.{job}.{index}.out"]))
+            .needs(Capability::OutputFiles)
+            .flag("FILE", "Also write stdout to this file; {job}, {index}, {name} and {attempt} are replaced"),
+        task("stderr", kinds::output_path(), |it, path| it.task.stderr = path.into())
+            .means("likewise; it may be the same file")
+            .examples(json!(["/data/{index}.err"]))
+            .needs(Capability::OutputFiles)
+            .flag("FILE", "Also write stderr to this file, which may be that of --stdout"),
         task("image", kinds::label(), |it, image| it.task.image = Some(image.into()))
             .means("run the command or script in this [container image](containers.md)")
             .examples(json!(["python:3.13"]))
@@ -168,6 +212,12 @@ fn many_tasks() -> Vec<Field> {
             .examples(json!([8]))
             .excludes(&["nodes", "gang"])
             .flag("N", "Most tasks at once"),
+        job("max_failures", kinds::count(1..=limits::COUNT), |it, most| it.job.max_failures = Some(most))
+            .means("after this many failed tasks, the rest are cancelled")
+            .by_default("no limit")
+            .examples(json!([3]))
+            .excludes(&["nodes", "gang"])
+            .flag("N", "Cancel the other tasks once this many have failed"),
     ]
 }
 
@@ -252,6 +302,20 @@ fn members() -> Vec<Field> {
             .by_default("false")
             .examples(json!([true])),
     ]
+}
+
+/// No field says that a command leaves a result, but a worker that would lose it should not get one that plainly does.
+fn store_program(parsed: &mut Parsed, program: Program) {
+    let words: &[String] = match &program {
+        Program::Shell(text) | Program::Script(text) => std::slice::from_ref(text),
+        Program::Argv(argv) => argv,
+        Program::Function(_) => &[],
+    };
+    parsed
+        .task
+        .needs
+        .extend(words.iter().any(|word| word.contains("FAIRQ_RESULT_FILE")).then_some(Capability::ResultFile));
+    parsed.task.set_program(program);
 }
 
 fn task<T: 'static>(name: &'static str, kind: Kind<T>, store: fn(&mut Parsed, T)) -> Field {

@@ -6,17 +6,19 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use crate::JobId;
 use crate::indices::Indices;
 use crate::json::{Json, Values, is_default};
 use crate::protocol::Capabilities;
 use crate::shared::{Shared, SharedMap};
 use crate::time::Millis;
 use crate::units::CORE;
-use crate::{JobId, text};
 
 pub const DEFAULT_QUEUE: &str = "default";
 pub const DEFAULT_GRACE_MS: u64 = 30_000;
 pub const DEFAULT_MAX_LOST: u32 = 10;
+pub const DEFAULT_UMASK: u32 = 0o022;
+pub const DEFAULT_STACK_BYTES: u64 = 8 << 20;
 
 /// One message on the submit queue.
 #[derive(Clone, Debug, PartialEq)]
@@ -56,6 +58,8 @@ pub struct JobSpec {
     #[serde(skip_serializing_if = "is_default")]
     pub max_parallel: Option<u64>,
     #[serde(skip_serializing_if = "is_default")]
+    pub max_failures: Option<u64>,
+    #[serde(skip_serializing_if = "is_default")]
     pub after: Vec<Dependency>,
     #[serde(skip_serializing_if = "is_default")]
     pub not_before: Option<NotBefore>,
@@ -67,6 +71,18 @@ pub struct JobSpec {
     pub retries: Option<u32>,
     #[serde(skip_serializing_if = "is_default")]
     pub max_lost: Option<u32>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub defaulted: Defaulted,
+}
+
+/// The names of what a job has only because its queue filled it in.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Defaulted {
+    #[serde(skip_serializing_if = "is_default")]
+    pub fields: Shared<Vec<String>>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub variables: Shared<Vec<String>>,
 }
 
 /// What a task runs, and what it needs.
@@ -74,6 +90,14 @@ pub struct JobSpec {
 #[serde(default)]
 pub struct TaskSpec {
     pub program: Program,
+    /// A script's arguments.
+    #[serde(skip_serializing_if = "is_default")]
+    pub args: Shared<Vec<String>>,
+    /// Where the script was when it was submitted. Like `stdout` and `stderr`, it is empty unless given.
+    #[serde(skip_serializing_if = "is_default")]
+    pub script_path: Shared<String>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub expand: bool,
     #[serde(skip_serializing_if = "is_default")]
     pub image: Option<Shared<String>>,
     #[serde(skip_serializing_if = "is_default")]
@@ -85,6 +109,15 @@ pub struct TaskSpec {
     /// A missing `cwd` means scratch and a line on stderr, not a failure.
     #[serde(skip_serializing_if = "is_default")]
     pub cwd_optional: bool,
+    #[serde(skip_serializing_if = "is_default")]
+    pub umask: Option<u32>,
+    /// In bytes, or `u64::MAX` for no limit.
+    #[serde(skip_serializing_if = "is_default")]
+    pub stack_size: Option<u64>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub stdout: Shared<String>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub stderr: Shared<String>,
     /// What the fields that the job gave need of a worker.
     #[serde(skip_serializing_if = "is_default")]
     pub needs: Capabilities,
@@ -107,6 +140,11 @@ impl TaskSpec {
         self.needs.clone()
     }
 
+    /// What belongs to the program before it, such as a script's arguments, goes with that.
+    pub fn set_program(&mut self, program: Program) {
+        (self.program, self.args, self.script_path) = (program, Shared::default(), Shared::default());
+    }
+
     /// Roughly its size in a message that shares nothing, in bytes.
     pub fn weight(&self) -> usize {
         let program = match &self.program {
@@ -116,7 +154,13 @@ impl TaskSpec {
         };
         let Demand { resources, hosts, labels, .. } = &self.demand;
         let demand = resources.weight() + hosts.weight() + labels.weight();
-        100 + program + demand + self.env.weight() + self.cwd.as_ref().map_or(0, Shared::weight)
+        let paths = self.script_path.weight() + self.stdout.weight() + self.stderr.weight();
+        100 + program
+            + self.args.weight()
+            + paths
+            + demand
+            + self.env.weight()
+            + self.cwd.as_ref().map_or(0, Shared::weight)
     }
 }
 
@@ -266,36 +310,6 @@ impl JobSpec {
         (positions.end - positions.start) as usize * each + values
     }
 
-    /// The given name, or one from the program. Arguments are left out, since events carry the
-    /// name to everyone and commands can hold secrets.
-    pub fn label(&self) -> String {
-        if let Some(name) = &self.name {
-            return name.clone();
-        }
-        let words: Vec<&str> = match &self.task_at(0).program {
-            Program::Shell(command) => {
-                let (mut words, mut is_unclear) = (command.split_whitespace().peekable(), false);
-                while let Some(assignment) = words.next_if(|word| word.contains('=')) {
-                    is_unclear |= may_continue(assignment);
-                }
-                words.take(if is_unclear { 0 } else { 2 }).collect()
-            }
-            Program::Argv(argv) => argv.iter().take(2).map(String::as_str).collect(),
-            Program::Script(_) => vec!["script"],
-            Program::Function(name) => return name.clone(),
-        };
-        let file = |word: &str| word.rsplit('/').next().unwrap_or(word).replace(char::is_control, " ");
-        let is_script = |word: &str| [".py", ".sh", ".R", ".jl", ".js", ".pl"].iter().any(|end| word.ends_with(end));
-        let label = match words[..] {
-            [program, script] if is_script(script) && !script.contains([' ', '=']) => {
-                format!("{} {}", file(program), file(script))
-            }
-            [program, ..] => file(program),
-            [] => "command".into(),
-        };
-        text::excerpt(&label)
-    }
-
     /// Gives every task the cores, memory and variables that it doesn't have, as from its queue.
     pub fn fill_tasks(&mut self, cpus: Option<u64>, memory: Option<u64>, variables: &SharedMap<String>) {
         let given = self.task.env.clone();
@@ -304,23 +318,19 @@ impl JobSpec {
         } else {
             variables.iter().chain(&given).map(|(name, value)| (name.clone(), value.clone())).collect()
         };
-        let members = if let Tasks::Gang(members) = &mut self.tasks { &mut members[..] } else { &mut [] };
-        for task in members.iter_mut().map(|member| &mut member.task).chain([&mut self.task]) {
-            let task = Arc::make_mut(task);
+        self.defaulted.variables = variables.keys().filter(|name| !given.contains_key(name)).cloned().collect();
+        self.change_tasks(|task| {
             task.demand.cpus = task.demand.cpus.or(cpus);
             task.demand.memory = task.demand.memory.or(memory);
             task.env = task.env.moved(&given, &filled);
+        });
+    }
+
+    /// Changes the job's task, and those of its members.
+    pub fn change_tasks(&mut self, change: impl Fn(&mut TaskSpec)) {
+        let members = if let Tasks::Gang(members) = &mut self.tasks { &mut members[..] } else { &mut [] };
+        for task in members.iter_mut().map(|member| &mut member.task).chain([&mut self.task]) {
+            change(Arc::make_mut(task));
         }
     }
-}
-
-/// Whether a shell might read the next word as more of this assignment's value. Labels are in the
-/// public event log, where no part of a value belongs.
-fn may_continue(assignment: &str) -> bool {
-    let count = |marks: &[char]| assignment.matches(marks).count();
-    let (single, double) = (count(&['\'']), count(&['"']));
-    single % 2 + double % 2 > 0
-        || single.min(double) > 0
-        || count(&['\\', '`', '(']) > 0
-        || count(&['{']) > count(&['}'])
 }

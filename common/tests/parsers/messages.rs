@@ -95,7 +95,7 @@ proptest! {
     #[test]
     fn an_update_says_what_was_written(job in 1..1u64 << 53, priority: i16, hold: bool, seconds in proptest::option::of(1..99_999u64)) {
         let limit = seconds.map_or("None".into(), |seconds| format!("{seconds}s"));
-        let update = Update { priority: Some(priority.into()), hold: Some(hold), time_limit_ms: Some(seconds.map(|s| s * 1000)), queue: None };
+        let update = Update { priority: Some(priority.into()), hold: Some(hold), time_limit_ms: Some(seconds.map(|s| s * 1000)), ..Update::default() };
         let text = format!("{:#}", json!({"op": "update", "job": job, "priority": priority.to_string(), "hold": hold, "time_limit": limit}));
         for body in as_saved(&text) {
             prop_assert_eq!(request::parse(&body).unwrap(), Request::Job(JobRef::Id(job), JobOp::Update(update.clone())));

@@ -116,7 +116,7 @@ fn assignments(spec: &JobSpec) -> Orders {
             token: Token(rank),
             vars: vars.clone(),
             gang: Some(Gang { id: Token(1), rank: rank as u32, port: 20_000, peers: peers.clone() }),
-            legs: vec![Leg { job: 1, spec: spec.task_at(rank).clone(), time_limit_ms: None, grace_ms: 0, calls }],
+            legs: vec![Leg { job: 1, spec: spec.task_at(rank).clone(), calls, ..Leg::default() }],
             ..Assignment::default()
         }))
     };
@@ -183,7 +183,7 @@ fn each_message_of_several_has_its_own_parts_and_no_others() {
 /// One task of an array, as the assignment with this serial number.
 fn task_of(array: &JobSpec, worker: u64, number: u64) -> Orders {
     let calls = vec![Call(number, 1, array.input_at(number))];
-    let legs = vec![Leg { job: 1, spec: array.task.clone(), time_limit_ms: None, grace_ms: 0, calls }];
+    let legs = vec![Leg { job: 1, spec: array.task.clone(), calls, ..Leg::default() }];
     let assignment = Assignment { serial: Serial { epoch: 1, number }, legs, ..Assignment::default() };
     Orders::new(1, Some(Token(worker)), 0, vec![Order::Assign(Box::new(assignment))])
         .for_worker(&[Capability::SharedParts].into())

@@ -179,7 +179,7 @@ fn suspect_behind(command: &Command) -> Suspect {
                 JobChange::Wait => "wait",
                 JobChange::Cancel(_) => "cancel",
                 JobChange::Retry(..) => "retry",
-                JobChange::Update(_) => "update",
+                JobChange::Update(_) | JobChange::UpdateFinished(..) => "update",
                 JobChange::Place(_) => "place",
                 JobChange::Exec { .. } => "exec",
             };

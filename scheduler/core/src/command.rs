@@ -34,7 +34,7 @@ pub enum Command {
     Listened(u64),
     /// After an outage, silence starts anew, and every worker is asked how it stands.
     HearAnew,
-    /// It is [`Applied::Skipped`] if the job is not unfinished, unless it is a retry.
+    /// It is [`Applied::Skipped`] if the job is not unfinished, unless the change brings it from the store.
     Job {
         id: JobId,
         sender: Sender,
@@ -68,6 +68,8 @@ pub enum JobChange {
     /// It must come first in its turn, so that nothing has changed since its page was fetched.
     Retry(Option<Indices>, Box<Reopening>),
     Update(Update),
+    /// It has the job as it was fetched for this turn, and comes first in the turn like a retry.
+    UpdateFinished(Update, Option<Box<Job>>),
     /// Starts a job of an external queue on these workers, all or nothing.
     Place(Vec<String>),
     /// Starts a further task on each host, and answers the sender's caller.
@@ -117,6 +119,8 @@ pub struct Reopening {
     /// Only the first page is checked against its sender.
     pub is_first: bool,
     pub is_last: bool,
+    /// The first page gives the job these settings.
+    pub update: Update,
 }
 
 #[derive(Debug, PartialEq)]

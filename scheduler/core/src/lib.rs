@@ -29,6 +29,7 @@ pub use self::suspects::Crash;
 /// Jobs and tasks, as they are read from the store.
 pub mod jobs {
     pub use fairq_policy::admission::Lookups;
+    pub use fairq_policy::reopening::downstream;
     pub use fairq_query::peek;
     pub use fairq_state::jobs::{Job, JobRecord, Lists, Recalled, task};
 }

@@ -20,7 +20,8 @@ pub async fn answer(handle: &Handle, sender: Sender, request: Request) -> Result
             let look = |cluster: Query<'_>| Ok((cluster.config().require_identity.0, Timestamp(cluster.now())));
             let (require_identity, time) = handle.inspect(look).await?;
             let (http, version) = (handle.monitor.dashboard().map(Into::into), env!("CARGO_PKG_VERSION").into());
-            Ok(op::Ping::reply(&answer::Ping { http, leader, require_identity, time: Some(time), version }))
+            let user = sender.known_as(require_identity).map(Into::into);
+            Ok(op::Ping::reply(&answer::Ping { user, http, leader, require_identity, time: Some(time), version }))
         }
         Request::Summary => Ok(op::Summary::reply(&view::Summary {
             leader,

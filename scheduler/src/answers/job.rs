@@ -2,21 +2,26 @@
 
 use fairq_common::api::event::AlreadyFinished;
 use fairq_common::api::{self, Operation, answer, op};
-use fairq_common::indices::Indices;
 use fairq_common::request::{JobOp, JobRef};
 use fairq_common::spec::Reply;
 use fairq_common::{JobId, Refusal, Timestamp, view};
 use fairq_core::jobs::peek::{FIRST_TASKS, From, Peek, Window};
 use fairq_core::store::key_field;
 use fairq_core::{Applied, Caller, Command, JobChange, Sender};
-use tokio::sync::oneshot;
 
-use super::{job_answer, logs, unreadable};
-use crate::handle::{Handle, RetryPage, Work, term_ended};
+use super::{job_answer, logs, retry, unreadable};
+use crate::handle::{Handle, RetryPage};
 use crate::store::persist;
 
 pub async fn answer(handle: &Handle, sender: &Sender, job: JobRef, asked: JobOp) -> Result<Option<Vec<u8>>, Refusal> {
+    let sender = &match &job {
+        JobRef::AskedBy { user, .. } | JobRef::Key { user: Some(user), .. } => {
+            Sender { person: Some(user.clone()), ..sender.clone() }
+        }
+        _ => sender.clone(),
+    };
     let id = resolve(handle, sender, job).await?;
+    let page = |update| RetryPage { job: id, sender: sender.clone(), update, ..RetryPage::default() };
     let change = |change| Command::Job { id, sender: sender.clone(), change };
     match asked {
         JobOp::Status => {}
@@ -39,8 +44,22 @@ pub async fn answer(handle: &Handle, sender: &Sender, job: JobRef, asked: JobOp)
         }
         JobOp::Logs(query) => return Ok(Some(op::Logs::reply(&logs::read(handle, sender, id, query).await?))),
         JobOp::Cancel(tasks) => _ = handle.change(change(JobChange::Cancel(tasks))).await?,
-        JobOp::Retry(tasks) => retry(handle, sender, id, tasks).await?,
-        JobOp::Update(update) => change_unfinished(handle, sender, id, JobChange::Update(update)).await?,
+        JobOp::Retry { tasks, update, downstream } => {
+            return Ok(Some(op::Retry::reply(
+                &retry::retry(handle, RetryPage { tasks, ..page(update) }, downstream).await?,
+            )));
+        }
+        JobOp::Update(update) => {
+            if handle.change(change(JobChange::Update(update.clone()))).await? == Applied::Skipped {
+                retry::send(handle, RetryPage { only_updates: true, ..page(update) }).await?;
+            }
+        }
+        JobOp::Spec => {
+            let peek = peek(handle, sender, id, Window { limit: 0, ..Window::STATUS }).await?;
+            let (asker, owner) = (sender.clone(), peek.job.user.clone());
+            let is_owner = handle.inspect(move |cluster| Ok(asker.is_owner(cluster.config(), &owner))).await?;
+            return Ok(Some(op::Spec::reply(&answer::Spec { spec: peek.current_spec().as_submitted(is_owner) })));
+        }
         JobOp::Place { workers } => change_unfinished(handle, sender, id, JobChange::Place(workers)).await?,
         JobOp::Exec { hosts, command } => {
             return change_unfinished(handle, sender, id, JobChange::Exec { hosts, command }).await.map(|()| None);
@@ -71,7 +90,7 @@ async fn change_unfinished(handle: &Handle, sender: &Sender, id: JobId, change: 
 
 async fn resolve(handle: &Handle, sender: &Sender, job: JobRef) -> Result<JobId, Refusal> {
     let (key, user, sender) = match job {
-        JobRef::Id(id) => return Ok(id),
+        JobRef::Id(id) | JobRef::AskedBy { id, .. } => return Ok(id),
         JobRef::Key { key, user } => (key, user, sender.clone()),
     };
     let user = handle.inspect(move |cluster| sender.user(cluster.config(), user.as_deref()).map(String::from)).await?;
@@ -81,7 +100,7 @@ async fn resolve(handle: &Handle, sender: &Sender, job: JobRef) -> Result<JobId,
         .ok_or_else(|| Refusal::new("not_found", format!("{user} has no job with the key {key:?}")).at("key"))
 }
 
-async fn status(handle: &Handle, sender: &Sender, id: JobId) -> Result<view::Job, Refusal> {
+pub async fn status(handle: &Handle, sender: &Sender, id: JobId) -> Result<view::Job, Refusal> {
     Ok(peek(handle, sender, id, Window::STATUS).await?.status())
 }
 
@@ -113,12 +132,6 @@ async fn stored(handle: &Handle, id: JobId, window: Window) -> Result<Peek, Refu
         }
         None => Err(Refusal::no_job(id)),
     }
-}
-
-async fn retry(handle: &Handle, sender: &Sender, job: JobId, tasks: Option<Indices>) -> Result<(), Refusal> {
-    let (done, result) = oneshot::channel();
-    handle.send(Work::Retry(RetryPage { job, tasks, sender: sender.clone(), from: None, done: Some(done) }));
-    result.await.map_err(term_ended)?
 }
 
 /// A repeated submission of a job that is final, from a caller who wants its end.

@@ -1,10 +1,10 @@
 //! Lists that are read from the store.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use fairq_common::api::{Operation, answer, op};
 use fairq_common::request::{JobFilter, Page};
-use fairq_common::{Refusal, limits, view};
+use fairq_common::{Refusal, limits, text, view};
 use fairq_core::jobs::JobRecord;
 use fairq_core::store::{Set, index, split_number};
 use fairq_core::{Command, Sender};
@@ -27,17 +27,21 @@ pub async fn jobs(handle: &Handle, sender: &Sender, mut filter: JobFilter, asked
     let search = filter.search.as_deref().map(str::to_lowercase);
     let is_wanted = |record: &JobRecord| {
         let mentions = |text: &String| search.as_ref().is_none_or(|search| text.to_lowercase().contains(search));
-        filter.state.is_none_or(|state| state == record.state)
+        (filter.states.is_empty() || filter.states.contains(&record.state))
+            && filter.name.as_ref().is_none_or(|pattern| text::matches(pattern, &record.name))
             && filter.queue.as_ref().is_none_or(|queue| *queue == record.queue)
             && (mentions(&record.name) || record.key.iter().any(mentions))
     };
-    let states = filter.state.map_or(index::LISTED_STATES.to_vec(), |state| vec![state]);
-    let (limit, mut before) =
-        (asked.limit_or(100).min(2000), asked.number()?.unwrap_or(limits::INDEX).min(limits::INDEX));
+    let wanted = BTreeSet::from_iter(filter.states.iter().copied());
+    let states = if wanted.is_empty() { index::LISTED_STATES.to_vec() } else { Vec::from_iter(wanted) };
+    let (first, last) = filter.ids.clone().map_or((0, limits::INDEX), |ids| ids.into_inner());
+    let limit = asked.limit_or(100).min(2000);
+    let mut before = asked.number()?.unwrap_or(limits::INDEX).min(last.saturating_add(1)).min(limits::INDEX);
     let (mut jobs, mut scanned, mut has_more) = (Vec::new(), 0, true);
     while has_more && jobs.len() <= limit && scanned < SCANNED_JOBS {
         let most = if scanned == 0 { limit + 1 } else { 1000 };
-        let ids = handle.store.job_ids(&states, filter.user.as_deref(), before, most).await.map_err(unreadable)?;
+        let mut ids = handle.store.job_ids(&states, filter.user.as_deref(), before, most).await.map_err(unreadable)?;
+        ids.retain(|id| *id >= first);
         let records = handle.store.job_records(&ids).await.map_err(unreadable)?;
         jobs.extend(ids.iter().zip(records).filter_map(|(id, record)| Some(record.filter(is_wanted)?.view(*id))));
         (scanned, has_more, before) = (scanned + ids.len(), ids.len() == most, ids.last().copied().unwrap_or(0));

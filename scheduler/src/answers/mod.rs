@@ -4,6 +4,7 @@ mod cluster;
 mod job;
 mod lists;
 mod logs;
+mod retry;
 
 pub use fairq_common::api::failure as refusal;
 use fairq_common::api::{self, Operation, answer, op};

@@ -8,14 +8,14 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use fairq_common::Refusal;
-use fairq_common::amqp::{EXPRESS_BACKLOG, EXPRESS_SUBMIT_KEY, Names, express_weight};
+use fairq_common::amqp::{EXPRESS_BACKLOG, EXPRESS_SUBMIT_KEY, express_weight};
 use futures_util::{StreamExt, stream};
 use lapin::message::Delivery;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 use tokio::task::{JoinError, JoinSet};
 
+use super::Senders;
 use super::acks::Ack;
-use super::intake::sender_of;
 use super::requests::{Cost, LongPolls, Question};
 use super::{Batch, Intake, Reply};
 use crate::answers;
@@ -34,7 +34,7 @@ pub struct Clients {
 }
 
 struct Shared {
-    names: Arc<Names>,
+    senders: Senders,
     handle: Handle,
     intake: mpsc::UnboundedSender<Intake>,
     long_polls: LongPolls,
@@ -68,8 +68,8 @@ enum Message {
 }
 
 impl Clients {
-    pub fn new(names: Arc<Names>, handle: Handle, intake: mpsc::UnboundedSender<Intake>) -> Self {
-        let shared = Arc::new(Shared { names, handle, intake, long_polls: LongPolls::default() });
+    pub fn new(senders: Senders, handle: Handle, intake: mpsc::UnboundedSender<Intake>) -> Self {
+        let shared = Arc::new(Shared { senders, handle, intake, long_polls: LongPolls::default() });
         Self { shared, lines: HashMap::new(), tasks: JoinSet::new(), count: 0 }
     }
 
@@ -91,11 +91,11 @@ impl Clients {
             "{EXPRESS_BACKLOG} of this client's messages are waiting already; send it again once they are \
              answered, or use the routing keys submit and request, which keep any number"
         );
-        let (refusal, Shared { names, handle, intake, .. }) = (Refusal::new("busy", message), &*self.shared);
-        let caller = sender_of(&delivery, names).0.caller;
+        let (refusal, Shared { senders, handle, intake, .. }) = (Refusal::new("busy", message), &*self.shared);
+        let caller = senders.of(&delivery).0.caller;
         if is_submission && caller.is_none() {
             // Nobody can be told, so the loop lists it as rejected.
-            intake.send(Intake { submission: Err(refusal), ..Intake::read(delivery, names, Some(number)) }).ok();
+            intake.send(Intake { submission: Err(refusal), ..Intake::read(delivery, senders, Some(number)) }).ok();
         } else {
             let replies =
                 Vec::from_iter(caller.map(|caller| (caller, Reply::Answer(answers::refusal(&refusal).into()))));
@@ -131,14 +131,14 @@ impl Line {
 
 async fn serve(shared: Arc<Shared>, number: u64, mut waiting: mpsc::UnboundedReceiver<Waiting>) {
     let (slots, long_polls) = (Arc::new(Semaphore::new(SLOTS as usize)), shared.long_polls.for_new_client());
-    let (Shared { names, handle, intake, .. }, slots, long_polls) = (&*shared, &slots, &long_polls);
+    let (Shared { senders, handle, intake, .. }, slots, long_polls) = (&*shared, &slots, &long_polls);
     let started = stream::poll_fn(move |context| waiting.poll_recv(context)).then(|waiting| async move {
         let Waiting { delivery, is_submission, room, busy } = waiting;
         let (needed, message) = if is_submission {
             let needed = express_weight(&delivery.data).min(SLOTS);
-            (needed, Message::Submission(Box::new(Intake::read(delivery, names, Some(number)))))
+            (needed, Message::Submission(Box::new(Intake::read(delivery, senders, Some(number)))))
         } else {
-            let question = Box::new(Question::read(delivery, names));
+            let question = Box::new(Question::read(delivery, senders));
             let needed = match question.cost() {
                 Cost::Small => CHEAP_REQUEST,
                 Cost::Large => COSTLY_REQUEST,

@@ -4,12 +4,11 @@
 //! them. The express queue is kept empty: its messages wait in the scheduler, each in its own
 //! [client's line](super::clients), and those of a client who sends too many are refused.
 
-use std::sync::Arc;
 use std::time::Duration;
 
-use fairq_common::amqp::{EXPRESS_READ_KEY, EXPRESS_REQUEST_KEY, Link, Names, correlation_of, short, timed};
+use fairq_common::amqp::{EXPRESS_READ_KEY, EXPRESS_REQUEST_KEY, Link, short, timed};
 use fairq_common::{Error, Refusal};
-use fairq_core::{Caller, Command, RECEIPTS_KEPT, Sender};
+use fairq_core::{Command, RECEIPTS_KEPT};
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use lapin::Consumer;
@@ -20,7 +19,7 @@ use serde::Deserialize;
 use tokio::sync::mpsc;
 
 use super::clients::Clients;
-use super::{Intake, Links, topology};
+use super::{Intake, Links, Senders, topology};
 use crate::answers;
 use crate::handle::Handle;
 
@@ -35,14 +34,15 @@ const PRUNE_EVERY: Duration = Duration::from_secs(1);
 /// Reads the submit queue.
 pub async fn take_submissions(
     links: &Links,
-    names: Arc<Names>,
+    senders: Senders,
     intake: mpsc::UnboundedSender<Intake>,
     epoch: u64,
 ) -> Result<impl Future<Output = anyhow::Result<()>> + use<>, Error> {
-    let mut deliveries = subscribe(&links.submissions, &names.submit_queue, SUBMISSIONS_PREFETCH, epoch).await?;
+    let mut deliveries =
+        subscribe(&links.submissions, &senders.names.submit_queue, SUBMISSIONS_PREFETCH, epoch).await?;
     Ok(async move {
         while let Some(delivery) = deliveries.next().await {
-            intake.send(Intake::read(delivery.map_err(Error::from_amqp)?, &names, None)).ok();
+            intake.send(Intake::read(delivery.map_err(Error::from_amqp)?, &senders, None)).ok();
         }
         Ok(())
     })
@@ -51,16 +51,17 @@ pub async fn take_submissions(
 /// Reads the express queue, the request queue and the dead letters.
 pub async fn take_clients_messages(
     links: &Links,
-    names: Arc<Names>,
+    senders: Senders,
     handle: Handle,
     intake: mpsc::UnboundedSender<Intake>,
 ) -> Result<impl Future<Output = anyhow::Result<()>> + use<>, Error> {
-    topology::bind_express_keys(&links.express, &names).await?;
+    let names = &senders.names;
+    topology::bind_express_keys(&links.express, names).await?;
     let mut express = subscribe(&links.express, &names.express_queue, EXPRESS_PREFETCH, handle.epoch).await?;
     let mut requests = subscribe(&links.requests, &names.request_queue, REQUESTS_PREFETCH, handle.epoch).await?;
     let mut dead_letters = subscribe(&links.requests, &names.dead, REQUESTS_PREFETCH, handle.epoch).await?;
     Ok(async move {
-        let mut clients = Clients::new(names.clone(), handle.clone(), intake);
+        let mut clients = Clients::new(senders.clone(), handle.clone(), intake);
         let (mut listing, mut confirming) = (FuturesUnordered::new(), FuturesUnordered::new());
         let mut prunings = tokio::time::interval(PRUNE_EVERY);
         loop {
@@ -77,7 +78,7 @@ pub async fn take_clients_messages(
                     None => return Ok(()),
                 },
                 delivery = dead_letters.next() => match delivery.transpose().map_err(Error::from_amqp)? {
-                    Some(delivery) => listing.push(list_as_rejected(delivery, &names, &handle)),
+                    Some(delivery) => listing.push(list_as_rejected(delivery, &senders, &handle)),
                     None => return Ok(()),
                 },
                 Some(()) = listing.next() => {}
@@ -97,21 +98,6 @@ async fn subscribe(link: &Link, queue: &str, prefetch: u16, epoch: u64) -> Resul
     timed(link.channel.basic_consume(short(queue), short(""), BasicConsumeOptions::default(), arguments)).await
 }
 
-/// Also gives a refusal if `reply_to` names one of our own queues, which the broker allows.
-pub(super) fn sender_of(delivery: &Delivery, names: &Names) -> (Sender, Result<(), Refusal>) {
-    let properties = &delivery.properties;
-    let reply_to = properties.reply_to().as_ref().map(|queue| queue.as_str()).filter(|queue| !queue.is_empty());
-    let is_internal = reply_to.is_some_and(|queue| names.is_internal(queue));
-    let sender = Sender {
-        login: properties.user_id().as_ref().map(ToString::to_string),
-        caller: reply_to
-            .filter(|_| !is_internal)
-            .map(|queue| Caller { reply_to: queue.into(), correlation: correlation_of(properties) }),
-    };
-    let refusal = || Refusal::new("forbidden", "reply_to names one of fairq's own queues").at("reply_to");
-    (sender, if is_internal { Err(refusal()) } else { Ok(()) })
-}
-
 /// Takes a follower's word of how far it has read. Such a message is never answered.
 async fn confirm_read(delivery: Delivery, handle: &Handle) {
     #[derive(Deserialize)]
@@ -126,12 +112,12 @@ async fn confirm_read(delivery: Delivery, handle: &Handle) {
 }
 
 /// Lists a submission that the broker gave up on as rejected.
-async fn list_as_rejected(delivery: Delivery, names: &Names, handle: &Handle) {
+async fn list_as_rejected(delivery: Delivery, senders: &Senders, handle: &Handle) {
     // A request expires when its caller has stopped waiting.
     if [EXPRESS_REQUEST_KEY, EXPRESS_READ_KEY].contains(&delivery.routing_key.as_str()) {
         return acknowledge(&delivery).await;
     }
-    let (sender, _) = sender_of(&delivery, names);
+    let (sender, _) = senders.of(&delivery);
     let refusal =
         Refusal::new("undeliverable", "the broker gave up on this message: it expired, or was delivered too often");
     let (caller, answer, body) = (sender.caller.clone(), answers::refusal(&refusal), delivery.data.clone());

@@ -1,6 +1,7 @@
 //! The scheduler's side of RabbitMQ.
 
 mod acks;
+mod bodies;
 mod clients;
 mod delayed;
 mod direct;
@@ -9,6 +10,7 @@ mod intake;
 mod outbox;
 mod replier;
 mod requests;
+mod senders;
 mod submission;
 mod topology;
 mod workers;
@@ -21,6 +23,7 @@ use fairq_common::{Endpoint, Error};
 
 pub use self::intake::{take_clients_messages, take_submissions};
 pub use self::outbox::{Batch, Outbox, Reply};
+pub use self::senders::Senders;
 pub use self::submission::Intake;
 pub use self::workers::{Heard, Probe, hear_workers};
 

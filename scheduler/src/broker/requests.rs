@@ -5,7 +5,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use fairq_common::Refusal;
-use fairq_common::amqp::Names;
 use fairq_common::request::{self, JobOp, JobRef, Request};
 use fairq_core::Sender;
 use futures_util::FutureExt;
@@ -13,8 +12,9 @@ use lapin::message::Delivery;
 use tokio::sync::{Semaphore, SemaphorePermit};
 use tracing::Instrument;
 
+use super::Senders;
 use super::clients::Share;
-use super::intake::{acknowledge, sender_of};
+use super::intake::acknowledge;
 use crate::answers;
 use crate::handle::Handle;
 use crate::handle::internal_error;
@@ -66,8 +66,9 @@ impl LongPolls {
 }
 
 impl Question {
-    pub fn read(delivery: Delivery, names: &Names) -> Self {
-        let ((sender, allowed), body) = (sender_of(&delivery, names), &delivery.data);
+    pub fn read(mut delivery: Delivery, senders: &Senders) -> Self {
+        super::bodies::unwrap(&mut delivery);
+        let ((sender, allowed), body) = (senders.of(&delivery), &delivery.data);
         let parse = || std::panic::catch_unwind(|| request::parse(body)).unwrap_or_else(internal_error);
         let request = allowed.and_then(|()| parse()).and_then(|request| match request {
             Request::Job(_, JobOp::Exec { .. }) if delivery.redelivered => Err(Refusal::new(
@@ -85,8 +86,8 @@ impl Question {
         };
         match op {
             JobOp::Status | JobOp::Wait | JobOp::Logs(_) => Cost::Small,
-            JobOp::Why | JobOp::Tasks { .. } => Cost::Large,
-            JobOp::Retry(_) => Cost::Alone,
+            JobOp::Why | JobOp::Spec | JobOp::Tasks { .. } => Cost::Large,
+            JobOp::Retry { .. } => Cost::Alone,
             _ if matches!(job, JobRef::Key { .. }) => Cost::Alone,
             JobOp::Cancel(_) | JobOp::Update(_) => Cost::Small,
             JobOp::Exec { .. } | JobOp::Place { .. } => Cost::Large,
@@ -142,7 +143,7 @@ impl Question {
     fn span(&self) -> tracing::Span {
         let (job, task) = match &self.request {
             Ok(Request::Job(JobRef::Id(job), JobOp::Logs(query))) => (Some(*job), query.task),
-            Ok(Request::Job(JobRef::Id(job), _)) => (Some(*job), None),
+            Ok(Request::Job(JobRef::Id(job) | JobRef::AskedBy { id: job, .. }, _)) => (Some(*job), None),
             _ => (None, None),
         };
         tracing::debug_span!("request", user = self.sender.login, job, task)

@@ -13,6 +13,8 @@ use crate::handle::{Afterwards, RetryPage};
 use crate::store::{Range, persist};
 
 const RETRY_RECORDS: usize = 1000;
+const RETRIES_PER_TURN: usize = 16;
+const SMALL_JOB_BYTES: u64 = 64 << 10;
 const EXPIRED_JOBS: usize = 1000;
 
 /// Index entries of finished jobs with their records, and whether there are more.
@@ -27,7 +29,10 @@ pub struct FetchedRetry {
 impl Leader {
     /// Applies a page of a retry. The next one is queued here, so that it comes even if its sender has gone.
     pub(super) fn retry(&mut self, FetchedRetry { page, reopening, next }: FetchedRetry) -> Option<Afterwards> {
-        let change = JobChange::Retry(page.tasks.clone(), Box::new(reopening));
+        let change = match page.only_updates {
+            true => JobChange::UpdateFinished(reopening.update, reopening.stored.map(Box::new)),
+            false => JobChange::Retry(page.tasks.clone(), Box::new(reopening)),
+        };
         let result = self.cluster.apply(Command::Job { id: page.job, sender: page.sender.clone(), change });
         if result.is_ok() && next.is_some() {
             self.retries.push_back(RetryPage { from: next, ..page });
@@ -63,14 +68,29 @@ impl Leader {
         Ok(())
     }
 
-    /// One page of one retry a turn.
-    pub(super) async fn fetch_retry(&mut self) -> RedisResult<Option<FetchedRetry>> {
-        let Some(page) = self.retries.pop_front() else { return Ok(None) };
+    /// A turn takes pages of different jobs, in their order, and after a job of many tasks no more.
+    pub(super) async fn fetch_retries(&mut self) -> RedisResult<Vec<FetchedRetry>> {
+        let mut fetched: Vec<FetchedRetry> = Vec::new();
+        let is_small = |retry: &FetchedRetry| {
+            let Reopening { stored, records, .. } = &retry.reopening;
+            records.len() < RETRY_RECORDS / RETRIES_PER_TURN
+                && stored.as_ref().is_none_or(|job| job.record.bytes() < SMALL_JOB_BYTES)
+        };
+        while fetched.len() < RETRIES_PER_TURN
+            && fetched.last().is_none_or(is_small)
+            && let Some(page) = self.retries.pop_front_if(|next| fetched.iter().all(|retry| retry.page.job != next.job))
+        {
+            fetched.push(self.fetch_retry(page).await?);
+        }
+        Ok(fetched)
+    }
+
+    async fn fetch_retry(&mut self, page: RetryPage) -> RedisResult<FetchedRetry> {
         let id = page.job;
         let stored = if self.cluster.query().job(id).is_none() { persist(|| self.store.job(id)).await? } else { None };
         let (mut records, mut next) = (Vec::new(), None::<u64>);
         let job = self.cluster.query().job(id).or(stored.as_ref());
-        for shelf in job.map_or(&[][..], |job| job.shelves_to_retry()) {
+        for shelf in job.filter(|_| !page.only_updates).map_or(&[][..], |job| job.shelves_to_retry()) {
             let (from, (_, to)) = (shelf.key(id, page.from.unwrap_or(0)), shelf.range(id));
             let range = || Range { set: Set::Tasks, from: &from, to: &to, most: RETRY_RECORDS, floor: None };
             let (members, has_more) = persist(|| self.store.range(range())).await?;
@@ -87,12 +107,18 @@ impl Leader {
             ..Lookups::default()
         })
         .await?;
-        let reopening = Reopening { stored, records, is_first: page.from.is_none(), is_last: next.is_none() };
-        Ok(Some(FetchedRetry { page, reopening, next }))
+        let reopening = Reopening {
+            stored,
+            records,
+            is_first: page.from.is_none(),
+            is_last: next.is_none(),
+            update: page.update.clone(),
+        };
+        Ok(FetchedRetry { page, reopening, next })
     }
 
-    /// The finished jobs that may have to be deleted.
-    pub(super) async fn fetch_oldest(&mut self) -> RedisResult<Oldest> {
+    /// The finished jobs that may have to be deleted, less those that this turn may write.
+    pub(super) async fn fetch_oldest(&mut self, retries: &[FetchedRetry]) -> RedisResult<Oldest> {
         let now = self.clock.now();
         if now < self.tidy_at {
             return Ok(Oldest::default());
@@ -100,7 +126,8 @@ impl Leader {
         self.handle.prune();
         let (from, to) = (index::finished(0), index::finished(self.cluster.query().history_horizon()));
         let range = || Range { set: Set::Index, from: &from, to: &to, most: EXPIRED_JOBS, floor: None };
-        let (entries, has_more) = persist(|| self.store.range(range())).await?;
+        let (mut entries, has_more) = persist(|| self.store.range(range())).await?;
+        entries.retain(|entry| retries.iter().all(|retry| index::job_of(entry) != Some(retry.page.job)));
         self.tidy_at = now + TIDY_EVERY_MS;
         let ids: Vec<JobId> = entries.iter().map(|entry| index::job_of(entry).unwrap_or(0)).collect();
         let records = persist(|| self.store.job_records(&ids)).await?;

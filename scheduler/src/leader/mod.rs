@@ -16,7 +16,7 @@ use std::time::{Duration, Instant};
 use anyhow::bail;
 use fairq_common::time::Millis;
 use fairq_core::store::Commit;
-use fairq_core::{Cluster, Command, JobChange, Notice, Sender, Turn};
+use fairq_core::{Cluster, Command, JobChange, Notice, Turn};
 use tokio::sync::{mpsc, watch};
 
 use crate::answers;
@@ -56,7 +56,7 @@ pub struct Leader {
 impl Leader {
     pub fn new(cluster: Cluster, store: Store, last_commit: u64, clock: Clock, handle: Handle) -> Self {
         let (work, postponed, submissions, parked, last_submitter, shared_until) = Default::default();
-        let resumed = |job| RetryPage { job, tasks: None, sender: Sender::default(), from: Some(0), done: None };
+        let resumed = |job| RetryPage { job, from: Some(0), ..RetryPage::default() };
         let retries = cluster.query().half_retried_gangs().into_iter().map(resumed).collect();
         Self {
             cluster,
@@ -107,13 +107,13 @@ impl Leader {
         let mut batch = Batch::default();
         let submissions = self.next_submissions(&mut batch);
         // Everything is fetched before anything changes, so that it is still true when it is used.
-        let retry = self.fetch_retry().await?;
+        let retries = self.fetch_retries().await?;
         self.fetch_lookups(&submissions).await?;
-        let oldest = self.fetch_oldest().await?;
+        let oldest = self.fetch_oldest(&retries).await?;
 
         let began = Instant::now();
         self.cluster.advance(self.clock.now());
-        afterwards.extend(retry.and_then(|retry| self.retry(retry)));
+        afterwards.extend(retries.into_iter().filter_map(|retry| self.retry(retry)));
         self.take_work(&mut afterwards);
         let repeats = self.admit(submissions, &mut batch);
         self.expire(oldest);

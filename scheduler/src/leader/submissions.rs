@@ -79,7 +79,7 @@ impl Leader {
     /// Gives the repeated jobs that are already final, and whose end a caller wants.
     pub(super) fn admit(&mut self, submissions: Vec<Intake>, batch: &mut Batch) -> Vec<Repeat> {
         let mut repeats = Vec::new();
-        for Intake { submission, sender, message, body, ack, .. } in submissions {
+        for Intake { submission, sender, message, body, ack, warnings, .. } in submissions {
             let span =
                 tracing::debug_span!("submission", user = user_of(&submission, &sender), job = tracing::field::Empty)
                     .entered();
@@ -105,7 +105,8 @@ impl Leader {
             batch.acks.push(ack);
             let Some(caller) = sender.caller else { continue };
             match admitted {
-                Ok(admission) => {
+                Ok(mut admission) => {
+                    admission.warnings.extend(warnings);
                     repeats.extend(admission.finished.iter().map(|(job, reply)| Repeat {
                         caller: caller.clone(),
                         job: *job,

@@ -116,11 +116,15 @@
     }
   });
   addEventListener("submit", (event) => {
-    const question = event.target.getAttribute("data-confirm");
+    const question = event.submitter?.getAttribute("data-confirm") ?? event.target.getAttribute("data-confirm");
     // A second click must not submit a second job.
     const isRepeat = event.timeStamp - event.target.sentAt < 2000;
     if (isRepeat || (question && !confirm(question))) event.preventDefault();
     else event.target.sentAt = event.timeStamp;
+  });
+  addEventListener("change", ({ target }) => {
+    if (target.id === "tick-all") for (const box of document.querySelectorAll("[data-own]")) box.checked = target.checked;
+    if (target.matches(".axes select")) target.form.submit();
   });
   addEventListener("mouseover", ({ target }) => {
     if (target.dateTime) target.title = new Date(target.dateTime).toLocaleString();

@@ -12,11 +12,6 @@ pub struct Visible;
 
 impl Escaper for Visible {
     fn write_escaped_str<W: Write>(&self, mut out: W, text: &str) -> fmt::Result {
-        let is_hidden = |c: char| match c {
-            '\n' | '\r' | '\t' => false,
-            '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}' => true,
-            _ => c.is_control(),
-        };
         let mut start = 0;
         for (at, hidden) in text.match_indices(is_hidden) {
             Html.write_escaped_str(&mut out, &text[start..at])?;
@@ -25,6 +20,24 @@ impl Escaper for Visible {
         }
         Html.write_escaped_str(out, &text[start..])
     }
+}
+
+fn is_hidden(c: char) -> bool {
+    match c {
+        '\n' | '\r' | '\t' => false,
+        '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}' => true,
+        _ => c.is_control(),
+    }
+}
+
+/// Whether a form would send this text back as it is.
+pub fn is_visible(text: &str) -> bool {
+    !text.contains(|c| c == '\r' || is_hidden(c))
+}
+
+/// The same JSON, with nothing in it that a page would spell out.
+pub fn with_json_escapes(json: &str) -> String {
+    json.chars().map(|c| if is_hidden(c) { format!("\\u{:04x}", u32::from(c)) } else { c.into() }).collect()
 }
 
 pub fn now() -> u64 {
@@ -50,7 +63,8 @@ pub trait Amount {
     fn number(&self) -> String {
         let amount = self.amount();
         if amount < 100.0 {
-            return ((amount * 100.0).round() / 100.0 + 0.0).to_string();
+            let scale = if amount < 0.1 { 1000.0 } else { 100.0 };
+            return ((amount * scale).round() / scale + 0.0).to_string();
         }
         let digits = format!("{amount:.0}");
         let groups = digits.as_bytes().rchunks(3).rev().map(String::from_utf8_lossy);

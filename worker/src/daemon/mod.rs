@@ -160,6 +160,7 @@ async fn start(
         cgroup: cgroup::claim(),
         run_as: options.run_as.clone(),
         containers: containers.clone(),
+        no_thread_limits: options.no_thread_limits,
     };
     tracing::info!(
         state_dir = %state.0.display(),

@@ -4,16 +4,14 @@
 //! anything that the worker did not name.
 
 use std::collections::BinaryHeap;
-use std::fs::{self, Metadata, Permissions};
-use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
-use std::{io, thread};
+use std::{fs, io, thread};
 
 use super::Live;
-use crate::Options;
 use crate::clock::{self, ms};
 use crate::state::{self, StateDir};
+use crate::{Options, trees};
 
 const SHORTEST_PAUSE: Duration = ms(2000);
 /// The pause after a pass is this many times as long as the pass took.
@@ -55,7 +53,7 @@ impl Folder {
             // This is asked after the entry was seen: an owner is live before its first file exists. The
             // age is read after that, since a task's end renews it.
             let is_live = self.live.borrow().contains(&owner);
-            let bytes = size(&entry.path(), &metadata);
+            let bytes = trees::size(&entry.path(), &metadata);
             total += bytes;
             if !is_live && let Ok(modified) = entry.metadata().and_then(|metadata| metadata.modified()) {
                 oldest.push((if name.ends_with(DELETING) { SystemTime::UNIX_EPOCH } else { modified }, name, bytes));
@@ -78,27 +76,6 @@ impl Folder {
     }
 }
 
-/// The disk space under `path`. Links are not followed.
-fn size(path: &Path, metadata: &Metadata) -> u64 {
-    let mut bytes = metadata.blocks() * 512;
-    if metadata.is_dir() {
-        walk(path, |_, metadata| bytes += metadata.blocks() * 512);
-    }
-    bytes
-}
-
-/// Visits each entry below `root` before it is read, without following links.
-fn walk(root: &Path, mut visit: impl FnMut(&Path, &Metadata)) {
-    let mut folders = vec![root.to_path_buf()];
-    while let Some(folder) = folders.pop() {
-        for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
-            let Ok(metadata) = entry.metadata() else { continue };
-            visit(&entry.path(), &metadata);
-            folders.extend(metadata.is_dir().then(|| entry.path()));
-        }
-    }
-}
-
 fn delete(path: &Path) -> io::Result<()> {
     if !fs::symlink_metadata(path)?.is_dir() {
         return fs::remove_file(path);
@@ -110,21 +87,7 @@ fn delete(path: &Path) -> io::Result<()> {
         path.with_added_extension(DELETING)
     };
     fs::rename(path, &renamed)?;
-    fs::remove_dir_all(&renamed).or_else(|error| {
-        // Root needs no unlocking, and must not follow a link that the directory's owner slips in.
-        if rustix::process::geteuid().is_root() {
-            return Err(error);
-        }
-        // Some tools, such as Go's, leave directories that can't be written.
-        let unlock = |folder: &Path| drop(fs::set_permissions(folder, Permissions::from_mode(0o700)));
-        unlock(&renamed);
-        walk(&renamed, |path, metadata| {
-            if metadata.is_dir() {
-                unlock(path);
-            }
-        });
-        fs::remove_dir_all(&renamed)
-    })
+    trees::remove(&renamed)
 }
 
 #[cfg(test)]

@@ -3,6 +3,7 @@
 
 use std::time::Duration;
 
+use fairq_common::Reason;
 use fairq_common::protocol::{Assignment, Call, End, Leg, Outcome, Started, Stream};
 
 use super::Keeper;
@@ -12,10 +13,11 @@ use super::collection::Ended;
 use super::drivers::Conversation;
 use super::event_loop::EventLoop;
 use super::run::Run;
+use super::stages::OUTPUT_FILES;
 use super::standby::Blocker;
 use super::tree::Output;
 use crate::clock::{self, Moment, ms};
-use crate::logs::{self, Writer};
+use crate::logs::{self, OutputFile, Writer};
 use crate::state;
 use crate::wire::FromKeeper;
 
@@ -31,6 +33,7 @@ pub struct Attempt {
     started: Option<Started>,
     cards: Option<CardMeter>,
     gpu_memory: Option<u64>,
+    notes: Vec<Reason>,
 }
 
 impl Keeper {
@@ -44,7 +47,8 @@ impl Keeper {
         // An exec task's use of cards counts as its host's.
         let cards = CardMeter::new(&workspace.cards, &assignment.booking, began_at);
         let cards = cards.filter(|_| assignment.inside.is_none());
-        Attempt { name, stdout, stderr, began_at, started: None, cards, gpu_memory: leg.spec.demand.gpu_memory }
+        let gpu_memory = leg.spec.demand.gpu_memory;
+        Attempt { name, stdout, stderr, began_at, started: None, cards, gpu_memory, notes: Vec::new() }
     }
 
     /// Returns when the event loop's tree is gone, or when a function has answered and can be called again.
@@ -61,7 +65,7 @@ impl Keeper {
             }
             // The standby may reap while the logs are written. The pipes are then read once more.
             let (has_exited, is_gone) = (tree.status.is_some(), tree.is_gone());
-            self.main.blocking(Blocker::StateDir, || {
+            self.main.blocking(attempt.blocker(), || {
                 // What was written before an exit or an answer belongs to this task.
                 let ready = if has_exited { &[true; 3][..] } else { &woken.ready };
                 attempt.read(output, call.as_deref_mut(), ready, &mut self.buffer);
@@ -103,7 +107,7 @@ impl Keeper {
         let card_use = FromKeeper::CardUse(run.assignment.token, run.place(), meter.so_far());
         self.main.send(card_use);
         match self.main.tree().budget.as_mut().and_then(|budget| budget.take(&update)) {
-            Some(Finding::Note(note)) => self.main.blocking(Blocker::StateDir, || attempt.note(&note)),
+            Some(Finding::Note(note)) => self.main.blocking(attempt.blocker(), || attempt.note(&note)),
             Some(Finding::Stop(reason)) if self.main.tree().is_running() => {
                 self.main.run().verdict.get_or_insert(End::Failed(reason));
                 self.main.tree().kill();
@@ -130,6 +134,21 @@ impl Attempt {
         self.stderr.write(format!("fairq: {note}\n").as_bytes());
     }
 
+    /// Like [`Self::note`], and `status` and `wait` show it too.
+    pub fn hint(&mut self, note: Reason) {
+        self.note(&note.message);
+        self.notes.push(note);
+    }
+
+    pub fn copy_to(&mut self, [stdout, stderr]: [Option<OutputFile>; 2]) {
+        (self.stdout.copy, self.stderr.copy) = (stdout, stderr);
+    }
+
+    /// What writing its output may hang in. A file that the job chose says nothing of the host.
+    pub fn blocker(&self) -> Blocker {
+        if self.stdout.copy.is_some() || self.stderr.copy.is_some() { OUTPUT_FILES } else { Blocker::StateDir }
+    }
+
     /// Moves what the task has written into its logs. It may block.
     pub fn read(&mut self, output: &Output, mut call: Option<&mut Conversation>, ready: &[bool], buffer: &mut [u8]) {
         output.read(ready, buffer, |stream, bytes| match (stream, &mut call) {
@@ -148,7 +167,8 @@ impl Attempt {
     }
 
     pub fn log_fault(&self) -> Option<End> {
-        self.stdout.fault().or(self.stderr.fault()).cloned().map(End::Faulted)
+        let of_a_copy = || [&self.stdout, &self.stderr].iter().find_map(|log| log.copy.as_ref()?.fault.clone());
+        self.stdout.fault().or(self.stderr.fault()).cloned().map(End::Faulted).or_else(|| of_a_copy().map(End::Failed))
     }
 
     pub fn unstarted(self, end: End) -> Ended {
@@ -180,6 +200,7 @@ impl Attempt {
             micros: took.as_micros() as u64,
             stdout: self.stdout.take_tail(),
             stderr: self.stderr.take_tail(),
+            notes: self.notes,
             ..Outcome::default()
         };
         Ended { outcome, old_logs: if took > LONG_TASK { vec![self.stdout, self.stderr] } else { Vec::new() } }

@@ -20,12 +20,22 @@ impl Keeper {
         // The outcome is noted first, so that it stands if the disk hangs.
         self.main.run().end_task(outcome);
         let is_warm = self.warm.is_some();
+        if !is_warm {
+            self.remove_task_files();
+        }
         self.main.blocking(Blocker::StateDir, || {
             old_logs.iter().for_each(Writer::touch);
             if !is_warm {
                 self.workspace.release();
             }
         });
+    }
+
+    /// However long a task's own files take to delete, that is no fault of the host.
+    pub(super) fn remove_task_files(&mut self) {
+        if self.workspace.temporary.is_some() || !self.workspace.task_files.is_empty() {
+            self.main.blocking(Blocker::Lookup("its temporary files"), || self.workspace.remove_task_files());
+        }
     }
 
     /// Stores the final report before it is sent, so that it survives the daemon that receives it.

@@ -18,7 +18,9 @@ mod collection;
 mod connection;
 mod drivers;
 mod event_loop;
+mod inheritance;
 mod meter;
+mod result_file;
 mod run;
 mod stages;
 mod standby;
@@ -65,6 +67,7 @@ pub fn serve() -> anyhow::Result<()> {
     let state = StateDir(PathBuf::from(arguments.next().context("a keeper is started by its worker")?));
     let id = arguments.next().and_then(|id| state::parse_token(id.to_str()?)).context("a keeper needs an id")?;
     let _ = rustix::thread::set_name(c"fairq-keeper");
+    inheritance::reset().context("can't list its open files")?;
     process::setsid().context("can't start a session")?;
     process::set_child_subreaper(Some(process::getpid())).context("can't become a subreaper")?;
     // All that can fail comes before the greeting, so the daemon knows that a silent keeper started nothing.

@@ -53,6 +53,7 @@ struct Limits {
     began_at: Moment,
     time_limit_ms: Option<u64>,
     grace: Duration,
+    counts_failures: bool,
 }
 
 impl Run {
@@ -86,8 +87,8 @@ impl Run {
     }
 
     pub fn set_limits(&mut self, leg: &Leg, began_at: Moment) {
-        self.limits =
-            Some(Limits { job: leg.job, began_at, time_limit_ms: leg.time_limit_ms, grace: ms(leg.grace_ms) });
+        let Leg { job, time_limit_ms, grace_ms, counts_failures, .. } = *leg;
+        self.limits = Some(Limits { job, began_at, time_limit_ms, grace: ms(grace_ms), counts_failures });
     }
 
     pub fn grace(&self) -> Duration {
@@ -156,11 +157,13 @@ impl Run {
         self.weight += outcome.weight();
         self.failures_in_a_row = if outcome.end == End::Succeeded { 0 } else { self.failures_in_a_row + 1 };
         let is_faulted = matches!(outcome.end, End::Faulted(_));
+        let is_counted = self.limits.as_ref().is_some_and(|limits| limits.counts_failures);
+        let most_failures = if is_counted { 1 } else { MOST_FAILURES_IN_A_ROW };
         self.report.outcomes.push(outcome);
         (self.report.current, self.progress_due, self.in_task) = (None, None, false);
         (self.limits, self.verdict) = (None, None);
         self.note_change();
-        if is_faulted || self.weight > HEAVIEST_OUTCOMES || self.failures_in_a_row >= MOST_FAILURES_IN_A_ROW {
+        if is_faulted || self.weight > HEAVIEST_OUTCOMES || self.failures_in_a_row >= most_failures {
             self.hand_back();
         }
     }
@@ -284,7 +287,7 @@ mod tests {
     /// A run of twenty tasks that won't overstay, however slow the test is.
     fn run() -> Run {
         let calls = (0..20).map(|index| Call(index, 1, None)).collect();
-        let legs = vec![Leg { job: 1, spec: Default::default(), time_limit_ms: Some(5), grace_ms: 0, calls }];
+        let legs = vec![Leg { job: 1, time_limit_ms: Some(5), calls, ..Leg::default() }];
 
         let assignment = Box::new(Assignment { token: Token(1), legs, ..Assignment::default() });
         let run = Run::new(Start::new(assignment, 0, BookedCards::default()));

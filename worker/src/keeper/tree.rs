@@ -8,6 +8,8 @@ use std::process::{Command, ExitStatus};
 use std::time::Duration;
 
 use fairq_common::protocol::Stream;
+use fairq_common::reason::Code;
+use fairq_common::{Reason, text};
 use rustix::event::PollFlags;
 use rustix::process::{Pid, Signal, getpgrp, kill_process_group};
 
@@ -30,6 +32,8 @@ pub struct Tree {
     pub status: Option<ExitStatus>,
     /// The signal that ends it after the grace. That is KILL, except for a container's helper.
     pub last_signal: Signal,
+    /// Names what the main process left running, if that had to be stopped.
+    pub leftovers: Option<Reason>,
     phase: Phase,
 }
 
@@ -71,8 +75,16 @@ impl Tree {
         let pid = command.stdout(stdout_end).stderr(stderr_end).process_group(0).spawn()?.id();
         // This frees the keeper's copy of the variables.
         command.env_clear();
-        let tree =
-            Self { pid, cwd, meter, budget: None, status: None, last_signal: Signal::KILL, phase: Phase::Running };
+        let tree = Self {
+            pid,
+            cwd,
+            meter,
+            budget: None,
+            status: None,
+            last_signal: Signal::KILL,
+            leftovers: None,
+            phase: Phase::Running,
+        };
         Ok((tree, Output { pipes: [stdout, stderr], _command: command }))
     }
 
@@ -138,7 +150,10 @@ impl Tree {
     pub fn step(&mut self) {
         match self.phase {
             _ if self.next_step().is_none_or(|due| clock::now() < due) => {}
-            Phase::Lingering { grace, .. } => self.stop(grace),
+            Phase::Lingering { grace, .. } => {
+                self.leftovers = name_leftovers();
+                self.stop(grace);
+            }
             _ => self.kill(),
         }
     }
@@ -169,6 +184,15 @@ pub fn drain(mut from: impl Read, buffer: &mut [u8], mut take: impl FnMut(&[u8])
             return;
         }
     }
+}
+
+fn name_leftovers() -> Option<Reason> {
+    let alive = procs::descendants(std::process::id() as i32).into_iter().filter(|process| !process.is_dead);
+    let names: BTreeSet<String> = alive.filter_map(|process| process.name()).collect();
+    let names = text::shorten(&Vec::from_iter(names).join(", "), 200);
+    let message =
+        format!("the command ended and left {names} running, so that was stopped; end it with `wait` to let it finish");
+    (!names.is_empty()).then(|| Reason::new(Code::Leftovers, message))
 }
 
 /// Kills every process below the keeper, and says whether there was one.

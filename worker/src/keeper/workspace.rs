@@ -12,6 +12,7 @@ use fairq_common::JobId;
 use fairq_common::protocol::{Booking, Token};
 
 use super::run::Run;
+use super::stages::temporary::{self, TemporaryFolder};
 use super::stages::{Scratch, ScriptFile};
 use crate::account::Account;
 use crate::cgroup::Cgroup;
@@ -19,7 +20,7 @@ use crate::clock::Moment;
 use crate::state::StateDir;
 use crate::wire::{BookedCards, Setup};
 
-/// A task gets only these of the worker's own variables.
+/// A task gets only these of the worker's own variables, and a folder of its own in `TMPDIR`.
 const BASE: [&str; 9] = ["PATH", "HOME", "USER", "LOGNAME", "LANG", "LC_ALL", "LC_CTYPE", "TZ", "TMPDIR"];
 /// Copies of the worker's program get this variable too, since they may not start without it.
 pub const LIBRARIES: &str = "LD_LIBRARY_PATH";
@@ -52,6 +53,9 @@ pub struct Workspace {
     pub script: Option<ScriptFile>,
     /// The current task's input, host file and container order.
     pub files: Vec<PathBuf>,
+    /// What was written for the current task with its own rights.
+    pub task_files: Vec<PathBuf>,
+    pub temporary: Option<TemporaryFolder>,
 }
 
 impl Workspace {
@@ -68,6 +72,8 @@ impl Workspace {
             scratch: Scratch::default(),
             script: None,
             files: Vec::new(),
+            task_files: Vec::new(),
+            temporary: None,
             null,
             state,
             id,
@@ -96,6 +102,14 @@ impl Workspace {
         self.scratch.release();
         for file in self.files.drain(..) {
             let _ = fs::remove_file(file);
+        }
+    }
+
+    /// Removes what a task that is gone has left outside the state directory.
+    pub fn remove_task_files(&mut self) {
+        temporary::release(self);
+        for file in std::mem::take(&mut self.task_files) {
+            let _ = self.as_task(|| fs::remove_file(file));
         }
     }
 

@@ -4,6 +4,7 @@
 //! parts of a quarter each, of which the last two are kept, as `.older` and `.latest`. A part's
 //! first line says at which offset it starts, so offsets count every byte that the task wrote.
 
+mod output_file;
 mod reader;
 mod writer;
 
@@ -11,6 +12,7 @@ use std::path::{Path, PathBuf};
 
 use fairq_common::protocol::Stream;
 
+pub use self::output_file::OutputFile;
 pub use self::reader::read;
 pub use self::writer::Writer;
 use crate::state::StateDir;

@@ -6,7 +6,7 @@ use fairq_common::protocol::Tail;
 use fairq_common::reason::Code;
 use fairq_common::{Reason, limits};
 
-use super::{LATEST, OLDER, PART_HEADER, part};
+use super::{LATEST, OLDER, OutputFile, PART_HEADER, part};
 use crate::state;
 
 /// Writes one stream. It makes no file until there is output.
@@ -18,11 +18,13 @@ pub struct Writer {
     full_at: u64,
     tail: Tail,
     fault: Option<Reason>,
+    /// It gets all of the stream, however long.
+    pub copy: Option<OutputFile>,
 }
 
 impl Writer {
     pub fn new(path: PathBuf, cap: u64) -> Self {
-        Self { path, cap, file: None, full_at: 0, tail: Tail::default(), fault: None }
+        Self { path, cap, file: None, full_at: 0, tail: Tail::default(), fault: None, copy: None }
     }
 
     /// After a fault only the tail is kept.
@@ -32,6 +34,9 @@ impl Writer {
         {
             let message = format!("can't write the log {}: {error}", self.path.display());
             self.fault = Some(Reason::new(Code::LogFailed, message));
+        }
+        if let Some(copy) = &mut self.copy {
+            copy.write(bytes);
         }
         self.tail.size += bytes.len() as u64;
         self.tail.bytes.extend(&bytes[bytes.len().saturating_sub(limits::TAIL_BYTES)..]);

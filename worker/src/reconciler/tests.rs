@@ -9,7 +9,7 @@ fn reconciler() -> Reconciler {
 
 fn starts(reconciler: &mut Reconciler, booking: Booking, totals: &[(&str, u64)]) -> bool {
     let number = reconciler.held.len() as u64;
-    let leg = Leg { job: 1, spec: Default::default(), time_limit_ms: None, grace_ms: 0, calls: vec![Call(0, 1, None)] };
+    let leg = Leg { job: 1, calls: vec![Call(0, 1, None)], ..Leg::default() };
     let totals = totals.iter().map(|(name, total)| (name.to_string(), *total)).collect();
     let (token, serial) = (Token(number), Serial { epoch: 1, number });
     reconciler

@@ -204,6 +204,7 @@ impl Journal {
                     self.turn.tally.lost_workers += 1;
                     self.announce_worker("worker.lost", view);
                 }
+                FleetChange::Left(name) => self.announce("worker.removed", &json!({"worker": name})),
                 FleetChange::Removed(name) => {
                     self.announce("worker.removed", &json!({"worker": name}));
                     self.turn.commit.delete(Table::Workers, name);

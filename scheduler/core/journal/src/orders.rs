@@ -43,11 +43,22 @@ impl Journal {
                 Role::Exec { .. } => {
                     let program =
                         job.exec_command(*start).expect("a command is kept until its last exec task ends").clone();
-                    (Arc::new(TaskSpec { program, ..TaskSpec::clone(job.spec.task_at(rank)) }), None)
+                    let mut task = TaskSpec::clone(job.spec.task_at(rank));
+                    task.set_program(program);
+                    (task.expand, task.stdout, task.stderr) = Default::default();
+                    (Arc::new(task), None)
                 }
                 _ => (job.spec.task_at(*start).clone(), job.record.time_limit_ms),
             };
-            Leg { job: *id, spec, time_limit_ms, grace_ms: job.grace_ms(), calls: (*start..*end).map(call).collect() }
+            Leg {
+                job: *id,
+                name: (!spec.stdout.is_empty() || !spec.stderr.is_empty()).then(|| job.record.name.clone()),
+                spec,
+                time_limit_ms,
+                grace_ms: job.grace_ms(),
+                calls: (*start..*end).map(call).collect(),
+                counts_failures: job.spec.max_failures.is_some(),
+            }
         };
         let total = |name: &String| Some((name.clone(), state.fleet.find(&allocation.worker)?.total_of(name)?));
         let assignment = Assignment {

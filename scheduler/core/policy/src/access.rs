@@ -14,6 +14,8 @@ const ANONYMOUS: &str = "anonymous";
 pub struct Sender {
     pub login: Option<String>,
     pub caller: Option<Caller>,
+    /// The person behind the message, where that is not its login. It counts only without `require_identity`.
+    pub person: Option<String>,
 }
 
 impl Sender {
@@ -50,9 +52,24 @@ impl Sender {
         state.jobs.unfinished(id).map(|job| self.check_owner(&state.config, &job.record.user).map(|()| job)).transpose()
     }
 
+    /// Who sent it, as far as that is known.
+    pub fn known_as(&self, requires_identity: bool) -> Option<&str> {
+        self.person.as_deref().filter(|_| !requires_identity).or(self.login.as_deref())
+    }
+
+    /// Like [`Self::user`], without its checks.
+    pub(crate) fn name<'a>(&'a self, requires_identity: bool, named: Option<&'a str>) -> &'a str {
+        named.or(self.known_as(requires_identity)).unwrap_or(ANONYMOUS)
+    }
+
+    /// Whether the sender may see the values of a job's variables. Not even an admin may see another's.
+    pub fn is_owner(&self, config: &Config, owner: &str) -> bool {
+        self.login.is_some() && self.known_as(config.require_identity.0) == Some(owner)
+    }
+
     /// The user that a message speaks for, given its `user` field.
     pub fn user<'a>(&'a self, config: &Config, named: Option<&'a str>) -> Result<&'a str, Refusal> {
-        let user = named.or(self.login.as_deref()).unwrap_or(ANONYMOUS);
+        let user = self.name(config.require_identity.0, named);
         if self.login.as_deref() != Some(user) {
             self.scope(config)?;
             self.check_admin(config, "name another user").map_err(|refusal| refusal.at("user"))?;

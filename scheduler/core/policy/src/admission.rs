@@ -41,14 +41,19 @@ struct Checker<'a> {
 impl Lookups {
     pub fn add(&mut self, state: &ClusterState, submission: &Submission, sender: &Sender) {
         for (spec, _) in submission.jobs.iter().filter(|(spec, _)| spec.key.is_some() || !spec.after.is_empty()) {
-            // A configuration that is applied in this turn can change who may be named, but not the name.
-            let Ok(user) = sender.user(&Default::default(), spec.user.as_deref()) else { continue };
-            self.keys.extend(spec.key.iter().map(|key| key_field(user, key)));
-            for dependency in &spec.after {
-                match dependency {
-                    Dependency::Key(key) => self.keys.insert(key_field(user, key)),
-                    Dependency::Id(id) => state.jobs.get(*id).is_none() && self.jobs.insert(*id),
-                };
+            // A configuration that is applied in this turn can change which of the names counts.
+            for user in BTreeSet::from([false, true].map(|is_checked| sender.name(is_checked, spec.user.as_deref()))) {
+                self.keys.extend(spec.key.iter().map(|key| key_field(user, key)));
+                for dependency in &spec.after {
+                    match dependency {
+                        Dependency::Key(key) => _ = self.keys.insert(key_field(user, key)),
+                        Dependency::Id(id) if state.jobs.get(*id).is_none() => {
+                            self.jobs.insert(*id);
+                            self.keys.insert(key_field(user, &id.to_string()));
+                        }
+                        Dependency::Id(_) => {}
+                    }
+                }
             }
         }
     }
@@ -136,9 +141,7 @@ impl Checker<'_> {
         queues::named(config, &name).map_err(|refusal| invalid("queue", refusal.message))?;
         let queue = queues::open_to(config, &name, &user)?;
         check_constraints(&name, &spec)?;
-        queues::apply_defaults(&mut spec, &queue.defaults);
-        spec.time_limit_ms =
-            queues::limit_in(&name, queue, spec.time_limit_ms).map_err(|message| invalid("time_limit", message))?;
+        queues::fill_in(&mut spec, &name, queue).map_err(|message| invalid("time_limit", message))?;
         Ok(Candidate { id, spec: Some(spec), fingerprint, after: BTreeSet::new(), reply })
     }
 
@@ -150,10 +153,11 @@ impl Checker<'_> {
                 .map(|record| record.job)
                 .ok_or_else(|| invalid("after", format!("after names the key {key:?}, and {user} has no job with it"))),
             Dependency::Id(id) => {
-                let (owner, _) = self
-                    .recalled
-                    .owner_and_state(&self.state.jobs, *id)
-                    .ok_or_else(|| invalid("after", format!("after names job {id}, which doesn't exist")))?;
+                let Some((owner, _)) = self.recalled.owner_and_state(&self.state.jobs, *id) else {
+                    // A key such as a date looks like an id.
+                    let keyed = self.key(&key_field(user, &id.to_string())).map(|record| record.job);
+                    return keyed.ok_or_else(|| invalid("after", format!("after names job {id}, which doesn't exist")));
+                };
                 self.sender.check_owner(&self.state.config, owner).map(|()| *id).map_err(|refusal| refusal.at("after"))
             }
         }

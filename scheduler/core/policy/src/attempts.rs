@@ -104,6 +104,12 @@ pub fn final_reason(job: &Job, verdict: &Verdict) -> Option<Reason> {
     }
 }
 
+/// Whether so many tasks have failed that the others must be cancelled now.
+pub fn must_give_up(job: &Job) -> bool {
+    let (record, failures) = (&job.record, job.record.shelved[1].saturating_sub(job.record.earlier_failures));
+    job.spec.max_failures.is_some_and(|most| failures >= most) && !record.has_given_up && record.verdict.is_none()
+}
+
 /// The gang's new setback, if this member's verdict is one.
 pub fn setback(launch: &Launch, rank: u64, verdict: Verdict) -> Option<Verdict> {
     let peer = &launch.gang.peers[rank as usize];

@@ -26,7 +26,7 @@ pub(crate) fn open_to<'a>(config: &'a Config, name: &str, user: &str) -> Result<
 }
 
 /// A job's time limit in a queue: the one it asks for, or the queue's longest.
-pub(crate) fn limit_in(name: &str, queue: &Queue, asked: Option<u64>) -> Result<Option<u64>, String> {
+fn limit_in(name: &str, queue: &Queue, asked: Option<u64>) -> Result<Option<u64>, String> {
     match (asked, queue.max_time.map(|most| most.0)) {
         (Some(asked), Some(most)) if asked > most => Err(format!(
             "time_limit is {}, and queue {name:?} allows {}",
@@ -37,10 +37,31 @@ pub(crate) fn limit_in(name: &str, queue: &Queue, asked: Option<u64>) -> Result<
     }
 }
 
-pub(crate) fn apply_defaults(spec: &mut JobSpec, defaults: &JobDefaults) {
+/// Gives a job what its queue fills in. The error is about its time limit.
+pub(crate) fn fill_in(spec: &mut JobSpec, name: &str, queue: &Queue) -> Result<(), String> {
+    let asked = spec.time_limit_ms;
+    apply_defaults(spec, &queue.defaults);
+    spec.time_limit_ms = limit_in(name, queue, spec.time_limit_ms)?;
+    if asked != spec.time_limit_ms {
+        spec.defaulted.fields = spec.defaulted.fields.iter().cloned().chain(["time_limit".into()]).collect();
+    }
+    Ok(())
+}
+
+fn apply_defaults(spec: &mut JobSpec, defaults: &JobDefaults) {
     if *defaults == JobDefaults::default() {
         return;
     }
+    let unset = [
+        ("cpus", spec.task.demand.cpus.is_none() && defaults.cpus.is_some()),
+        ("memory", spec.task.demand.memory.is_none() && defaults.memory.is_some()),
+        ("priority", spec.priority.is_none() && defaults.priority.is_some()),
+        ("grace", spec.grace_ms.is_none() && defaults.grace.is_some()),
+        ("retries", spec.retries.is_none() && defaults.retries.is_some()),
+        ("max_lost", spec.max_lost.is_none() && defaults.max_lost.is_some()),
+    ];
+    spec.defaulted.fields =
+        unset.into_iter().filter(|(_, is_filled)| *is_filled).map(|(name, _)| name.into()).collect();
     let variables = defaults.env.iter().map(|(name, value)| (name.clone(), value.0.clone())).collect();
     spec.fill_tasks(defaults.cpus.map(|cpus| cpus.0), defaults.memory.map(|size| size.0), &variables);
     spec.priority = spec.priority.or(defaults.priority.map(|priority| priority.0));
@@ -60,7 +81,12 @@ pub fn updated(config: &Config, job: &Job, update: &Update) -> Result<Settings, 
             .map_err(|message| Refusal::new("invalid_request", message).at("time_limit"))?,
         false => record.time_limit_ms,
     };
+    if update.resizes() && !job.spec.is_array() && job.is_placed() {
+        let message = format!("job {} has already started; cancel it, and retry it with the other resources", job.id);
+        return Err(Refusal::new("conflict", message));
+    }
     Ok(Settings {
+        resize: update.resizes().then(|| record.resize.as_deref().cloned().unwrap_or_default().with(update)),
         queue: name,
         priority: update.priority.unwrap_or(record.priority),
         hold: update.hold.unwrap_or(record.hold),

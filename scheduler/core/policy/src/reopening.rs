@@ -1,8 +1,11 @@
 //! Which tasks a cancel or a `retry` names, and when a job may be retried.
 
+use std::collections::{BTreeMap, BTreeSet};
+
 use fairq_common::indices::Indices;
 use fairq_common::ranges::Ranges;
-use fairq_common::{Refusal, State, limits};
+use fairq_common::request::Update;
+use fairq_common::{JobId, Refusal, State, limits};
 use fairq_state::ClusterState;
 use fairq_state::jobs::{Job, Recalled};
 
@@ -72,13 +75,45 @@ pub fn check(
     Ok(())
 }
 
+/// A finished job takes other settings only for the sake of a retry.
+pub fn check_update(job: &Job, update: &Update) -> Result<(), Refusal> {
+    let (id, state) = (job.id, job.record.state);
+    if state == State::Succeeded || update.hold.is_some() {
+        return conflict(format!("job {id} has ended ({state})")).map_err(|refusal| refusal.at("job"));
+    }
+    check_page(job)
+}
+
+/// The jobs that were cancelled because of `root`, each after those that it waits for. `cancelled` has the jobs that
+/// were cancelled for any dependency, with what they waited for.
+pub fn downstream(root: JobId, cancelled: &BTreeMap<JobId, BTreeSet<JobId>>) -> Vec<JobId> {
+    let mut dependents: BTreeMap<JobId, Vec<JobId>> = BTreeMap::new();
+    for (id, after) in cancelled {
+        after.iter().for_each(|dependency| dependents.entry(*dependency).or_default().push(*id));
+    }
+    // A depth-first walk finishes with each job after all that wait for it.
+    let (mut finished, mut path) = (Vec::new(), vec![(root, dependents.remove(&root).unwrap_or_default())]);
+    let mut seen = BTreeSet::from([root]);
+    while let Some((id, rest)) = path.last_mut() {
+        match rest.pop() {
+            Some(next) if seen.insert(next) => path.push((next, dependents.remove(&next).unwrap_or_default())),
+            Some(_) => {}
+            None => {
+                finished.push(*id);
+                path.pop();
+            }
+        }
+    }
+    finished.into_iter().rev().skip(1).collect()
+}
+
 /// Checks what every page of a retry needs.
 fn check_page(job: &Job) -> Result<(), Refusal> {
     let (id, record) = (job.id, &job.record);
     if record.is_damaged() {
         return conflict(format!("job {id}'s stored record was damaged; submit it again"));
     }
-    if !record.state.is_final() && (record.verdict.is_some() || !record.cancelling.is_empty()) {
+    if !record.state.is_final() && (record.verdict.is_some() || record.has_given_up || !record.cancelling.is_empty()) {
         return conflict(format!("job {id} is still being cancelled; retry it when it has ended"));
     }
     Ok(())

@@ -59,7 +59,7 @@ impl<'a> Query<'a> {
         summary.jobs =
             State::NAMED.iter().map(|(_, state)| *state).zip(unfinished.chain(state.jobs.totals().finished)).collect();
         let (mut total, mut free, mut in_use) = (0, 0, 0);
-        for (_, worker) in state.fleet.iter() {
+        for worker in state.fleet.by_name() {
             *match worker.state().0 {
                 WorkerState::Ready => &mut summary.workers.ready,
                 WorkerState::Draining => &mut summary.workers.draining,
@@ -109,7 +109,7 @@ impl<'a> Query<'a> {
 
     /// One worker, without its cards' readings.
     pub fn worker(&self, name: &str) -> Option<view::Worker> {
-        self.state.fleet.find(name).map(Worker::view)
+        self.state.fleet.find(name).filter(|worker| !worker.has_left()).map(Worker::view)
     }
 
     /// A resource of the cluster, or of one worker.

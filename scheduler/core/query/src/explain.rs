@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 
 use fairq_common::reason::Code;
 use fairq_common::{Reason, State, text, units, view};
-use fairq_policy::placement::obstacles::{Obstacle, describe, obstacle};
+use fairq_policy::placement::obstacles::{Obstacle, describe, obstacles};
 use fairq_policy::placement::{self, Draft, filters};
 use fairq_policy::{eligibility, fair_share};
 use fairq_state::accounts::CARD;
@@ -42,12 +42,12 @@ impl Query<'_> {
             let total = self.state.resource(name).map(|resource| resource.total).filter(|total| total < amount)?;
             Some(format!("it needs {amount} of {name}, and the cluster has {total}"))
         };
-        let message = match shape.demand.resources.iter().find_map(beyond) {
-            None if placement::could_ever_fit(self.state, &shape) => return None,
-            None => self.survey(&shape)?.message,
-            Some(message) => message,
-        };
-        Some(format!("job {} will wait: {message}", job.id))
+        let mut causes = Vec::from_iter(self.lasting_cap(job, &shape).map(|reason| reason.message));
+        causes.extend(shape.demand.resources.iter().find_map(beyond));
+        if !placement::could_ever_fit(self.state, &shape) {
+            causes.extend(self.survey(&shape).map(|reason| reason.message));
+        }
+        (!causes.is_empty()).then(|| format!("job {} will wait: {}", job.id, causes.join("; ")))
     }
 
     /// The job as lists show it: with the main reason for which it waits.
@@ -68,7 +68,7 @@ impl Query<'_> {
             return reasons;
         }
         let shape = Shape::of(&job.record.queue, &job.spec);
-        reasons.extend(self.cap_reason(job, &shape));
+        reasons.extend(self.lasting_cap(job, &shape).or_else(|| self.cap_reason(job, &shape)));
         if let Some((name, free)) = eligibility::lacking_resource(state, &shape.demand.resources) {
             let (wanted, total) = (
                 shape.demand.resources.get(name).unwrap_or(&0),
@@ -101,6 +101,17 @@ impl Query<'_> {
             Code::Reserved,
             format!("the free room is reserved for job {} of {user}, which this one could delay", held.job),
         ))
+    }
+
+    /// A cap that the job would pass all by itself.
+    fn lasting_cap(&self, job: &Job, shape: &Shape) -> Option<Reason> {
+        let (config, user) = (self.config(), &job.record.user);
+        let own = config.users.get(user).and_then(|settings| Some((user, settings.max_gpus?.0)));
+        let shared = config.group_of(user).and_then(|(name, group)| Some((name, group.max_gpus?.0)));
+        let needed = fair_share::least_gpus(self.state, shape);
+        let (owner, most) = own.into_iter().chain(shared).find(|(_, most)| needed > most.saturating_mul(CARD))?;
+        let (most, needed) = (text::count(most, "GPU"), needed.div_ceil(CARD));
+        Some(Reason::new(Code::MaxGpus, format!("{owner} may hold {most} at once (max_gpus), and it needs {needed}")))
     }
 
     fn cap_reason(&self, job: &Job, shape: &Shape) -> Option<Reason> {
@@ -171,12 +182,13 @@ impl Query<'_> {
             parts.push(format!("it needs room {word} {tasks} at once"));
         }
         for task in shape.parts().take(MEMBERS_NAMED) {
-            let mut obstacles: BTreeMap<Option<Obstacle>, u64> = BTreeMap::new();
+            let mut counts: BTreeMap<Vec<Obstacle>, u64> = BTreeMap::new();
             for worker in self.present_workers() {
-                *obstacles.entry(obstacle(self.config(), task, worker, &worker.used)).or_default() += 1;
+                *counts.entry(obstacles(self.config(), task, worker)).or_default() += 1;
             }
-            for (obstacle, count) in obstacles {
-                let cause = obstacle.map_or("could take one task".into(), |obstacle| describe(task, obstacle, count));
+            for (obstacles, count) in counts {
+                let causes = Vec::from_iter(obstacles.into_iter().map(|obstacle| describe(task, obstacle, count)));
+                let cause = if causes.is_empty() { "could take one task".into() } else { causes.join(", and ") };
                 parts.push(format!("{} {cause}", text::count(count, "worker")));
             }
         }

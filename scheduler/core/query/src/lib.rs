@@ -3,6 +3,7 @@
 mod bookings;
 mod cluster;
 mod explain;
+mod hints;
 pub mod peek;
 mod sizing;
 mod why;

@@ -8,13 +8,13 @@ use std::sync::Arc;
 
 use fairq_common::json::to_bytes;
 use fairq_common::protocol::Outcome;
-use fairq_common::spec::JobSpec;
+use fairq_common::spec::{DEFAULT_QUEUE, JobSpec};
 use fairq_common::time::Millis;
 use fairq_common::{JobId, State, Timestamp, limits, view};
 use fairq_state::jobs::task::{AttemptRecord, Shelf, TaskRecord};
 use fairq_state::jobs::{Job, Jobs};
 
-use crate::{Query, sizing};
+use crate::{Query, hints};
 
 /// How many tasks `status` shows.
 pub const FIRST_TASKS: usize = 100;
@@ -198,8 +198,8 @@ impl Peek {
             task.member = self.spec.member_at(*position).map(|(member, _)| member.name.clone());
             task.exec = *position >= self.spec.task_count();
             task.input = self.spec.input_at(*position).filter(|_| !task.exec);
-            if let Some(last) = record.attempts.last().filter(|_| task.state == State::Succeeded && !task.exec) {
-                task.hints = sizing::hints(&self.spec.task_at(*position).demand, &last.outcome);
+            if let Some(last) = record.attempts.last().filter(|_| task.state.is_final()) {
+                task.hints = hints::of(&self.job, self.spec.task_at(*position), &task, &last.outcome);
             }
             if task.state == State::Pending && task.reason.is_none() && self.job.state == State::Pending {
                 task.reason.clone_from(&self.job.reason);
@@ -216,6 +216,21 @@ impl Peek {
                 .filter(|horizon| !self.spec.is_array() || *horizon < self.spec.task_count())
                 .map(|horizon| self.spec.index_at(horizon)),
         )
+    }
+
+    /// The job's spec, with what `update` and `retry` have changed.
+    pub fn current_spec(&self) -> JobSpec {
+        let (mut spec, job) = (JobSpec::clone(&self.spec), &self.job);
+        let (priority, time_limit_ms) =
+            (spec.priority.unwrap_or(0), job.time_limit.map(|seconds| (seconds * 1000.0).round() as u64));
+        let is_updated = |field: &str| {
+            (field == "priority" && job.priority != priority)
+                || (field == "time_limit" && time_limit_ms != spec.time_limit_ms)
+        };
+        spec.defaulted.fields = spec.defaulted.fields.iter().filter(|field| !is_updated(field)).cloned().collect();
+        spec.priority = (spec.priority.is_some() || job.priority != 0).then_some(job.priority);
+        spec.queue = (spec.queue.is_some() || job.queue != DEFAULT_QUEUE).then(|| job.queue.clone());
+        JobSpec { time_limit_ms, ..spec }
     }
 
     /// The job with its first tasks.

@@ -8,9 +8,9 @@ use fairq_common::spec::{Demand, Submission};
 use fairq_common::{JobId, Reason, Refusal, State, Timestamp, text, units, view};
 use fairq_policy::admission::{self, Candidate};
 use fairq_policy::placement::{self, Draft, filters};
-use fairq_policy::plan::giving_way;
 use fairq_policy::plan::order::{Lineup, Tier};
 use fairq_policy::plan::reservation::{self, Outlook};
+use fairq_policy::plan::{giving_way, preemption};
 use fairq_policy::{Sender, eligibility, forecast};
 use fairq_state::backlog::{Shape, ShapeId, Ticket};
 use fairq_state::fleet::WorkerId;
@@ -50,9 +50,24 @@ impl Query<'_> {
                 after: candidate.after.into_iter().filter(is_unmet).collect(),
                 ..JobRecord::new(&spec, state.now)
             };
-            self.account_for(&Job::stored(candidate.id, Arc::new(spec), record), outlook.as_ref())
+            let job = Job::stored(candidate.id, Arc::new(spec), record);
+            let why = self.account_for(&job, outlook.as_ref());
+            self.preemption_for(&job, &why)
+                .map_or(why, |reason| view::Why { reasons: vec![reason], ..view::Why::default() })
         };
         Ok(candidates.into_iter().take(DRY_RUN_JOBS).map(answer).collect())
+    }
+
+    /// Whom a job would displace, if only a lack of room holds it back.
+    fn preemption_for(&self, job: &Job, why: &view::Why) -> Option<Reason> {
+        why.reasons.first().filter(|reason| reason.is(Code::Resources))?;
+        let victims = preemption::displaced_by(self.state, job, &Shape::of(&job.record.queue, &job.spec));
+        let names = Vec::from_iter(
+            victims.iter().take(USERS_NAMED).map(|job| format!("job {} of {}", job.id, job.record.user)),
+        );
+        let more = if victims.len() > names.len() { ", …" } else { "" };
+        (!names.is_empty())
+            .then(|| Reason::new(Code::Preempts, format!("it would displace {}{more}", names.join(", "))))
     }
 
     fn account_for(&self, job: &Job, outlook: Option<&Outlook>) -> view::Why {

@@ -59,7 +59,7 @@ pub(super) fn reject(context: &mut Context, sender: Sender, error: Refusal, body
     let time = Timestamp(context.state.now);
     context.journal.keep_rejected(&view::Rejected {
         time,
-        user: sender.login,
+        user: sender.known_as(context.state.config.require_identity.0).map(Into::into),
         error,
         size: body.len() as u64,
         body: spec::redacted(body),

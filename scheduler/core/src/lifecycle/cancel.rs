@@ -3,6 +3,7 @@
 use fairq_common::ranges::Ranges;
 use fairq_common::reason::Code;
 use fairq_common::{JobId, Reason, State};
+use fairq_policy::attempts;
 use fairq_state::allocations::Stop;
 
 use super::context::Context;
@@ -10,6 +11,18 @@ use super::{allocation, attempt};
 
 pub(super) fn job(context: &mut Context, id: JobId, reason: Reason) {
     context.state.jobs.mark_cancelled(id, reason);
+    all_tasks(context, id);
+}
+
+/// Cancels the rest of a job that has reached its `max_failures`. It ends as failed.
+pub(super) fn rest_if_failing(context: &mut Context, id: JobId) {
+    if attempts::must_give_up(&context.state.jobs[id]) {
+        context.state.jobs.give_up(id);
+        all_tasks(context, id);
+    }
+}
+
+fn all_tasks(context: &mut Context, id: JobId) {
     let all = std::iter::once(0..context.state.jobs[id].spec.task_count()).collect();
     tasks(context, id, &all);
 }

@@ -2,15 +2,14 @@
 
 use fairq_common::indices::Indices;
 use fairq_common::reason::Code;
-use fairq_common::request::Update;
 use fairq_common::spec::Reply;
 use fairq_common::{JobId, Reason, Refusal};
 use fairq_policy::placement::pinned;
 use fairq_policy::plan::runs::Run;
-use fairq_policy::{Sender, queues, reopening};
+use fairq_policy::{Sender, reopening};
 
 use super::context::Context;
-use super::{allocation, cancel, exec, retry, settle, start, waiting};
+use super::{cancel, exec, retry, settle, start, update, waiting};
 use crate::command::{Applied, JobChange};
 
 pub(super) fn change_job(
@@ -24,7 +23,9 @@ pub(super) fn change_job(
         // A job that was submitted in this turn is not in the backlog yet.
         settle::settle(context);
     }
-    if !matches!(change, JobChange::Retry(..)) && sender.own_job(&context.state, id)?.is_none() {
+    if !matches!(change, JobChange::Retry(..) | JobChange::UpdateFinished(..))
+        && sender.own_job(&context.state, id)?.is_none()
+    {
         return Ok(Applied::Skipped);
     }
     match change {
@@ -35,7 +36,8 @@ pub(super) fn change_job(
         }
         JobChange::Cancel(tasks) => cancel_on_request(context, id, tasks.as_ref(), sender)?,
         JobChange::Retry(tasks, page) => retry::take_page(context, id, tasks.as_ref(), *page, sender)?,
-        JobChange::Update(changes) => update(context, id, &changes)?,
+        JobChange::Update(changes) => update::unfinished(context, id, &changes)?,
+        JobChange::UpdateFinished(changes, stored) => update::finished(context, id, stored, &changes, sender)?,
         JobChange::Place(workers) => place(context, id, &workers)?,
         JobChange::Exec { hosts, command } => exec::start(context, id, hosts, command, sender.caller.as_ref())?,
     }
@@ -57,22 +59,9 @@ fn cancel_on_request(
         reopening::check_cancel(job, &positions)?;
         cancel::tasks(context, id, &positions);
     } else {
-        let login = sender.login.as_ref().filter(|_| context.state.config.require_identity.0);
-        let message = login.map_or_else(|| "cancelled on request".into(), |login| format!("cancelled by {login}"));
+        let name = sender.known_as(context.state.config.require_identity.0);
+        let message = name.map_or_else(|| "cancelled on request".into(), |name| format!("cancelled by {name}"));
         cancel::job(context, id, Reason::new(Code::Cancelled, message));
-    }
-    Ok(())
-}
-
-fn update(context: &mut Context, id: JobId, changes: &Update) -> Result<(), Refusal> {
-    let job = &context.state.jobs[id];
-    let settings = queues::updated(&context.state.config, job, changes)?;
-    let retimed =
-        if settings.time_limit_ms == job.record.time_limit_ms { Default::default() } else { job.allocations.clone() };
-    context.state.jobs.update(id, settings);
-    for token in retimed {
-        context.state.allocations.retime(token);
-        allocation::send_steer(context, token);
     }
     Ok(())
 }

@@ -6,7 +6,7 @@
 //! 1. `context`: what they all work on
 //! 2. `attempt`: what becomes of a task when an attempt ends
 //! 3. `allocation`: booking, steering and releasing
-//! 4. `cancel`, `card_use`, `exec`, `health`, `history`, `waiting`
+//! 4. `cancel`, `card_use`, `exec`, `health`, `history`, `update`, `waiting`
 //! 5. `gang`, `reports`, `admit`, `retry`
 //! 6. `membership`, `settle`, `start`
 //! 7. `configure`, `control`
@@ -28,6 +28,7 @@ mod reports;
 mod retry;
 mod settle;
 mod start;
+mod update;
 pub(crate) mod waiting;
 
 use fairq_common::protocol::Order;

@@ -1,12 +1,13 @@
 //! `retry`: reopens a job for its failed and cancelled tasks, a page at a time.
 
 use fairq_common::indices::Indices;
+use fairq_common::request::Update;
 use fairq_common::{JobId, Refusal};
-use fairq_policy::{Sender, reopening};
+use fairq_policy::{Sender, queues, reopening};
 use fairq_state::timers::Timer;
 
 use super::context::Context;
-use super::waiting;
+use super::{update, waiting};
 use crate::command::Reopening;
 
 /// If the next page is later than this, its leader has gone and the job may finish.
@@ -20,14 +21,21 @@ pub(super) fn take_page(
     sender: &Sender,
 ) -> Result<(), Refusal> {
     let Context { state, journal, recalled, .. } = context;
-    let Reopening { stored, mut records, is_first, is_last } = page;
+    let Reopening { stored, mut records, is_first, is_last, update } = page;
     // A deposed leader reads pages that its successor wrote, which need not fit its memory. Its commit is fenced,
     // so it only has to get that far.
-    let stored = stored.filter(|job| job.record.state.is_final() && state.jobs.get(id).is_none());
+    let mut stored = stored.filter(|job| job.record.state.is_final() && state.jobs.get(id).is_none());
     let job = state.jobs.get(id).or(stored.as_ref()).ok_or_else(|| Refusal::no_job(id))?;
+    let mut settings = None;
     if is_first {
         sender.check_owner(&state.config, &job.record.user)?;
+        settings = (update != Update::default()).then(|| queues::updated(&state.config, job, &update)).transpose()?;
     }
+    // A finished job is judged with its new settings, since its old queue may be gone.
+    if let Some((job, settings)) = stored.as_mut().and_then(|job| Some((job, settings.take()?))) {
+        job.take_settings(settings);
+    }
+    let job = stored.as_ref().unwrap_or_else(|| &state.jobs[id]);
     let positions = reopening::select(job, tasks)?;
     records.retain(|(position, _)| positions.contains(*position) && *position >= job.record.kept.from);
     let has_work = !records.is_empty() || !job.record.dropped.clone().remove_all(&positions).is_empty();
@@ -45,5 +53,8 @@ pub(super) fn take_page(
         state.timers.set(at, Timer::Job(id));
     }
     state.jobs.unshelve(id, &positions, records, next_page_by);
+    if let Some(settings) = settings {
+        update::apply(context, id, settings);
+    }
     Ok(())
 }

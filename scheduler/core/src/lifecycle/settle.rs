@@ -16,6 +16,7 @@ pub(crate) fn settle(context: &mut Context) {
                 context.state.examine(Some(id));
                 exec::wind_down(context, id);
                 gang::advance(context, id);
+                cancel::rest_if_failing(context, id);
                 if !cancel::tried_tasks(context, id, &mut budget) {
                     left_over.push(id);
                 }

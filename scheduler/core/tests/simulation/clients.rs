@@ -112,6 +112,8 @@ impl Clients {
                     queue: random.bool().then(|| QUEUES[random.usize(..2)].into()),
                     time_limit_ms: random.bool().then(|| random.bool().then(|| random.u64(1..4000))),
                     hold: (random.u32(..4) == 0).then(|| random.bool()),
+                    cpus: (random.u32(..4) == 0).then(|| random.u64(1..=2) * 500),
+                    ..Update::default()
                 };
                 Request::Update(job, update)
             }
@@ -163,6 +165,7 @@ impl Clients {
             ("resources", 10, json!({"disk": 1})),
             ("queue", 20, json!(QUEUES[1])),
             ("max_parallel", 15, json!(random.u32(1..3))),
+            ("max_failures", 15, json!(random.u32(1..3))),
             ("retries", 40, json!(random.u32(1..3))),
             ("max_lost", 20, json!(random.u32(..2))),
             ("time_limit", 10, json!(format!("{}ms", random.u32(100..3000)))),
@@ -186,7 +189,9 @@ impl Clients {
     /// Like tasks fit every machine, and unlike members fit the first one together.
     fn make_gang(&self, job: &mut Value, random: &mut Rng) {
         let fields = job.as_object_mut().unwrap();
-        fields.retain(|field, _| !["gpus", "gpu_memory", "resources", "max_parallel"].contains(&field.as_str()));
+        fields.retain(|field, _| {
+            !["gpus", "gpu_memory", "resources", "max_parallel", "max_failures"].contains(&field.as_str())
+        });
         if random.bool() {
             job["nodes"] = random.usize(1..=self.workers.len()).into();
             return;

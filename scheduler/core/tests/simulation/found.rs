@@ -25,7 +25,13 @@ fn a_deposed_leader_survives_a_retry_page_that_its_successor_wrote() {
     let unknown = cluster.query().job(1).map(|job| Job::stored(2, job.spec.clone(), job.record.clone()));
     let records = vec![(0, TaskRecord { state: State::Failed, ..TaskRecord::default() })];
     let mut retry = |id, stored| {
-        let page = Box::new(Reopening { stored, records: records.clone(), is_first: true, is_last: true });
+        let page = Box::new(Reopening {
+            stored,
+            records: records.clone(),
+            is_first: true,
+            is_last: true,
+            update: Default::default(),
+        });
         cluster.apply(Command::Job { id, sender: Sender::default(), change: JobChange::Retry(None, page) })
     };
     assert!(retry(1, None).is_ok());

@@ -324,7 +324,13 @@ impl Leader {
             Lookups { jobs: stored.iter().flat_map(|job| job.record.after.clone()).collect(), ..Lookups::default() },
             store,
         );
-        let page = Reopening { stored, records, is_first: from.is_none(), is_last: next.is_none() };
+        let page = Reopening {
+            stored,
+            records,
+            is_first: from.is_none(),
+            is_last: next.is_none(),
+            update: Default::default(),
+        };
         self.change(id, JobChange::Retry(tasks.clone(), Box::new(page))).ok()?;
         if is_gang && from.is_some() && env.one_in(3) {
             self.death = Some(Death::BeforeCommit);

@@ -125,6 +125,7 @@ fn named_in_path(route: &Route) -> Option<&'static str> {
 /// The parameters of a route's operation, less the other ways to name what its path names.
 fn parameters(route: &Route, operation: &Description) -> Vec<&'static Parameter> {
     let ruled_out: &[&str] = match named_in_path(route) {
+        Some("job") if operation.name == op::Spec::DESCRIPTION.name => &["key"],
         Some("job") => &["key", "user"],
         Some("key") => &["job"],
         Some("worker") => &["queue"],

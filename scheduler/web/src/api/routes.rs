@@ -34,6 +34,7 @@ pub static ROUTES: &[Route] = &[
     route::<op::Update>(Method::PATCH, "/jobs/{job}"),
     route::<op::Wait>(Method::GET, "/jobs/{job}/wait"),
     route::<op::Why>(Method::GET, "/jobs/{job}/why"),
+    route::<op::Spec>(Method::GET, "/jobs/{job}/spec"),
     route::<op::Tasks>(Method::GET, "/jobs/{job}/tasks"),
     route::<op::Logs>(Method::GET, "/jobs/{job}/logs"),
     route::<op::Cancel>(Method::POST, "/jobs/{job}/cancel"),

@@ -1,9 +1,9 @@
 //! A visitor's way to the leader. Every answer that a page or the API shows comes through here.
 
-use fairq_common::api::{self, Description, Operation, Paged};
+use fairq_common::api::{self, Description, Operation, Paged, answer, op};
 use fairq_common::json::to_bytes;
 use fairq_common::logs::{Reader, Stream};
-use fairq_common::{Client, Error, JobId, Refusal};
+use fairq_common::{Client, Error, JobId, Refusal, spec};
 use serde::de::DeserializeOwned;
 
 use super::login_needed;
@@ -36,7 +36,12 @@ impl Visitor {
 
     /// Sends a request as it is, and gives the text of its answer.
     pub async fn relay(&self, operation: &Description, request: &[u8]) -> Result<Vec<u8>, Refusal> {
-        self.fit_to_show(unless_refused(self.client.relay(operation, request).await)?)
+        let answer = unless_refused(self.client.relay(operation, request).await)?;
+        if self.login.is_none() && operation.name == op::Spec::DESCRIPTION.name {
+            let redacted = spec::redacted(read::<answer::Spec>(&answer)?.spec.text().as_bytes());
+            return Ok(op::Spec::reply(&answer::Spec { spec: read(redacted.as_bytes())? }));
+        }
+        self.fit_to_show(answer)
     }
 
     /// The first `most` items of a list, or as many as come while `goes_on`.

@@ -133,7 +133,11 @@ impl Visit {
     pub fn with(&self, name: &str, value: impl std::fmt::Display) -> String {
         let Query(mut pairs) = Query::<Vec<(String, String)>>::try_from_uri(&self.uri).unwrap_or_default();
         let keeps_place = name == "task" || name == "attempt";
-        pairs.retain(|(other, _)| other != name && other != "attempt" && (keeps_place || other != "cursor"));
+        pairs.retain(|(other, _)| {
+            other != name
+                && !["attempt", "changed", "refused"].contains(&other.as_str())
+                && (keeps_place || other != "cursor")
+        });
         pairs.push((name.into(), value.to_string()));
         let mut query = form_urlencoded::Serializer::new(String::new());
         let query = query.extend_pairs(pairs.iter().filter(|(_, value)| !value.is_empty())).finish();

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use askama::Template;
 use axum::Extension;
-use fairq_common::api::argument::{Label, Name, StateName};
+use fairq_common::api::argument::{Label, Name, StateNames};
 use fairq_common::api::{answer, op};
 use fairq_common::view::Rejected;
 use fairq_common::{Job, JobId};
@@ -27,6 +27,9 @@ struct Jobs<'a> {
     /// The search may be an id.
     id: Option<JobId>,
     is_filtered: bool,
+    own: Option<String>,
+    /// How many jobs the last button changed, and how many it could not.
+    outcome: Option<(u64, u64)>,
 }
 
 #[derive(Template)]
@@ -41,18 +44,24 @@ pub(super) async fn list(Extension(visit): Extension<Visit>) -> PageResult {
     let Params { user, state, queue, search, cursor, .. } = &visit.params;
     let request = op::Jobs {
         cursor: argument::<Label>("cursor", cursor)?,
-        limit: None,
         user: argument::<Name>("user", user)?,
-        state: argument::<StateName>("state", state)?,
+        state: argument::<StateNames>("state", state)?,
         queue: argument::<Name>("queue", queue)?,
         search: argument::<Label>("search", search)?,
+        ..op::Jobs::default()
+    };
+    // "All" ticks other people's jobs only in a list of one user's.
+    let own = match non_blank(user) {
+        None if visit.may_act() => visit.visitor.call(op::Ping {}).await?.user,
+        named => named.map(Into::into),
     };
     let began = Instant::now();
     let Rows { items: jobs, next, requests } =
         visit.visitor.list_while(request, ROWS as u64, || began.elapsed() < SEARCH_TIME).await?;
     let id = search.trim().trim_start_matches('#').parse().ok();
     let is_filtered = [user, state, queue, search].iter().any(|text| non_blank(text).is_some());
-    let mut page = Page::new("Jobs", &Jobs { visit: &visit, jobs, next, id, is_filtered });
+    let outcome = visit.params.changed.parse().ok().zip(visit.params.refused.parse().ok());
+    let mut page = Page::new("Jobs", &Jobs { visit: &visit, jobs, next, id, is_filtered, own, outcome });
     page.is_live = requests == 1;
     Ok(page)
 }

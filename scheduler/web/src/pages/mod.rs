@@ -12,7 +12,10 @@ mod log;
 mod login;
 mod map;
 mod overview;
+mod plot;
 mod queues;
+mod results;
+mod spec;
 mod submit;
 mod timeline;
 mod users;
@@ -40,6 +43,9 @@ pub fn routes(app: Arc<App>) -> Router<Arc<App>> {
         .route("/", get(overview::show))
         .route("/jobs", get(jobs::list))
         .route("/jobs/{id}", get(job::show))
+        .route("/jobs/{id}/spec", get(spec::show))
+        .route("/jobs/{id}/results", get(results::show))
+        .route("/jobs/{id}/results.csv", get(results::download))
         .route("/jobs/{id}/output", get(log::download))
         .route("/jobs/{id}/follow", get(log::follow))
         .route("/rejected", get(jobs::rejected))
@@ -49,6 +55,7 @@ pub fn routes(app: Arc<App>) -> Router<Arc<App>> {
         .route("/users", get(users::list))
         .route("/queues", get(queues::list))
         .route("/act", post(act::press))
+        .route("/act-on-jobs", post(act::press_for_each))
         .fallback(async || Problem(Refusal::new("not_found", "there is no such page")))
         .layer(middleware::from_fn_with_state(app, frame::wrap))
         .route("/login", get(login::show).post(login::log_in))
@@ -62,14 +69,21 @@ pub fn routes(app: Arc<App>) -> Router<Arc<App>> {
 #[serde(default)]
 struct Params {
     attempt: String,
+    by: String,
+    changed: String,
     cursor: String,
+    like: String,
     queue: String,
     range: String,
+    refused: String,
     search: String,
+    sort: String,
     state: String,
     stream: String,
     task: String,
     user: String,
+    x: String,
+    y: String,
 }
 
 /// A form sends its fields even when they are blank, which means that they were left out.

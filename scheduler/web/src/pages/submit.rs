@@ -6,15 +6,33 @@ use askama::Template;
 use axum::response::{IntoResponse, Redirect, Response};
 use axum::{Extension, Form};
 use fairq_common::api::answer::Queue;
+use fairq_common::api::argument::Number;
 use fairq_common::api::op;
-use fairq_common::{Refusal, text};
+use fairq_common::spec::NOT_FOR_A_RERUN;
+use fairq_common::{JobId, Json, Refusal, fields, text};
 use serde_json::value::{RawValue, to_raw_value};
 
-use super::{Page, PageResult, Problem, Visit, non_blank};
+use super::{Page, PageResult, Problem, Visit, argument, non_blank};
 use crate::errors;
 
 /// The form's field for further fields, as JSON.
 const MORE: &str = "more";
+
+/// The fields that the form has an input for.
+const INPUTS: [&str; 12] = [
+    "command",
+    "gpus",
+    "gpu_memory",
+    "cpus",
+    "memory",
+    "time_limit",
+    "image",
+    "name",
+    "queue",
+    "priority",
+    "array",
+    "cwd",
+];
 
 type Values = BTreeMap<String, String>;
 
@@ -28,7 +46,35 @@ struct Submit<'a> {
 }
 
 pub(super) async fn show(Extension(visit): Extension<Visit>) -> PageResult {
-    form(&visit, &Values::new(), None).await
+    let values = match argument::<Number>("like", &visit.params.like)? {
+        Some(id) => values_like(&visit, id).await?,
+        None => Values::new(),
+    };
+    form(&visit, &values, None).await
+}
+
+/// The form as it would submit an earlier job again. What its own inputs would alter goes among the further fields.
+async fn values_like(visit: &Visit, id: JobId) -> Result<Values, Refusal> {
+    let has_started = visit.visitor.call(op::Status { job: id.into() }).await?.job.started_at.is_some();
+    let spec = visit.visitor.call(op::Spec { job: id.into() }).await?.spec;
+    let (mut values, mut more) = (Values::new(), BTreeMap::new());
+    for (name, raw) in fields::entries(spec.raw()).unwrap_or_default() {
+        let input = if name == "script" { "command" } else { &name };
+        let is_unchanged = |text: &String| {
+            (input != "command" || text.starts_with("#!") == (name == "script"))
+                && text.trim() == text.strip_suffix('\n').unwrap_or(text)
+                && crate::text::is_visible(text)
+        };
+        match fields::scalar(raw).ok().filter(|text| INPUTS.contains(&input) && is_unchanged(text)) {
+            _ if NOT_FOR_A_RERUN.contains(&&*name) || (has_started && name == "after") => {}
+            Some(text) => _ = values.insert(input.into(), text),
+            None => _ = more.insert(name, raw),
+        }
+    }
+    if !more.is_empty() {
+        values.insert(MORE.into(), crate::text::with_json_escapes(&fields::indented(Json::of(&more).raw())));
+    }
+    Ok(values)
 }
 
 pub(super) async fn send(Extension(visit): Extension<Visit>, Form(values): Form<Values>) -> Result<Response, Problem> {
@@ -43,7 +89,8 @@ async fn form(visit: &Visit, values: &Values, fault: Option<&Refusal>) -> PageRe
     visit.visitor.account()?;
     // What was typed must come back even when the cluster doesn't answer.
     let queues = visit.visitor.call(op::Queues {}).await.map(|answer| answer.queues).unwrap_or_default();
-    let login = visit.visitor.login.as_deref().unwrap_or_default();
+    let user = visit.visitor.call(op::Ping {}).await.ok().and_then(|ping| ping.user);
+    let login = user.as_deref().or(visit.visitor.login.as_deref()).unwrap_or_default();
     let mut page = Page::new("Submit a job", &Submit { values, fault, queues, login });
     (page.is_live, page.status) = (false, fault.map_or(page.status, errors::status_of));
     Ok(page)

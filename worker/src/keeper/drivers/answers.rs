@@ -169,7 +169,7 @@ pub fn check_size(result: &Json) -> Result<(), Reason> {
     if bytes > limits::RESULT_BYTES { Err(too_large(&format!("{bytes} bytes"))) } else { Ok(()) }
 }
 
-fn too_large(size: &str) -> Reason {
+pub fn too_large(size: &str) -> Reason {
     let limit = units::size(limits::RESULT_BYTES as u64);
     let message = format!("the result is {size}, and the limit is {limit}; write it to a file and return the path");
     Reason::new(Code::ResultTooLarge, message)

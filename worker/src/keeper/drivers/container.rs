@@ -4,6 +4,7 @@ use std::io::{BufRead, BufReader};
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
 use std::process::Command;
 
 use fairq_common::Reason;
@@ -35,7 +36,7 @@ impl Keeper {
         self.stop_warm();
         let mut attempt = self.begin_attempt(assignment, leg, call);
         let launch = Launch::new(assignment, leg, Some(call), self.workspace.state.scratch().join(&attempt.name));
-        let (tree, helper) = match self.start_container(launch, &mut attempt, image) {
+        let (tree, helper, result_file) = match self.start_container(launch, &mut attempt, image) {
             Ok(started) => started,
             Err(end) => return attempt.unstarted(end),
         };
@@ -56,6 +57,7 @@ impl Keeper {
         let outcome = &mut ended.outcome;
         (outcome.exit_code, outcome.peak_memory) = (exit_code, peak_memory);
         (outcome.cpu_ms, outcome.peak_cpus) = (cpu_ms, peak_cpus);
+        self.take_result(&result_file, outcome);
         ended
     }
 
@@ -64,18 +66,19 @@ impl Keeper {
         mut launch: Launch,
         attempt: &mut Attempt,
         image: &str,
-    ) -> Result<(Tree, Helper), End> {
+    ) -> Result<(Tree, Helper, PathBuf), End> {
         let settings = self.workspace.setup.containers.clone().ok_or_else(|| {
             let message = format!("{} has containers turned off", self.workspace.setup.worker);
             End::Faulted(Reason::new(Code::ContainerEngine, message))
         })?;
         launch.container = Some((settings, launch.assignment.gang.as_ref().map(Network::of).unwrap_or_default()));
         self.stage(&mut launch, attempt)?;
+        let result_file = launch.result_file.clone();
         let order = order(&self.workspace, launch, &attempt.name, image);
         let path = self.workspace.state.order_file(self.workspace.id);
         self.main.blocking(Blocker::StateDir, || write_own_file(&mut self.workspace, &path, &wire::line(&order)))?;
         self.main.run().check_not_stopped()?;
-        self.start_helper(order.cwd, None)
+        self.start_helper(order.cwd, None).map(|(tree, helper)| (tree, helper, result_file))
     }
 
     /// Has another helper remove what one that was killed has left. No stop or limit applies to it, so

@@ -140,6 +140,7 @@ impl Keeper {
 
     fn forget_warm(&mut self) {
         (self.main.tree, self.main.warm) = (None, None);
+        self.remove_task_files();
         self.main.blocking(Blocker::StateDir, || self.workspace.release());
     }
 }

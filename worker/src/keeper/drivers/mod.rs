@@ -11,6 +11,7 @@ mod process;
 use fairq_common::protocol::{Assignment, Call, Leg};
 use fairq_common::spec::Program;
 
+pub use self::answers::{check_size, too_large};
 pub use self::conversation::Conversation;
 pub use self::function::WarmFunction;
 use super::Keeper;

@@ -15,7 +15,6 @@ use rustix::fs::{Access, AtFlags, CWD, accessat};
 use crate::account::RunAs;
 use crate::clock::{self, ms};
 use crate::host_fault;
-use crate::keeper::Keeper;
 use crate::keeper::attempt::Attempt;
 use crate::keeper::collection::Ended;
 use crate::keeper::meter::Meter;
@@ -23,6 +22,7 @@ use crate::keeper::stages::Launch;
 use crate::keeper::standby::Blocker;
 use crate::keeper::tree::{Output, Tree};
 use crate::keeper::workspace::{DEFAULT_PATH, Workspace};
+use crate::keeper::{Keeper, inheritance};
 
 const PROGRAM: Blocker = Blocker::Lookup("its program");
 /// A stream of failing tasks has the host checked only this often.
@@ -32,12 +32,17 @@ impl Keeper {
     pub(super) fn run_process(&mut self, assignment: &Assignment, leg: &Leg, call: &Call) -> Ended {
         self.stop_warm();
         let mut attempt = self.begin_attempt(assignment, leg, call);
-        let launch = Launch::new(assignment, leg, Some(call), self.workspace.state.scratch().join(&attempt.name));
-        let output = match self.start_process(launch, &mut attempt) {
+        let mut launch = Launch::new(assignment, leg, Some(call), self.workspace.state.scratch().join(&attempt.name));
+        let output = match self.start_process(&mut launch, &mut attempt) {
             Ok(output) => output,
             Err(end) => return attempt.unstarted(end),
         };
+        let result_file = std::mem::take(&mut launch.result_file);
+        drop(launch);
         self.supervise(&mut attempt, &output, None);
+        if let Some(note) = self.main.tree().leftovers.take() {
+            self.main.blocking(attempt.blocker(), || attempt.hint(note));
+        }
         let tree = self.main.tree();
         let end = match tree.status {
             Some(status) if status.success() => End::Succeeded,
@@ -50,6 +55,7 @@ impl Keeper {
         let exit_code = tree.status.and_then(exit_code);
         let mut ended = attempt.measured(end, &mut self.main);
         (ended.outcome.exit_code, self.main.tree) = (exit_code, None);
+        self.take_result(&result_file, &mut ended.outcome);
         if let End::Failed(reason) = &ended.outcome.end
             && (reason.is(Code::ExitCode) || reason.is(Code::Signal))
             && let Some(shortage) = self.find_shortage()
@@ -74,15 +80,15 @@ impl Keeper {
         shortage
     }
 
-    fn start_process(&mut self, mut launch: Launch, attempt: &mut Attempt) -> Result<Output, End> {
-        self.stage(&mut launch, attempt)?;
+    fn start_process(&mut self, launch: &mut Launch, attempt: &mut Attempt) -> Result<Output, End> {
+        self.stage(launch, attempt)?;
         let (program, arguments) =
             launch.argv.split_first().ok_or_else(|| spawn_failed("the command is empty".into()))?;
-        let path = self.main.blocking(PROGRAM, || find(program.as_ref(), &self.workspace, &launch))?;
+        let path = self.main.blocking(PROGRAM, || find(program.as_ref(), &self.workspace, launch))?;
         let mut command = Command::new(path);
         command.arg0(program).args(arguments).stdin(self.workspace.null.try_clone().map_err(host_fault::process)?);
-        set_environment(&mut command, &self.workspace, &mut launch);
-        self.spawn(command, &launch)
+        set_environment(&mut command, &self.workspace, launch);
+        self.spawn(command, launch)
     }
 
     /// Starts the process with the task's account and limits, and gives its tree to the event loop.
@@ -98,6 +104,7 @@ impl Keeper {
         let meter = Meter::new(memory, limited.as_ref().map(|(cgroup, _)| cgroup.clone()));
         let cwd = launch.cwd.to_string_lossy().into_owned();
         let spawn = || Tree::spawn(command, cwd, meter, workspace.account.as_ref());
+        let spawn = || inheritance::with_settings(&launch.leg.spec, spawn);
         let spawned = self.main.blocking(Blocker::Spawn, || match limited {
             Some((cgroup, bytes)) => cgroup.spawn_limited(bytes, spawn),
             None => spawn(),
@@ -110,7 +117,11 @@ impl Keeper {
 }
 
 pub fn set_environment(command: &mut Command, workspace: &Workspace, launch: &mut Launch) {
-    command.env_clear().envs(workspace.base.iter().map(|(name, value)| (name, value)));
+    // The worker's LC_ALL would override the job's LANG.
+    let is_locale = |name: &str| name == "LANG" || name.starts_with("LC_");
+    let has_locale = launch.variables.keys().any(|name| is_locale(name));
+    let base = workspace.base.iter().filter(|(name, _)| !(has_locale && is_locale(name)));
+    command.env_clear().envs(base.map(|(name, value)| (name, value)));
     command.envs(std::mem::take(&mut launch.variables)).env("PWD", &launch.cwd);
 }
 
@@ -126,8 +137,10 @@ fn find(program: &Path, workspace: &Workspace, launch: &Launch) -> Result<PathBu
     let mut places = env::split_paths(&path).map(|folder| cwd.join(folder).join(program));
     places.find(is_program).ok_or_else(|| {
         let name = text::shorten(&program.to_string_lossy(), 255);
-        let hint = match workspace.as_task(|| Ok(cwd.join(program).is_file())).unwrap_or(false) {
-            true => format!("for the file in the task's directory, write ./{name}"),
+        let here = cwd.join(program);
+        let hint = match workspace.as_task(|| Ok(here.is_file())).unwrap_or(false) {
+            true if is_program(&here) => format!("for the file in the task's directory, write ./{name}"),
+            true => format!("the file in the task's directory is not executable, so name its interpreter, or use `fairq submit {name}`"),
             false => format!("PATH is {}", text::shorten(&path.to_string_lossy(), 1024)),
         };
         spawn_failed(format!("can't start {name:?} on {}: no such program; {hint}", workspace.setup.worker))

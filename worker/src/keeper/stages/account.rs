@@ -18,7 +18,7 @@ pub fn look_up(workspace: &mut Workspace, assignment: &Assignment) -> Result<(),
         return Ok(());
     }
     let found = run_as.account(name, &setup.worker)?;
-    base.retain(|(name, _)| !["HOME", "USER", "LOGNAME", "TMPDIR"].contains(name));
+    base.retain(|(name, _)| !["HOME", "USER", "LOGNAME"].contains(name));
     base.push(("HOME", found.home.clone().into()));
     base.extend(["USER", "LOGNAME"].map(|variable| (variable, found.name.clone().into())));
     (*account, *account_expires_at) = (Some(found), clock::now() + ACCOUNT_LIFE);

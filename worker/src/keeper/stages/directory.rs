@@ -15,10 +15,7 @@ pub fn choose(workspace: &mut Workspace, launch: &mut Launch) -> Result<(), End>
     let spec = &launch.leg.spec;
     let Some(cwd) = &spec.cwd else { return Ok(()) };
     let path = PathBuf::from(cwd.as_str());
-    let on_host = match &launch.container {
-        Some((settings, _)) => settings.on_host(&path),
-        None => Some(path.clone()),
-    };
+    let on_host = launch.on_host(&path);
     // The dot makes the lookup fail for anything but a directory that may be searched.
     let cause = match on_host.map(|on_host| workspace.as_task(|| fs::metadata(on_host.join(".")))) {
         Some(Err(error)) if host_fault::is_shortage(&error) => return Err(host_fault::process(error)),
@@ -34,6 +31,7 @@ pub fn choose(workspace: &mut Workspace, launch: &mut Launch) -> Result<(), End>
     if !spec.cwd_optional {
         return Err(End::Failed(Reason::new(Code::CwdMissing, fault)));
     }
-    launch.notes.push(format!("{fault}; running in the scratch directory {}", launch.scratch.display()));
+    let message = format!("{fault}; running in the scratch directory {}", launch.scratch.display());
+    launch.notes.push(Reason::new(Code::CwdMissing, message));
     Ok(())
 }

@@ -34,16 +34,11 @@ struct Stamp {
 }
 
 pub fn write(workspace: &mut Workspace, launch: &mut Launch) -> Result<(), End> {
-    launch.argv = match &launch.leg.spec.program {
-        Program::Shell(line) => [SHELL, "-c", line].map(Into::into).into(),
-        Program::Argv(argv) => argv.to_vec(),
-        Program::Script(script) => {
-            let path = workspace.state.script_file(workspace.id);
-            write_script(workspace, launch, script, &path).map_err(|error| host_fault::file(&path, &error))?;
-            interpreter(script).into_iter().map(Into::into).chain([add_file(launch, path)]).collect()
-        }
-        Program::Function(_) => Vec::new(),
-    };
+    if let Program::Script(script) = &launch.leg.spec.program {
+        let path = workspace.state.script_file(workspace.id);
+        write_script(workspace, launch, script, &path).map_err(|error| host_fault::file(&path, &error))?;
+        launch.argv = interpreter(script).into_iter().map(Into::into).chain([add_file(launch, path)]).collect();
+    }
     if let Some(gang) = launch.rendezvous() {
         let path = workspace.state.host_file(workspace.id);
         write_task_file(workspace, &path, gang.host_file().as_bytes())?;

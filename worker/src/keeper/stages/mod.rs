@@ -4,17 +4,23 @@
 //! stop is obeyed between any two stages, and within one that hangs.
 
 mod account;
+mod arguments;
 mod card_variables;
+mod defaults;
 mod directory;
 mod files;
+mod output_files;
 mod rendezvous;
 mod room;
 mod scratch;
+mod script;
+pub mod temporary;
 mod variables;
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
+use fairq_common::Reason;
 use fairq_common::protocol::{Assignment, Call, End, Leg};
 
 pub use self::files::{SHELL, ScriptFile, write_own_file};
@@ -26,17 +32,23 @@ use super::standby::Blocker;
 use super::workspace::Workspace;
 use crate::container::Settings;
 use crate::container::network::Network;
+use crate::logs::OutputFile;
 
 type Stage = fn(&mut Workspace, &mut Launch) -> Result<(), End>;
 
 const ACCOUNT: Blocker = Blocker::Lookup("its account");
+pub const OUTPUT_FILES: Blocker = Blocker::Lookup("its output files");
 /// The stages in their order, each with what it may hang in.
-const STAGES: [(Stage, Blocker); 6] = [
+const STAGES: [(Stage, Blocker); 10] = [
     (|workspace, launch| account::look_up(workspace, launch.assignment), ACCOUNT),
     (directory::choose, Blocker::Lookup("its directory")),
     (room::check, Blocker::StateDir),
     (scratch::make, Blocker::StateDir),
+    (temporary::make, Blocker::StateDir),
     (files::write, Blocker::StateDir),
+    (script::place, Blocker::Lookup("its script's folder")),
+    (arguments::add, Blocker::StateDir),
+    (output_files::open, OUTPUT_FILES),
     (variables::gather, Blocker::Lookup("its home directory")),
 ];
 
@@ -58,8 +70,13 @@ pub struct Launch<'a> {
     input: Option<Input>,
     /// All its variables but those of the worker's own environment.
     pub variables: BTreeMap<String, String>,
-    /// Lines for the task's stderr.
-    notes: Vec<String>,
+    /// The variables from which a shell line reads the values of `expand`.
+    values: Vec<(String, String)>,
+    pub result_file: PathBuf,
+    /// Those of stdout and stderr.
+    output_files: [Option<OutputFile>; 2],
+    /// What the task's owner must be told.
+    notes: Vec<Reason>,
 }
 
 enum Input {
@@ -81,8 +98,16 @@ impl<'a> Launch<'a> {
             host_file: None,
             input: None,
             variables: BTreeMap::new(),
+            values: Vec::new(),
+            result_file: PathBuf::new(),
+            output_files: [None, None],
             notes: Vec::new(),
         }
+    }
+
+    /// Where the worker has what the task sees at `path`. What is only in a container's image has no such place.
+    fn on_host(&self, path: &Path) -> Option<PathBuf> {
+        self.container.as_ref().map_or_else(|| Some(path.into()), |(settings, _)| settings.on_host(path))
     }
 
     /// How the task finds its gang. A function's process is in none.
@@ -99,9 +124,10 @@ impl Keeper {
             self.main.run().check_not_stopped()?;
             self.main.blocking(blocker, || stage(&mut self.workspace, launch))?;
             for note in launch.notes.drain(..) {
-                self.main.blocking(Blocker::StateDir, || attempt.note(&note));
+                self.main.blocking(Blocker::StateDir, || attempt.hint(note));
             }
         }
+        attempt.copy_to(std::mem::take(&mut launch.output_files));
         attempt.log_fault().map_or(Ok(()), Err)
     }
 

@@ -25,7 +25,7 @@ pub enum Misfit {
 type TraitFilter = fn(&Config, &Shape, &Worker) -> Option<Misfit>;
 type RoomFilter = fn(&Config, &Demand, &Worker, &Used) -> Option<Misfit>;
 
-/// The filters that don't depend on bookings. `why` names the first that fails.
+/// The filters that don't depend on bookings.
 const TRAITS: [TraitFilter; 6] = [hosts, queue_hosts, labels, function, containers, capabilities];
 /// The filters on amounts.
 const ROOM: [RoomFilter; 4] = [cards, cores, memory, resources];
@@ -54,6 +54,12 @@ pub(super) fn wrong_trait(config: &Config, shape: &Shape, worker: &Worker) -> Op
 
 pub(super) fn lack_of_room(config: &Config, demand: &Demand, worker: &Worker, used: &Used) -> Option<Misfit> {
     ROOM.into_iter().find_map(|filter| filter(config, demand, worker, used))
+}
+
+/// All that would rule the worker out even if it were idle.
+pub(super) fn lasting_misfits(config: &Config, shape: &Shape, worker: &Worker) -> Vec<Misfit> {
+    let (traits, nothing) = (TRAITS.into_iter().filter_map(|filter| filter(config, shape, worker)), Used::default());
+    traits.chain(ROOM.into_iter().filter_map(|filter| filter(config, &shape.demand, worker, &nothing))).collect()
 }
 
 fn hosts(config: &Config, shape: &Shape, worker: &Worker) -> Option<Misfit> {

@@ -27,6 +27,16 @@ pub fn obstacle(config: &Config, shape: &Shape, worker: &Worker, used: &Used) ->
         .or_else(|| lack(used).map(Obstacle::Busy))
 }
 
+/// Like [`obstacle`], but with every lasting one, since mending only the first would not help.
+pub fn obstacles(config: &Config, shape: &Shape, worker: &Worker) -> Vec<Obstacle> {
+    match obstacle(config, shape, worker, &worker.used) {
+        Some(Obstacle::Never(_)) => {
+            filters::lasting_misfits(config, shape, worker).into_iter().map(Obstacle::Never).collect()
+        }
+        passing => Vec::from_iter(passing),
+    }
+}
+
 /// Continues a sentence that starts with `count` workers.
 pub fn describe(shape: &Shape, obstacle: Obstacle, count: u64) -> String {
     let demand = &shape.demand;

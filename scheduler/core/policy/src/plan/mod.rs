@@ -7,7 +7,7 @@
 pub mod giving_way;
 pub mod idleness;
 pub mod order;
-mod preemption;
+pub mod preemption;
 pub mod reservation;
 pub mod runs;
 mod windows;

@@ -99,6 +99,15 @@ pub(super) fn search(state: &ClusterState) -> Option<Preemption> {
     Some(search.found)
 }
 
+/// The jobs that would be stopped for one that is not waiting yet. There is none if that would not make room.
+pub fn displaced_by<'a>(state: &'a ClusterState, job: &Job, shape: &Shape) -> Vec<&'a Job> {
+    let mut search = Search::new(state);
+    search.prey.insert(shape.queue.clone(), search.find_prey(&shape.queue));
+    let victims = search.make_room(job.id, shape).map(|(_, victims)| victims).unwrap_or_default();
+    let ids: BTreeSet<JobId> = victims.iter().filter_map(|victim| state.allocations[victim.token].job()).collect();
+    ids.into_iter().filter_map(|id| state.jobs.get(id)).collect()
+}
+
 /// Whether a worker's room is promised to queues that preempt, and this is not one.
 pub(super) fn is_being_cleared(state: &ClusterState, id: WorkerId, queue: &str) -> bool {
     let worker = &state.fleet[id];

@@ -157,6 +157,9 @@ impl Fleet {
 
     /// Ends a drain, and gives a failing worker or card a new chance.
     pub fn resume(&mut self, id: WorkerId) {
+        if self[id].has_left() {
+            return self.remove(id);
+        }
         let worker = self.edit(id);
         (worker.record.drained, worker.record.drained_for) = (false, None);
         worker.forgive();

@@ -50,6 +50,8 @@ pub enum FleetChange {
     Updated(view::Worker),
     Lost(view::Worker),
     Removed(String),
+    /// Only its drain stays stored.
+    Left(String),
     /// A card was withdrawn for a fault, or restored.
     Card {
         worker: String,
@@ -98,8 +100,9 @@ impl Fleet {
         self.iter().filter(|(_, worker)| is_chosen(worker)).map(|(id, _)| id).collect()
     }
 
+    /// The workers that lists show.
     pub fn by_name(&self) -> impl Iterator<Item = &Worker> {
-        self.names.values().map(|id| &self[*id])
+        self.names.values().map(|id| &self[*id]).filter(|worker| !worker.has_left())
     }
 
     /// The workers that take work and have a core free.
@@ -192,6 +195,8 @@ impl Fleet {
         let worker = self.edit(id);
         let (is_lost, view) = (worker.is_lost(), worker.view());
         let change = match (std::mem::replace(&mut worker.was_lost, is_lost), is_lost) {
+            (true, true) if worker.has_left() => return,
+            (false, true) if worker.has_left() => FleetChange::Left(view.name),
             (true, false) => FleetChange::Joined(view),
             (false, true) => FleetChange::Lost(view),
             _ => FleetChange::Updated(view),

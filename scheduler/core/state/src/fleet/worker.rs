@@ -164,6 +164,12 @@ impl Worker {
         self.record.lost.is_some()
     }
 
+    /// It was drained and then stopped. Nobody is shown it, and it is kept only so that the drain outlasts the
+    /// maintenance that it was for.
+    pub fn has_left(&self) -> bool {
+        self.record.lost.as_ref().is_some_and(|(_, reason)| reason.is(Code::Stopped))
+    }
+
     pub fn is_ready(&self) -> bool {
         let record = &self.record;
         record.lost.is_none()

@@ -16,7 +16,7 @@ use fairq_common::time::Millis;
 use fairq_common::{JobId, Reason, State};
 
 use super::task::{Shelf, TaskRecord};
-use super::{JobRecord, Lists};
+use super::{JobRecord, Lists, Settings};
 use crate::learned::Likeness;
 use crate::stored::index::Filing;
 
@@ -53,7 +53,10 @@ pub struct Job {
 
 impl Job {
     /// A job as its record has it, without its tried tasks and its allocations.
-    pub fn stored(id: JobId, spec: Arc<JobSpec>, record: JobRecord) -> Self {
+    pub fn stored(id: JobId, mut spec: Arc<JobSpec>, record: JobRecord) -> Self {
+        if let Some(resize) = &record.resize {
+            resize.apply_to(Arc::make_mut(&mut spec));
+        }
         Self {
             id,
             likeness: Likeness::of(&record.user, &spec),
@@ -71,6 +74,18 @@ impl Job {
             out: 0,
             reopening_until: None,
             stored_lists: None,
+        }
+    }
+
+    /// A job that is in memory gets them through [`Jobs::update`](super::Jobs::update).
+    pub fn take_settings(&mut self, Settings { queue, priority, hold, time_limit_ms, resize }: Settings) {
+        let record = &mut self.record;
+        (record.queue, record.priority, record.time_limit_ms, record.hold) = (queue, priority, time_limit_ms, hold);
+        record.held_for.take_if(|_| !hold);
+        if let Some(resize) = resize {
+            resize.apply_to(Arc::make_mut(&mut self.spec));
+            (record.asks, record.resize) = (JobRecord::asks_of(&self.spec), Some(Box::new(resize)));
+            self.likeness = Likeness::of(&record.user, &self.spec);
         }
     }
 
@@ -143,7 +158,10 @@ impl Job {
 
     pub fn cancel_reason(&self) -> Reason {
         let whole = self.record.reason.clone().filter(|_| self.record.verdict == Some(State::Cancelled));
-        whole.unwrap_or_else(|| Reason::new(Code::Cancelled, "cancelled"))
+        whole.unwrap_or_else(|| match self.spec.max_failures.filter(|_| self.record.has_given_up) {
+            Some(most) => Reason::new(Code::MaxFailures, format!("cancelled, since max_failures is {most}")),
+            None => Reason::new(Code::Cancelled, "cancelled"),
+        })
     }
 
     /// The part of `positions` that runs on to the end of an endless job.

@@ -11,6 +11,7 @@ mod lists;
 mod placing;
 mod recalled;
 mod record;
+mod resize;
 mod results;
 mod storing;
 pub mod task;
@@ -31,6 +32,7 @@ pub use self::job::Job;
 pub use self::lists::{ListChanges, Lists};
 pub use self::recalled::{KeyRecord, Recalled};
 pub use self::record::{JobRecord, Kept, RECORD_BYTES};
+pub use self::resize::Resize;
 pub use self::results::LARGE_RESULT_BYTES;
 pub use self::storing::{JobWrite, TaskWrite};
 use self::task::Shelf;
@@ -76,6 +78,8 @@ pub struct Settings {
     pub priority: i32,
     pub hold: bool,
     pub time_limit_ms: Option<u64>,
+    /// It is given if the demand changes.
+    pub resize: Option<Resize>,
 }
 
 impl Jobs {
@@ -160,12 +164,7 @@ impl Jobs {
     }
 
     pub fn update(&mut self, id: JobId, settings: Settings) {
-        self.recount(id, |record| {
-            (record.queue, record.priority, record.time_limit_ms) =
-                (settings.queue, settings.priority, settings.time_limit_ms);
-            record.hold = settings.hold;
-            record.held_for.take_if(|_| !settings.hold);
-        });
+        self.recount(id, |job| job.take_settings(settings));
         self.touch(id);
     }
 
@@ -209,7 +208,7 @@ impl Jobs {
             None => State::Succeeded,
         };
         if state != record.state {
-            self.recount(id, |record| record.state = state);
+            self.recount(id, |job| job.record.state = state);
         }
         if state.is_final() {
             self.finish(id, now);
@@ -231,7 +230,12 @@ impl Jobs {
             (State::Failed, reason) if is_single => reason,
             (State::Failed, first) => {
                 let first = first.map(|reason| format!("; {reason}")).unwrap_or_default();
-                Some(Reason::new(Code::TasksFailed, format!("{} of {} failed{first}", counts.failed, tasks())))
+                let rest = if record.has_given_up && counts.cancelled > 0 {
+                    ", and max_failures cancelled the rest"
+                } else {
+                    ""
+                };
+                Some(Reason::new(Code::TasksFailed, format!("{} of {} failed{rest}{first}", counts.failed, tasks())))
             }
             (State::Cancelled, _) => {
                 Some(Reason::new(Code::Cancelled, format!("{} of {} were cancelled", counts.cancelled, tasks())))
@@ -258,9 +262,9 @@ impl Jobs {
     }
 
     /// Makes a change that may move a job between the counts.
-    fn recount(&mut self, id: JobId, change: impl FnOnce(&mut JobRecord)) {
+    fn recount(&mut self, id: JobId, change: impl FnOnce(&mut Job)) {
         self.count(id, u64::saturating_sub);
-        change(&mut self.edit_quietly(id).record);
+        change(self.edit_quietly(id));
         self.count(id, u64::saturating_add);
     }
 

@@ -76,6 +76,11 @@ impl Jobs {
         }
     }
 
+    /// The job's other tasks are about to be cancelled for `max_failures`.
+    pub fn give_up(&mut self, id: JobId) {
+        self.edit(id).record.has_given_up = true;
+    }
+
     /// Cancels the waiting tasks at these positions. Those that have been tried each have a record to move,
     /// so they are left for [`Jobs::next_to_cancel`].
     pub fn cancel_waiting(&mut self, id: JobId, positions: &Ranges) {

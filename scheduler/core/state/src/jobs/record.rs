@@ -12,6 +12,7 @@ use serde::{Deserialize, Serialize};
 
 use super::callers::{Caller, Callers};
 use super::gang::Launch;
+use super::resize::Resize;
 use super::task::Shelf;
 
 /// Roughly what a job takes in Redis besides its spec and its results.
@@ -70,6 +71,14 @@ pub struct JobRecord {
     /// Final records on the shelves for succeeded, failed and cancelled tasks.
     #[serde(default, skip_serializing_if = "is_default")]
     pub shelved: [u64; 3],
+    /// Its other tasks were cancelled for `max_failures`.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub has_given_up: bool,
+    /// The failed tasks that its last retry left out, which no longer count towards `max_failures`.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub earlier_failures: u64,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub resize: Option<Box<Resize>>,
     /// Tried tasks at these positions are still being cancelled.
     #[serde(default, skip_serializing_if = "is_default")]
     pub cancelling: Ranges,
@@ -117,13 +126,12 @@ pub struct Kept {
 
 impl JobRecord {
     pub fn new(spec: &JobSpec, now: Millis) -> Self {
-        let demand = &spec.task_at(0).demand;
         Self {
             user: spec.user.clone().unwrap_or_else(|| "unknown".into()),
             queue: spec.queue.clone().unwrap_or_else(|| DEFAULT_QUEUE.into()),
             name: spec.label(),
             submitted_at: now,
-            asks: (demand.cpus(), demand.memory, demand.gpus, demand.gpu_memory),
+            asks: Self::asks_of(spec),
             key: spec.key.clone(),
             priority: spec.priority.unwrap_or(0),
             endless: spec.is_endless(),
@@ -135,6 +143,11 @@ impl JobRecord {
             fresh: std::iter::once(0..spec.task_count()).collect(),
             ..Self::default()
         }
+    }
+
+    pub(super) fn asks_of(spec: &JobSpec) -> (u64, Option<u64>, u32, Option<u64>) {
+        let demand = &spec.task_at(0).demand;
+        (demand.cpus(), demand.memory, demand.gpus, demand.gpu_memory)
     }
 
     /// What can safely be kept of a job that is given up: what it was, and who waits for it.

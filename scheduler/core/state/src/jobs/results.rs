@@ -132,6 +132,8 @@ impl Jobs {
             self.task_writes.insert((shelf, id, position), TaskWrite { replaces: true, record: None });
             self.keep_tried(id, position, TaskRecord { attempts: task.attempts, ..TaskRecord::default() });
         }
+        let record = &mut self.edit_quietly(id).record;
+        (record.has_given_up, record.earlier_failures) = (false, record.shelved[1]);
     }
 
     pub(super) fn keep_tried(&mut self, id: JobId, position: u64, task: TaskRecord) {

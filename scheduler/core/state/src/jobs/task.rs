@@ -161,7 +161,7 @@ impl TaskRecord {
         if let Some(previous) = self.attempts.last_mut() {
             previous.outcome.stdout.bytes = Vec::new();
             previous.outcome.stderr.bytes = Vec::new();
-            previous.outcome.result = None;
+            (previous.outcome.result, previous.outcome.notes) = (None, Vec::new());
         }
         if self.attempts.len() == ATTEMPTS_KEPT {
             self.attempts.remove(0);

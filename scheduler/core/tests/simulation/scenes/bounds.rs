@@ -56,7 +56,8 @@ fn every_caller_who_waits_hears_the_end_or_a_refusal() {
     let mut lab = Lab::new("", &[(1, &[])]);
     let id = lab.submit(r#""cpus": 1"#);
     for number in 0..5000 {
-        let sender = Sender { login: None, caller: Some(Caller { reply_to: format!("q{number}"), correlation: None }) };
+        let sender =
+            Sender { caller: Some(Caller { reply_to: format!("q{number}"), correlation: None }), ..Sender::default() };
         lab.cluster.apply(Command::Job { id, sender, change: JobChange::Wait }).unwrap();
     }
     lab.pass(1);
