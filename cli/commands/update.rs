@@ -2,7 +2,7 @@
 
 use std::process::ExitCode;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use fairq_common::api::argument::{Argument, Cards, Cores, Priority, Size, TaskIndices, TimeLimit};
 use fairq_common::api::{answer, op};
 use fairq_common::{State, text};
@@ -10,8 +10,11 @@ use fairq_common::{State, text};
 use super::status::needs;
 use crate::bulk;
 use crate::output::{escape, job_line, note, print_line, seconds};
-use crate::selection::{Selection, UNFINISHED};
+use crate::selection::{Chosen, Selection, UNFINISHED};
 use crate::session::Session;
+
+/// For each, the scheduler reads all that its user has had cancelled since.
+const DOWNSTREAM_ROOTS: usize = 100;
 
 #[derive(clap::Args)]
 #[command(after_help = "After a JOB, --queue moves it, like --move-to.\n\n\
@@ -129,6 +132,11 @@ pub async fn retry(
     // Jobs that somebody has cancelled come back only where they are named.
     let usual: &[State] = if selection.jobs.is_empty() { &[State::Failed] } else { &[State::Failed, State::Cancelled] };
     let chosen = selection.choose(session, usual).await?;
+    let is_few = !matches!(&chosen, Chosen::Listed(jobs) if jobs.len() > DOWNSTREAM_ROOTS);
+    ensure!(
+        is_few || request.downstream.is_none(),
+        "--downstream takes at most {DOWNSTREAM_ROOTS} jobs at once; add `--state failed,cancelled` in its place"
+    );
     bulk::change(chosen, session, "retried", |job| op::Retry { job, ..request.clone() }, print).await
 }
 

@@ -1,6 +1,6 @@
 use std::process::ExitCode;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use fairq_common::State;
 use futures_util::{StreamExt, TryStreamExt, stream};
 
@@ -31,6 +31,7 @@ pub async fn run(Args { selection }: Args, session: &Session<'_>) -> Result<Exit
         Chosen::Listed(jobs) => jobs.iter().map(|job| job.id).collect(),
     };
     if ids.is_empty() {
+        ensure!(!usual.is_empty(), "no job matches");
         note("no job matches, so there is nothing to wait for");
     }
     // All are waited for at once, since one that ends early may be deleted before the others end.

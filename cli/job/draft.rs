@@ -45,6 +45,14 @@ impl Draft {
         self.0.remove(field);
     }
 
+    pub(super) fn remove_if(&mut self, is_unwanted: impl Fn(&str, &Json) -> bool) {
+        self.0.retain(|field, value| !is_unwanted(field, value));
+    }
+
+    pub(super) fn holds(&self, field: &str, value: &Json) -> bool {
+        self.0.get(field).is_some_and(|own| own.text() == value.text())
+    }
+
     /// Sets a field, unless the value is `null`.
     pub(super) fn insert(&mut self, field: &str, value: Json) {
         if value.text() != "null" {

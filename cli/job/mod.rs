@@ -35,6 +35,7 @@ use crate::session::Session;
 
 /// Of a list, this many jobs are examined for what they leave behind.
 const JOBS_EXAMINED: usize = 20;
+const PROGRAM_FIELDS: [&str; 2] = ["script", "script_path"];
 
 /// One message for the submit queue.
 pub struct Submission {
@@ -72,12 +73,20 @@ impl Submission {
 
     /// A job like an earlier one. It takes nothing from this shell, unless `--export` replaces its variables.
     pub fn like(mut job: Draft, flags: &Flags, words: &[String]) -> Result<Self> {
-        let given = flags.draft()?;
-        if given.1.is_some() {
+        let mut given = flags.draft()?;
+        if flags.has_export() {
             job.remove("env");
         }
+        // What the first job's flags have overruled stays overruled, unless the script's line has changed since.
+        if let Some(old) = job.get::<String>("script").filter(|_| flags.has("script")) {
+            let path = PathBuf::from(job.get::<String>("script_path").unwrap_or_default());
+            let old = script::job(&path, &old).unwrap_or_default();
+            given.remove_if(|field, value| {
+                !flags.has(field) && !PROGRAM_FIELDS.contains(&field) && old.holds(field, value)
+            });
+        }
         let add = |job: &mut Draft| {
-            if given.1.is_some() {
+            if flags.has_export() {
                 surroundings::add_exported(job);
             }
             job.1 = Some(surroundings::Export::None);

@@ -142,6 +142,6 @@ fn only_members_without_an_image_get_this_hosts_path() {
     let mut job: Draft = serde_json::from_str(r#"{"gang": [{"name": "a", "image": "x"}, {"name": "b"}]}"#).unwrap();
     add(&mut job);
     let job: serde_json::Value = Json::of(&job).parse().unwrap();
-    assert!(job["env"].is_null() && job["gang"][0]["env"].is_null(), "{job}");
+    assert!(job["env"]["PATH"].is_null() && job["gang"][0]["env"].is_null(), "{job}");
     assert_eq!(job["gang"][1]["env"]["PATH"], env::var("PATH").unwrap());
 }

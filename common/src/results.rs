@@ -10,6 +10,8 @@ use crate::{Json, State, Task, fields};
 
 /// A spreadsheet or a terminal can't show more.
 const COLUMNS: usize = 1000;
+/// An object with a longer name stays one cell, so that nesting can't multiply a name.
+const NAME_BYTES: usize = 256;
 
 #[derive(Serialize, Deserialize)]
 pub struct Row {
@@ -49,7 +51,8 @@ impl From<Task> for Row {
 impl Row {
     fn visit(&self, mut take: impl FnMut(Side, &str, &RawValue)) {
         fn walk(name: &str, value: &RawValue, take: &mut impl FnMut(&str, &RawValue)) {
-            match Some(value).filter(|value| value.get().starts_with('{')).and_then(|it| fields::entries(it).ok()) {
+            let is_split = value.get().starts_with('{') && name.len() <= NAME_BYTES;
+            match is_split.then(|| fields::entries(value).ok()).flatten() {
                 Some(entries) if name.is_empty() => entries.iter().for_each(|(key, value)| walk(key, value, take)),
                 Some(entries) => entries.iter().for_each(|(key, value)| walk(&format!("{name}.{key}"), value, take)),
                 None => take(name, value),
@@ -67,7 +70,7 @@ impl Columns {
     pub fn learn(&mut self, row: &Row) -> Result<(), String> {
         row.visit(|side, name, _| {
             let (names, places) = (&mut self.names[side as usize], &mut self.places[side as usize]);
-            if !places.contains_key(name) {
+            if names.len() <= COLUMNS && !places.contains_key(name) {
                 places.insert(name.into(), names.len());
                 names.push(name.into());
             }
@@ -160,4 +163,13 @@ fn every_field_gets_a_column_of_its_own_and_no_text_becomes_a_formula() {
             "1,succeeded,,,\"a;b\",-2,' -2,\"[1, 2]\"\n"
         ]
     );
+}
+
+#[test]
+fn a_long_name_is_not_repeated_for_each_field_below_it() {
+    let inner = Vec::from_iter((0..2000).map(|at| format!(r#""{at}": 1"#))).join(",");
+    let row = format!(r#"{{"index": 0, "state": "failed", "result": {{"{}": {{{inner}}}}}}}"#, "k".repeat(1000));
+    let mut columns = Columns::default();
+    columns.learn(&serde_json::from_str(&row).unwrap()).unwrap();
+    assert_eq!(columns.headings().len(), 3);
 }

@@ -12,7 +12,7 @@ fn with_config<'a>(cluster: &'a Cluster, file: &str, arguments: &[&str]) -> Laun
     cluster.cli(arguments).without_env("FAIRQ_AMQP").without_env("FAIRQ_NAMESPACE").env("FAIRQ_CONFIG", file)
 }
 
-fn free_port() -> u16 {
+pub fn free_port() -> u16 {
     // Below the ports of outgoing connections.
     (0..100)
         .map(|_| fastrand::u16(10_000..32_000))

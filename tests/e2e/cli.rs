@@ -138,7 +138,7 @@ fn update_and_cancel_change_waiting_jobs() {
 
     assert!(cluster.run(&["cancel", "999", &job]).failure().contains("999"));
     assert_eq!(cluster.status(id)["state"], "cancelled", "a bad id doesn't spare the next");
-    assert_eq!(cluster.run(&["wait", &job]).stdout, format!("job {job} is cancelled on request\n"));
+    assert!(cluster.run(&["wait", &job]).stdout.starts_with(&format!("job {job} is cancelled by ")));
 }
 
 #[test]

@@ -230,3 +230,16 @@ fn a_container_is_removed_before_its_task_runs_again() {
     assert_eq!(codes, ["container_lost", "keeper_lost", "keeper_lost"]);
     rig.assert_nothing_is_left();
 }
+
+#[test]
+#[ignore = "needs a Docker engine"]
+fn a_sweep_has_its_values_results_output_files_and_its_scripts_folder() {
+    let (rig, _worker) = started();
+    rig.write("code/beside", "");
+    let script = r#"ls "$(dirname "$0")"; [ $FAIRQ_TASK_INDEX = 0 ] || exec ln -s "$1" $FAIRQ_RESULT_FILE; echo "\"$1\"" > $FAIRQ_RESULT_FILE"#;
+    let each = json!([{"v": "a  $(b)"}, {"v": rig.write("host.json", "1")}]);
+    let fields = json!({"script": script, "script_path": rig.path("code/job.sh"), "args": ["{v}"], "expand": true, "each": each, "stdout": "out/{index}"});
+    let tasks = rig.wait(rig.submit(rig.job(fields)))["tasks"].take();
+    assert_eq!([&tasks[0]["result"], &tasks[1]["reason"]["code"]], ["a  $(b)", "result_invalid"], "{tasks}");
+    assert_eq!(rig.read("out/0"), "beside\n");
+}

@@ -111,3 +111,32 @@ fn dev_says_what_keeps_it_from_starting() {
     assert!(bad.starts_with("fairq: bad.toml: line 1: half_life"), "{bad}");
     assert_eq!(cluster.processes(), [0u32; 0]);
 }
+
+#[test]
+fn one_person_is_one_user_and_opening_the_cluster_keeps_what_was_applied() {
+    let cluster = Cluster::new();
+    let dev = start(&cluster, &["--no-thread-limits"]);
+    assert_eq!(fairq(&cluster, &["run", "-c", "echo ${OMP_NUM_THREADS-none}"]).run().success(), "none\n");
+    let publish = r#". dev/env; amqp-publish --url "$FAIRQ_AMQP" -e fairq -r submit -b '{"command": "true"}'"#;
+    cluster.program("sh").args(["-c", publish]).run().success();
+    let link = cluster.read("dev/dashboard");
+    let http = crate::web::Http::at(&link[..link.find("/login").unwrap()])
+        .as_user("fairq", &cluster.read("dev/rabbitmq/password"));
+    http.post("/api/v1/jobs", json!({"command": "true"})).expect(201);
+    eventually(
+        "all three are mine",
+        || fairq(&cluster, &["jobs", "--mine", "--ids"]).run().success(),
+        |ids| ids == "3\n2\n1\n",
+    );
+
+    cluster.write("applied.toml", "users.bo.max_gpus = 2\n[queues.fast]\nrank = 1");
+    fairq(&cluster, &["config", "apply", "applied.toml"]).run().success();
+    dev.signal(Signal::INT);
+    dev.finish().success();
+    start(&cluster, &["--listen", &format!("127.0.0.1:{}", crate::accounts::free_port())]);
+    let config = fairq(&cluster, &["config", "show", "--json"]).run().json()["config"].take();
+    assert_eq!(
+        [&config["require_identity"], &config["users"]["bo"]["max_gpus"], &config["queues"]["fast"]["rank"]],
+        [&json!(true), &json!(2), &json!(1)]
+    );
+}

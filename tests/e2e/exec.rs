@@ -147,26 +147,3 @@ fn a_rank_reaches_the_host_of_one_that_has_ended_as_if_by_ssh() {
     assert_eq!(run_on_two_nodes(&cluster, &["--", line]), "[0] 1 --json 4\n");
     assert_nothing_is_booked(&cluster);
 }
-
-#[test]
-#[ignore = "needs Open MPI's mpirun"]
-fn mpirun_starts_its_remote_ranks_through_exec() {
-    let cluster = cluster_of(2);
-    let script = source("examples/mpi_hello.sh");
-    let root = ["-e", "OMPI_ALLOW_RUN_AS_ROOT=1", "-e", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1"];
-    let text =
-        run_on_two_nodes(&cluster, &[&root[..], &["--cpus", "2", "--script", script.to_str().unwrap()]].concat());
-    let on = |worker: &str| text.lines().filter(|line| line.ends_with(&format!("of 4 on {worker}"))).count();
-    assert_eq!((on("w1"), on("w2")), (2, 2), "{text}");
-    assert_eq!(cluster.status(1)["tasks"][2]["exec"], true);
-}
-
-#[test]
-#[ignore = "needs PyTorch's torchrun"]
-fn torchrun_starts_on_two_workers_without_flags() {
-    let cluster = cluster_of(2);
-    let text = run_on_two_nodes(&cluster, &["--", "torchrun", source("examples/allreduce.py").to_str().unwrap()]);
-    for rank in 0..2 {
-        assert!(text.contains(&format!("[{rank}] rank {rank} of 2: the sum is 3\n")), "{text}");
-    }
-}

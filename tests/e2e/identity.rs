@@ -14,13 +14,13 @@ use crate::harness::*;
 use crate::scheduling::{column, sleeper, with};
 
 /// A cluster whose scheduler and worker have no more than their roles. `ops` is its admin.
-struct Site {
-    cluster: Cluster,
+pub struct Site {
+    pub cluster: Cluster,
     names: Names,
 }
 
 impl Site {
-    fn start() -> Self {
+    pub fn start() -> Self {
         let cluster = Cluster::new();
         let site = Self { names: Names::new(&cluster.namespace), cluster };
         let cluster = &site.cluster;
@@ -54,11 +54,11 @@ impl Site {
         site
     }
 
-    fn login(&self, name: &str) -> String {
+    pub fn login(&self, name: &str) -> String {
         format!("{}-{name}", self.cluster.namespace)
     }
 
-    fn url(&self, name: &str) -> String {
+    pub fn url(&self, name: &str) -> String {
         format!("amqp://{}:secret@127.0.0.1:{}", self.login(name), self.cluster.broker().port())
     }
 
@@ -66,7 +66,7 @@ impl Site {
         Endpoint::new(&self.url(name), &self.cluster.namespace).unwrap()
     }
 
-    fn cli(&self, name: &str, arguments: &[&str]) -> Output {
+    pub fn cli(&self, name: &str, arguments: &[&str]) -> Output {
         self.cluster.cli(arguments).env("FAIRQ_AMQP", self.url(name)).run()
     }
 
@@ -132,9 +132,9 @@ fn each_role_does_its_own_work_and_nothing_else() {
     assert_eq!(site.cli("ana", &["run", "--", "echo", "hello"]).success(), "hello\n");
     let heard = block_on(async { tokio::time::timeout(DEADLINE, feed.next()).await }).unwrap().unwrap().unwrap();
     assert!(heard.data.starts_with(br#"{"events":["#));
-    let shell = site.cluster.program(source("examples/amqp_publish.sh")).args([r#"{"command": "true"}"#]);
-    let unnamed = shell.env("FAIRQ_AMQP", site.url("bo")).run();
-    assert_eq!(unnamed.json()["error"]["code"], "unauthenticated");
+    let mut unnamed = site.cluster.inbox();
+    unnamed.send("submit", r#"{"command": "true"}"#);
+    assert_eq!(unnamed.receive()["error"]["code"], "unauthenticated");
 
     let job = site.cli("ana", &["submit", "--key", "k", "--", "sleep", "600"]).success().trim().parse().unwrap();
     assert_eq!(site.cluster.wait_for_state(job, "running")["user"], site.login("ana"));
@@ -274,4 +274,22 @@ fn only_a_workers_own_account_reports_for_it(site: &Site, job: u64) {
     // The same message counts from the worker's own account.
     send("w1", &message);
     assert_eq!(cluster.wait(job)["state"], "succeeded");
+}
+
+#[test]
+fn not_even_an_admin_sees_anothers_variables_and_a_bulk_change_stays_with_ones_own_jobs() {
+    let site = Site::start();
+    for name in ["ana", "bo", "ops"] {
+        site.cli(name, &["submit", "--cpus", "99", "-e", "TOKEN=hunter2", "--", "true"]).success();
+    }
+    assert!(site.cli("ana", &["show", "1"]).success().contains("hunter2"));
+    assert!(!site.cli("ops", &["show", "1", "--user", &site.login("ana")]).success().contains("hunter2"));
+    assert!(site.cli("bo", &["show", "1"]).failure().contains("another user's"));
+    assert!(site.cli("bo", &["cancel", "--user", &site.login("ana")]).failure().contains("only admins"));
+    for name in ["bo", "ops"] {
+        assert_eq!(site.cli(name, &["cancel", "1-3"]).success(), "cancelled 1 job\n");
+    }
+    assert_eq!(site.cli("ops", &["cancel", "--user", &site.login("ana")]).success(), "cancelled 1 job\n");
+    assert_eq!(site.cluster.status(1)["reason"]["message"], format!("cancelled by {}", site.login("ops")));
+    assert!(site.cli("bo", &["update", "1", "--cpus", "1"]).failure().contains("only admins"));
 }

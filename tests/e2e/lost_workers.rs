@@ -102,7 +102,7 @@ fn a_drain_outlasts_restarts_and_ends_with_resume() {
     succeeds_once(&cluster, "running");
 
     worker.stop().success();
-    cluster.wait_for_worker("w1", "lost");
+    eventually("the worker has left", || cluster.worker_view("w1"), Value::is_null);
     scheduler.stop().success();
     scheduler.restart();
     worker.restart();

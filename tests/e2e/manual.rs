@@ -49,6 +49,7 @@ fn lab() -> (Cluster, String) {
         ("sweep.sh train.sh report.sh", "true"),
         ("pipeline.yaml", "- {key: first, command: python a.py}\n- {command: python b.py, after: [first]}"),
         ("urls.txt texts.jsonl", "\"one\"\n\"two\""),
+        ("runs.csv", "model\nsmall"),
         ("new.toml", "[resources]\nmatlab = 4"),
         ("LOG.swf.gz", "; MaxProcs: 4\n1 0 -1 100 4 -1 -1 4 200 -1 1 7"),
         ("NODES.csv", "sn,cpu_milli,memory_mib,gpu,model\nn0,8000,1000,2,T4"),

@@ -148,3 +148,20 @@ fn containers_run_as_the_account_too() {
     assert_eq!(rig.stdout(id), format!("1\n{groups}\ndaemon\n"), "{task}");
     assert_eq!(fs::metadata(format!("{}/file", task["cwd"].as_str().unwrap())).unwrap().uid(), 1);
 }
+
+#[test]
+#[ignore = "needs root"]
+fn a_tasks_output_file_temporary_folder_and_result_have_only_its_own_rights() {
+    let (cluster, _worker) = with_worker(&["--run-as", "daemon"]);
+    let (closed, open) = (cluster.write("closed", "root's"), cluster.write("open/other", ""));
+    set_mode(open.parent().unwrap(), 0o777);
+    assert!(
+        failure(&cluster, json!({"command": "true", "stdout": closed}), "output_file").contains("Permission denied")
+    );
+    let line = "stat -c %U:%a $TMPDIR; echo 1 > $FAIRQ_RESULT_FILE";
+    let job =
+        cluster.wait(cluster.submit(json!({"command": line, "stdout": cluster.path("open/out"), "umask": "027"})));
+    assert_eq!((&job["tasks"][0]["result"], cluster.read("open/out").as_str()), (&json!(1), "daemon:700\n"));
+    let written = fs::metadata(cluster.path("open/out")).unwrap();
+    assert!(written.uid() != 0 && written.mode() & 0o777 == 0o640 && cluster.read("closed") == "root's");
+}

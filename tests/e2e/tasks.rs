@@ -67,7 +67,10 @@ fn arguments_scripts_and_inputs_arrive_unchanged() {
     assert_eq!(given(json!("a\0b")), "file:a\0b");
     assert!(given(json!("x".repeat(70_000))) == format!("file:{}", "x".repeat(70_000)));
     let left = cluster.state_dir("w1").join("files").read_dir().unwrap().map(|entry| entry.unwrap().path());
-    assert_eq!(left.filter(|path| path.extension() != Some("blank".as_ref())).count(), 0);
+    assert_eq!(
+        left.filter(|path| !["blank", "tmp"].iter().any(|kept| path.extension() == Some(kept.as_ref()))).count(),
+        0
+    );
 }
 
 #[test]
@@ -83,7 +86,10 @@ fn a_task_gets_a_clean_environment_and_the_allocation_wins() {
     let printed = output(&cluster, json!({"command": ["env"], "env": env, "gpus": 1}));
     let mut lines: Vec<&str> = printed.lines().collect();
     lines.retain(|line| {
-        !["PATH=", "HOME=", "PWD=", "FAIRQ_KEEPER=", "FAIRQ_JOB_ID="].iter().any(|n| line.starts_with(n))
+        !["PATH=", "HOME=", "PWD=", "FAIRQ_KEEPER=", "FAIRQ_JOB_ID=", "FAIRQ_RESULT_FILE=", "TMPDIR="]
+            .iter()
+            .any(|n| line.starts_with(n))
+            && !["THREAD", "UNBUFFERED", "_CPU", "GOMAXPROCS"].iter().any(|part| line.contains(part))
     });
     lines.sort_unstable();
     let wanted = format!(
@@ -121,7 +127,7 @@ fn a_task_that_cannot_start_names_the_path_and_the_cause_and_the_worker_carries_
     };
     fails(json!({"command": ["/no/such/program"]}), "spawn_failed", ["/no/such/program", "No such file"]);
     fails(json!({"command": ["no-such-program"]}), "spawn_failed", ["no-such-program", "PATH is"]);
-    fails(json!({"command": ["plain.txt"], "cwd": cluster.path("")}), "spawn_failed", ["no such", "./plain.txt"]);
+    fails(json!({"command": ["plain.txt"], "cwd": cluster.path("")}), "spawn_failed", ["no such", "not executable"]);
     fails(json!({"command": [plain]}), "spawn_failed", ["plain.txt", "Permission denied"]);
     fails(json!({"script": "#!/no/python\n"}), "spawn_failed", ["/no/python", "No such file"]);
     fails(json!({"command": "true", "cwd": "/no/such/dir"}), "cwd_missing", ["/no/such/dir", "No such file"]);

@@ -49,7 +49,7 @@ impl<'a> Template<'a> {
         let words: Vec<_> = match &task.program {
             Program::Shell(line) => vec![shell_pieces(line)],
             Program::Argv(argv) => Vec::from_iter(argv.iter().map(|word| {
-                let language = finder.language();
+                let language = finder.language(word);
                 finder.pass(word);
                 match language {
                     Some(Language::Shell) => shell_pieces(word),
@@ -180,6 +180,8 @@ struct Level {
     closer: u8,
     quote: Option<u8>,
     is_code: bool,
+    /// How many `${` and `name[` are open. bash may work out what stands in them as a sum.
+    open: usize,
     finder: CodeFinder,
     word_start: usize,
 }
@@ -190,7 +192,8 @@ fn shell_pieces(line: &str) -> Vec<Piece<'_>> {
     // A here-document follows the line that announces it, and has quoting rules of its own.
     let (mut announces_document, mut is_in_document) = (false, false);
     while let Some(&byte) = line.as_bytes().get(at) {
-        let is_code = level.is_code || level.finder.language().is_some();
+        let word = line.get(level.word_start..at).unwrap_or_default();
+        let is_code = level.is_code || level.open > 0 || level.finder.language(word).is_some();
         let place = match level.quote {
             _ if is_code || is_in_document => Place::Code,
             Some(b'"') => Place::DoubleQuoted,
@@ -214,17 +217,24 @@ fn shell_pieces(line: &str) -> Vec<Piece<'_>> {
                 let inner = Level { closer, is_code: is_code || is_arithmetic, word_start: at + 1, ..Level::default() };
                 outer.push(std::mem::replace(&mut level, inner));
             }
+            (b'{' | b'[', _) if before.ends_with(b"$") => level.open += 1,
+            (b'[', quote) if level.open > 0 || (quote.is_none() && word.len() < NAME_BYTES && is_identifier(word)) => {
+                level.open += 1
+            }
+            (b'}' | b']', _) => level.open = level.open.saturating_sub(1),
             (_, Some(_)) => {}
             (b'"' | b'\'', None) => level.quote = Some(byte),
             (b'#', None) if level.word_start == at => at += rest.iter().take_while(|byte| **byte != b'\n').count() - 1,
             (b'<', None) if rest.starts_with(b"<<") && !level.is_code => announces_document = true,
             (b' ' | b'\t', None) => {
-                level.finder.pass(&line[level.word_start..at]);
+                level.finder.pass(word);
                 level.word_start = at + 1;
             }
             (b'>', None) => level.finder = CodeFinder::default(),
             (b';' | b'&' | b'|' | b'\n', None) => {
-                (level.finder, level.word_start) = (CodeFinder::default(), at + 1);
+                level.finder.pass(word);
+                level.finder.end_command();
+                level.word_start = at + 1;
                 is_in_document = announces_document && byte == b'\n';
             }
             _ => {}
@@ -260,6 +270,8 @@ mod tests {
             json!(["printf", "<%s>", "{x}"]),
             json!(["env", "bash", "-o", "pipefail", "-ec", "printf '<%s>' {x}"]),
             json!("printf '<%s>' {x}"),
+            json!(["bash", "-eo", "pipefail", "+x", "-c", "[[ 1 ]] && A=${B:-1} printf '<%s>' {x}"]),
+            json!(["python3", "-c", "import sys; print(end='<' + sys.argv[1][4:] + '>')", "--x={x}"]),
             json!(r#"printf %s "<{x}>""#),
             json!("printf %s '<{x}>'"),
             json!(r#"printf %s "$(printf '<%s>' {x})""#),
@@ -278,6 +290,14 @@ mod tests {
             json!("python3 -c 'print({x})'"),
             json!(r#"sh -c "echo {x}""#),
             json!("eval echo {x}"),
+            json!("A=1 command eval echo {x}"),
+            json!(["python3", "-cprint({x})"]),
+            json!(["perl", "-le", "1;", "-e", "print {x}"]),
+            json!(r#"P=python3; "$P" -c 'print({x})'"#),
+            json!(r#"'python3' "-c" 'print({x})'"#),
+            json!(["bash", "-c", "[[ 1 && {x} -eq 12 ]] && echo 12"]),
+            json!(["bash", "-c", "a[{x}]=12; echo ${a[12]}"]),
+            json!(["bash", "-c", "a=0123456789ab12; echo \"${a:{x}}\""]),
             json!("echo $(({x} + 0))"),
             json!("cat <<'END'\n{x}\nEND"),
         ] {

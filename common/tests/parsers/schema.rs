@@ -16,7 +16,7 @@ fn properties() -> Map<String, Value> {
 }
 
 fn accepts(field: &str, value: Value) -> bool {
-    let mut job = if ["script", "function"].contains(&field) { json!({}) } else { json!({"command": "true"}) };
+    let mut job = if field == "command" || field == "function" { json!({}) } else { json!({"script": "true"}) };
     job[field] = value;
     spec::parse(job.to_string().as_bytes()).is_ok()
 }

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use fairq_common::api::answer;
 use fairq_common::reason::Code;
+use fairq_common::request::Update;
 use fairq_common::{JobId, Refusal, State, limits};
 use fairq_core::Sender;
 use fairq_core::jobs::downstream;
@@ -28,10 +29,11 @@ pub fn send(handle: &Handle, page: RetryPage) -> impl Future<Output = Result<(),
 
 pub async fn retry(handle: &Handle, page: RetryPage, with_downstream: bool) -> Result<answer::Retried, Refusal> {
     let (root, sender) = (page.job, page.sender.clone());
+    let is_plain = page.tasks.is_none() && page.update == Update::default();
     let own = send(handle, page).await;
     let (mut retried, mut warnings) = (Vec::new(), Vec::new());
     // A job that has been retried before may still have dependents to bring back.
-    if with_downstream && own.as_ref().err().is_none_or(|refusal| refusal.code == "conflict") {
+    if with_downstream && own.as_ref().err().is_none_or(|refusal| is_plain && refusal.code == "conflict") {
         let one = |job| {
             let result = send(handle, RetryPage { job, sender: sender.clone(), ..RetryPage::default() });
             async move { result.await.map(|()| job) }
@@ -46,8 +48,10 @@ pub async fn retry(handle: &Handle, page: RetryPage, with_downstream: bool) -> R
             }
         }
     }
-    if retried.is_empty() {
-        own?;
+    match own {
+        Err(refusal) if retried.is_empty() => return Err(refusal),
+        Err(refusal) => warnings.insert(0, refusal.message),
+        Ok(()) => {}
     }
     Ok(answer::Retried { job: status(handle, &sender, root).await?, downstream: retried, warnings })
 }

@@ -274,6 +274,7 @@ impl Daemon {
     }
 }
 
+#[derive(Debug)]
 pub struct Output {
     /// The exit code, or minus the signal that ended it.
     pub code: i32,

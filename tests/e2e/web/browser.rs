@@ -74,3 +74,62 @@ fn a_visitor_submits_watches_the_log_grow_cancels_and_is_told_of_an_outage() {
     browser.expect("!$('#offline').hidden && $('#offline').textContent.startsWith('Disconnected')", true);
     block_on(browser.0.close()).unwrap();
 }
+
+#[test]
+fn a_visitor_sorts_and_plots_a_sweep_reruns_it_and_cancels_the_ticked_jobs() {
+    const ENTER: &str = "\u{e007}";
+    let cluster = Cluster::new();
+    let url = cluster.scheduler().args(["--http", "0"]).start().http().url;
+    cluster.worker("w1").start();
+    let script = "#!/bin/sh\n[ $1 = 1 ] && exit 1\necho \"{\\\"loss\\\": $2, \\\"<b>\\\": \\\"<img src=x>$A\\\"}\" > $FAIRQ_RESULT_FILE\n";
+    let each = [(0.001, 9), (0.01, 10), (0.1, -2), (1.0, 0)]
+        .map(|(lr, loss)| json!({"lr": lr.to_string().parse::<Value>().unwrap(), "n": loss}));
+    cluster.wait(cluster.submit(
+        json!({"script": script, "args": ["{lr}", "{n}"], "expand": true, "each": each, "env": {"A": "\u{202e}"}}),
+    ));
+    let (browser, endpoint) = (Browser::start(&cluster), cluster.endpoint());
+    block_on(browser.0.goto(&format!("{url}/login?next=/jobs/1"))).unwrap();
+    browser.type_in("[name=login]", endpoint.login());
+    browser.type_in("[name=password]", &format!("{}{ENTER}", endpoint.password()));
+
+    browser.type_in("#results", ENTER);
+    let column = |at: usize| {
+        format!("[...document.querySelectorAll('.results tr')].map((row) => row.cells[{at}].textContent).join()")
+    };
+    browser.expect(&column(5), "<b>,<img src=x>\\u{202e},<img src=x>\\u{202e},<img src=x>\\u{202e},");
+    for order in ["loss,-2,9,10,", "loss,10,9,-2,"] {
+        browser.type_in("th:nth-child(5) a", ENTER);
+        browser.expect(&column(4), order);
+    }
+    let tasks_by = |side: &str| {
+        let place = format!("(dot) => dot.getBoundingClientRect().{side}");
+        format!(
+            "((at) => [...document.querySelectorAll('#plot circle')].sort((a, b) => at(a) - at(b)))({place}).map((dot) => dot.dataset.task).join()"
+        )
+    };
+    browser.expect(
+        &format!("[{}, {}, $('#plot figcaption').textContent]", tasks_by("left"), tasks_by("top")),
+        json!(["0,1,2", "1,0,2", "loss against lr (log)"]),
+    );
+    browser.type_in("[name=x]", "n");
+    browser.expect(&format!("[{}, {}]", tasks_by("left"), column(4)), json!(["2,0,1", "loss,10,9,-2,"]));
+
+    browser.type_in("h1 a", ENTER);
+    browser.type_in("#spec", ENTER);
+    browser.expect("$('#script').textContent", script);
+    browser.type_in("#rerun", ENTER);
+    browser.type_in("[name=cpus]", &format!("99{ENTER}"));
+    browser.expect("location.pathname", "/jobs/2");
+    let spec = |id: u64| cluster.request(json!({"op": "spec", "job": id}))["spec"].take();
+    assert_eq!(spec(2), crate::scheduling::with(spec(1), json!({"cpus": 99, "script": script.trim()})));
+
+    let waiting = |user: &str| cluster.submit(json!({"command": "true", "cpus": 99, "user": user}));
+    let (own, others) = (waiting(endpoint.login()), waiting("bo"));
+    block_on(browser.0.goto(&format!("{url}/jobs?state=pending"))).unwrap();
+    browser.type_in("#tick-all", " ");
+    browser.type_in("#chosen [value=cancel]", ENTER);
+    block_on(browser.0.accept_alert()).unwrap();
+    browser.expect("[$('#outcome').textContent, $('tbody').rows.length]", json!(["Changed 2 jobs.", 1]));
+    assert_eq!([2, own, others].map(|id| cluster.status(id)["state"].take()), ["cancelled", "cancelled", "pending"]);
+    block_on(browser.0.close()).unwrap();
+}

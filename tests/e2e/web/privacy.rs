@@ -18,7 +18,7 @@ fn a_visitor_without_a_login_reads_no_command_or_variable() {
     let of_jobs = (1..=3).flat_map(|id| {
         ["/jobs/ID", "/jobs/ID?task=1", "/api/v1/jobs/ID", "/api/v1/jobs/ID/tasks", "/api/v1/jobs/ID/why"]
             .into_iter()
-            .chain(["/api/v1/jobs/ID/wait"])
+            .chain(["/api/v1/jobs/ID/wait", "/api/v1/jobs/ID/spec", "/jobs/ID/spec", "/jobs/ID/results"])
             .map(move |path| path.replace("ID", &id.to_string()))
     });
     let lists = ["jobs", "rejected", "workers", "users", "queues"];
@@ -35,7 +35,7 @@ fn a_visitor_without_a_login_reads_no_command_or_variable() {
     assert_eq!([&rejected[0]["error"]["field"], &rejected[1]["error"]["field"]], ["command", "queue"]);
 
     let owner = anonymous.as_owner(&cluster);
-    for path in ["/jobs", "/jobs/1", "/jobs/2", "/jobs/3", "/api/v1/jobs/1"] {
+    for path in ["/jobs", "/jobs/1", "/jobs/2", "/jobs/3", "/api/v1/jobs/1", "/api/v1/jobs/2/spec"] {
         assert!(owner.get(path).expect(200).text.contains(SECRET), "{path}");
     }
     assert!(owner.get("/rejected").text.contains("nosuch"));

@@ -87,9 +87,13 @@ pub struct Ending {
 impl Settings {
     /// Where a path in a container is on the host, if a mount holds it.
     pub fn on_host(&self, path: &Path) -> Option<PathBuf> {
+        self.holder(path).map(|(mount, rest)| mount.source.join(rest))
+    }
+
+    /// The innermost mount that holds a path in a container, and the path within it.
+    pub fn holder<'a>(&self, path: &'a Path) -> Option<(&Mount, &'a Path)> {
         let holders = self.mounts.iter().filter_map(|mount| Some((mount, path.strip_prefix(&mount.target).ok()?)));
-        let (mount, rest) = holders.min_by_key(|(_, rest)| rest.components().count())?;
-        Some(mount.source.join(rest))
+        holders.min_by_key(|(_, rest)| rest.components().count())
     }
 
     /// Selects what is this worker's, and with a token only that allocation's.

@@ -9,6 +9,7 @@ mod card_variables;
 mod defaults;
 mod directory;
 mod files;
+mod on_behalf;
 mod output_files;
 mod rendezvous;
 mod room;

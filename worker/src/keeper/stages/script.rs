@@ -1,11 +1,11 @@
 //! The stage that lets a script find the files beside it. What runs is always the text that was submitted,
 //! since the file may have been changed, or may be changed while it runs.
 //!
-//! A shell or Python is given that text under the script's own path. Anything else, and a script that asks bash
-//! which file it is reading, runs from a hidden copy in the same folder.
+//! While the file is unchanged, a shell or Python is given that text under the script's own path. Anything else,
+//! and a script that may read its own file again, runs from a hidden copy in the same folder.
 
 use std::fs::{self, File};
-use std::io::{self, Read};
+use std::io::{self, Read, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
@@ -13,12 +13,14 @@ use fairq_common::protocol::End;
 use fairq_common::reason::Code;
 use fairq_common::spec::{Program, is_shell, program_name};
 use fairq_common::{Reason, text};
+use rustix::fs::OFlags;
 
 use super::Launch;
 use crate::keeper::workspace::Workspace;
-use crate::state;
 
-const IN_SHELL: &str = r#"eval "$(command -p cat "$1")""#;
+const IN_SHELL: &str = r#"_fairq=$(command -p cat "$1") || exit 126; eval "unset _fairq; $_fairq""#;
+/// With one of these, a script may read its own file: Python's pools import it again in each new process.
+const SELF_READERS: [&str; 4] = ["BASH_SOURCE", "multiprocessing", "concurrent", "torch"];
 const IN_PYTHON: &str = "import os, sys; _copy = sys.argv[1]; del sys.argv[:2]; __file__ = sys.argv[0]; \
     sys.path[:1] = [folder or os.path.dirname(os.path.realpath(__file__)) for folder in sys.path[:1]]; \
     _copy = open(_copy, 'rb'); _code = compile(_copy.read(), __file__, 'exec'); _copy.close(); \
@@ -54,34 +56,39 @@ fn words(workspace: &mut Workspace, launch: &Launch, own: &str, copy: &str) -> i
     let interpreter =
         launch.argv.iter().flat_map(|words| words.split_whitespace()).filter(|word| !word.starts_with('-'));
     let interpreter = interpreter.map(program_name).find(|name| *name != "env").unwrap_or_default();
-    if interpreter == "python" {
-        return Ok(["-c", IN_PYTHON, copy, own].map(Into::into).into());
-    }
     let text = fs::read(copy)?;
-    // After `#!/bin/sh -`, a shell would take `-c` for a file.
-    let takes_option = !launch.argv.iter().any(|word| word == "-" || word == "--");
-    if is_shell(interpreter) && takes_option && !String::from_utf8_lossy(&text).contains("BASH_SOURCE") {
-        return Ok(["-c", &IN_SHELL.replace("\"$1\"", &text::shell_word(copy)), own].map(Into::into).into());
+    let is_unchanged = workspace.as_task(|| holds(&on_host, &text)).unwrap_or(false);
+    let source = String::from_utf8_lossy(&text);
+    if is_unchanged && !SELF_READERS.iter().any(|word| source.contains(word)) {
+        // After `#!/bin/sh -`, a shell would take `-c` for a file.
+        let takes_option = !launch.argv.iter().any(|word| word == "-" || word == "--");
+        if interpreter == "python" {
+            return Ok(["-c", IN_PYTHON, copy, own].map(Into::into).into());
+        } else if is_shell(interpreter) && takes_option {
+            return Ok(["-c", &IN_SHELL.replace("\"$1\"", &text::shell_word(copy)), own].map(Into::into).into());
+        }
     }
     let name = format!(".fairq-{:08x}-{}", fastrand::u32(..), on_host.file_name().unwrap_or_default().display());
-    let hidden = on_host.with_file_name(&name);
-    let written = workspace.as_task(|| {
-        let mut file = state::private_file().write(true).create_new(true).mode(0o700).open(&hidden)?;
-        Ok(io::Write::write_all(&mut file, &text))
-    });
+    let (hidden, for_task) = (on_host.with_file_name(&name), PathBuf::from(own).with_file_name(name));
+    let written = workspace.as_task(|| Ok(launch.create(&for_task, OFlags::EXCL, 0o700)?.write_all(&text)));
     match written {
         Ok(result) => {
             workspace.task_files.push(hidden);
-            result.map(|()| vec![PathBuf::from(own).with_file_name(name).to_string_lossy().into_owned()])
+            result.map(|()| vec![for_task.to_string_lossy().into_owned()])
         }
         // In a folder that the task can't write to, the file itself will hardly change.
-        Err(_) if workspace.as_task(|| holds(&on_host, &text)).unwrap_or(false) => Ok(vec![own.into()]),
+        Err(_) if is_unchanged => Ok(vec![own.into()]),
         Err(error) => Err(error),
     }
 }
 
 fn holds(path: &Path, text: &[u8]) -> io::Result<bool> {
     let mut found = Vec::new();
-    File::open(path)?.take(text.len() as u64 + 1).read_to_end(&mut found)?;
+    File::options()
+        .read(true)
+        .custom_flags(libc::O_NONBLOCK)
+        .open(path)?
+        .take(text.len() as u64 + 1)
+        .read_to_end(&mut found)?;
     Ok(found == text)
 }
