@@ -10,14 +10,13 @@ use fairq_common::Json;
 use serde::Deserialize;
 use serde::de::{DeserializeSeed, Deserializer, MapAccess, SeqAccess, Visitor};
 use serde_json::Value;
-use serde_saphyr::Options;
 
 use super::numbers::Scope;
 use super::source::fault;
 
 pub fn to_json(text: &str) -> Result<String> {
     // Without strict booleans `no`, `on` and `y` would not be words.
-    let options = || Options { strict_booleans: true, with_snippet: false, ..Options::default() };
+    let options = || serde_saphyr::options! { strict_booleans: true, with_snippet: false };
     let shape: Value = serde_saphyr::from_str_with_options(text, options()).map_err(|error| {
         let line = error.location().map_or(0, |at| at.line() as usize);
         match error.to_string() {

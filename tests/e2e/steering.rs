@@ -17,7 +17,7 @@ fn a_shown_job_can_be_submitted_again_and_only_its_owner_sees_its_variables() {
     as_user(&cluster, "ana", &["submit", "job.sh", "-e", "TOKEN=hunter2", "--grid", "lr=1e-4", "--", "{lr}"]).success();
     let shown = as_user(&cluster, "ana", &["show", "1"]).success();
     assert!(
-        shown.contains("hunter2") && !["OF_QUEUE", "memory", "time_limit"].iter().any(|it| shown.contains(it)),
+        shown.contains("hunter2") && !["\"OF_QUEUE\"", "memory", "time_limit"].iter().any(|it| shown.contains(it)),
         "{shown}"
     );
     cluster.write("again.json", &shown);

@@ -100,7 +100,7 @@ fn other_languages_ways_of_writing_a_job_work_or_are_named() {
     assert_has(&send(b"\x00\x53\x77\xc1\x01\x00").to_string(), "AMQP 1.0 map");
     cluster.write(
         "tags.yaml",
-        "function: echo\ncpus: !!int 2\ninput: [!!int 2, !!float 1.5, !!str 3, !!bool true, !!null '']",
+        "name: é✓\nfunction: echo\ncpus: !!int 2\ninput: [!!int 2, !!float 1.5, !!str 3, !!bool true, !!null '']",
     );
     let id = cluster.run(&["submit", "tags.yaml"]).success().trim().parse().unwrap();
     assert_eq!(cluster.wait(id)["tasks"][0]["result"], json!([2, 1.5, "3", true, null]));

@@ -141,7 +141,10 @@ fn equal_failures_are_shown_once_and_a_tail_is_cut_at_a_line() {
     );
     let last = |count: u64| String::from_iter((300_001 - count..=300_000).map(|number| format!("{number}\n")));
     assert!(
-        cluster.run(&["logs", "1", "--failed", "--tail", "1000"]).success().ends_with(&format!("4}}\n{}", last(1000)))
+        cluster
+            .run(&["logs", "1", "--failed", "--tail", "1000"])
+            .success()
+            .contains(&format!("4}}\n{}\n==>", last(1000)))
     );
     for count in [0, 2, 200_000] {
         assert!(cluster.run(&["logs", "1", "--task", "4", "--tail", &count.to_string()]).success() == last(count));

@@ -22,7 +22,7 @@ pub use self::field::{Field, Flag, Level, Syntax};
 pub(crate) use self::kinds::read_command as command;
 pub use self::output_path::output_path;
 pub use self::parse::parse;
-pub use self::redact::redacted;
+pub use self::redact::{outline, redacted};
 pub use self::schema::SCHEMA;
 pub use self::table::{FIELDS, NOT_FOR_A_RERUN, PROGRAMS, fields_of};
 pub use self::template::{Expanded, Template};

@@ -22,9 +22,9 @@ const WORD_BYTES: usize = 16;
 /// What a value is taken to be, from where it stands.
 #[derive(Clone, Copy, PartialEq)]
 enum Expected {
-    /// A job or a member, or a list of them.
-    Objects(Level),
-    Object(Level),
+    /// A job or a member, or a list of them, and whether their programs are shown.
+    Objects(Level, bool),
+    Object(Level, bool),
     /// A scalar, or a list or an object of scalars.
     Public,
     PublicScalar,
@@ -38,18 +38,29 @@ enum Expected {
 /// The start of a message, without its commands' arguments, scripts, inputs and variables' values.
 /// Redacting the result again changes nothing.
 pub fn redacted(body: &[u8]) -> String {
+    redact(body, Expected::Objects(Level::Job, true))
+}
+
+/// Like [`redacted`], and without its programs either.
+pub fn outline(body: &[u8]) -> String {
+    redact(body, Expected::Objects(Level::Job, false))
+}
+
+fn redact(body: &[u8], expected: Expected) -> String {
     let Some(text) = fields::check_size(body).ok().and_then(|()| text::decode(body).ok()) else { return "…".into() };
     let Ok(raw) = serde_json::from_str::<&RawValue>(&text) else { return first_word(&text, WORD_BYTES) };
     let mut out = String::new();
-    write(&mut out, raw, Expected::Objects(Level::Job));
+    write(&mut out, raw, expected);
     out
 }
 
 fn write(out: &mut String, raw: &RawValue, expected: Expected) {
     match (raw.get().as_bytes()[0], expected) {
-        (b'[', Expected::Objects(level)) => write_list(out, raw, Expected::Object(level)),
+        (b'[', Expected::Objects(level, shows)) => write_list(out, raw, Expected::Object(level, shows)),
         (b'[', Expected::Public) => write_list(out, raw, Expected::PublicScalar),
-        (b'{', Expected::Objects(level) | Expected::Object(level)) => write_object(out, raw, |name| under(level, name)),
+        (b'{', Expected::Objects(level, shows) | Expected::Object(level, shows)) => {
+            write_object(out, raw, |name| under(level, shows, name))
+        }
         (b'{', Expected::Public) => {
             write_object(out, raw, |name| if is_private(name) { Expected::Private } else { Expected::PublicScalar });
         }
@@ -61,12 +72,12 @@ fn write(out: &mut String, raw: &RawValue, expected: Expected) {
     }
 }
 
-fn under(level: Level, name: &str) -> Expected {
+fn under(level: Level, shows_programs: bool, name: &str) -> Expected {
     match fields_of(level).find(|field| field.name == name) {
         Some(field) if !field.is_private => Expected::Public,
-        Some(_) if name == "command" => Expected::Command,
+        Some(_) if name == "command" && shows_programs => Expected::Command,
         Some(_) if name == "env" => Expected::Variables,
-        Some(_) if name == "gang" => Expected::Objects(Level::Member),
+        Some(_) if name == "gang" => Expected::Objects(Level::Member, shows_programs),
         _ => Expected::Private,
     }
 }

@@ -14,7 +14,9 @@ import neighbour
 
 with open("/proc/self/status") as status:
     masks = [line.split() for line in status if line.startswith(("SigBlk", "SigIgn", "Umask"))]
-descriptors = sorted(int(name) for name in os.listdir("/proc/self/fd") if os.path.exists(f"/proc/self/fd/{name}"))
+# The C library keeps signals 32 and 33 for itself, and whatever runs the tests may leave high descriptors open.
+masks = [(name, int(mask, 16) & 0x7FFFFFFF) for name, mask in masks]
+descriptors = [number for number in range(10) if os.path.exists(f"/proc/self/fd/{number}")]
 with tempfile.NamedTemporaryFile() as temporary, open(temporary.name + ".new", "w") as new:
     mode = stat.filemode(os.fstat(new.fileno()).st_mode)
     os.remove(new.name)

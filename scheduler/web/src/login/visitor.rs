@@ -38,7 +38,7 @@ impl Visitor {
     pub async fn relay(&self, operation: &Description, request: &[u8]) -> Result<Vec<u8>, Refusal> {
         let answer = unless_refused(self.client.relay(operation, request).await)?;
         if self.login.is_none() && operation.name == op::Spec::DESCRIPTION.name {
-            let redacted = spec::redacted(read::<answer::Spec>(&answer)?.spec.text().as_bytes());
+            let redacted = spec::outline(read::<answer::Spec>(&answer)?.spec.text().as_bytes());
             return Ok(op::Spec::reply(&answer::Spec { spec: read(redacted.as_bytes())? }));
         }
         self.fit_to_show(answer)

@@ -53,6 +53,8 @@ pub struct Witness {
     cancels: Vec<(u64, Millis, Choice)>,
     /// The allocations that were told to make room for other work.
     preempted: BTreeSet<Token>,
+    /// The jobs that have reached their `max_failures`.
+    gave_up: BTreeSet<JobId>,
     expired: BTreeSet<JobId>,
     booked_in: BTreeMap<Token, u64>,
     /// Every one that has started, by pid.

@@ -74,7 +74,7 @@ impl Witness {
             return self.note("an exec task was stopped with its host");
         }
         let mut cancels = self.cancels.iter().filter(|(commit, ..)| *commit > self.booked_in[&booked]);
-        let is_cancelled = cancels.any(|(.., cancel)| is_chosen(cancel, task));
+        let is_cancelled = cancels.any(|(.., cancel)| is_chosen(cancel, task)) || self.gave_up.contains(&task.0);
         assert!(is_cancelled, "a task was stopped that nobody has cancelled: {process:?}");
         self.note("a task was cancelled while it ran");
     }

@@ -23,6 +23,11 @@ impl Witness {
             let (id, record): (JobId, JobRecord) = (field.parse().unwrap(), serde_json::from_slice(bytes).unwrap());
             // Clients name their jobs in the order in which they submit them.
             assert_eq!(record.name, format!("job-{id}"), "a job was admitted twice, or lost");
+            if record.has_given_up && self.gave_up.insert(id) {
+                let most = store.job(id).unwrap().spec.max_failures.unwrap();
+                assert!(record.shelved[1] >= most, "job {id} gave up before its max_failures");
+                self.note("a job reached its max_failures");
+            }
             finished.extend(record.state.is_final().then_some(id));
             match self.jobs.get_mut(&id) {
                 Some(job) => {
@@ -91,7 +96,7 @@ impl Witness {
             let precedes_cancel = succeeded_at
                 .zip(cancels.map(|(_, at, _)| *at).min())
                 .is_some_and(|(succeeded, cancelled)| succeeded <= cancelled);
-            if precedes_cancel && !attempt.is_lost && !self.is_exec(task) {
+            if precedes_cancel && !self.gave_up.contains(&task.0) && !attempt.is_lost && !self.is_exec(task) {
                 assert_eq!(attempt.state, State::Succeeded, "a cancel discarded the earlier success of task {task:?}");
                 self.note("a success outlasted a later cancel");
             }
@@ -116,7 +121,7 @@ impl Witness {
     fn check_cancelled(&self, task: TaskId) {
         let is_asked = self.cancels.iter().any(|(.., cancel)| is_chosen(cancel, task));
         let depends = !self.jobs[&task.0].spec.after.is_empty();
-        assert!(is_asked || depends, "task {task:?} is cancelled, and nobody asked");
+        assert!(is_asked || depends || self.gave_up.contains(&task.0), "task {task:?} is cancelled, and nobody asked");
     }
 
     /// Every index has exactly one final result, and the job's counts and state follow from them.
