@@ -27,8 +27,11 @@ pub async fn change<O: Operation>(
     let mut refused = 0;
     match chosen {
         Chosen::Named(jobs) => {
-            for job in &jobs {
-                match session.ask(job, &request).await {
+            // A key takes two requests, so among keys the order of the changes would be lost.
+            let at_once = if jobs.iter().all(|job| job.0.parse::<JobId>().is_ok()) { AT_ONCE } else { 1 };
+            let mut answers = stream::iter(&jobs).map(|job| session.ask(job, &request)).buffered(at_once);
+            while let Some(answer) = answers.next().await {
+                match answer {
                     Err(Error::Refused(refusal)) => {
                         if session.wants_json() {
                             print_json(&json!({"ok": false, "error": refusal}))?;

@@ -5,7 +5,8 @@ use std::collections::HashMap;
 use anyhow::Result;
 use fairq_common::logs::{Reader, Stream};
 use fairq_common::ranges::Ranges;
-use fairq_common::{Job, State, Task, limits, text};
+use fairq_common::reason::Code;
+use fairq_common::{Job, Reason, State, Task, limits, text};
 use serde_json::json;
 
 use crate::follow::last_lines;
@@ -32,7 +33,14 @@ pub async fn print(job: &Job, stream: Option<Stream>, lines: usize, session: &Se
     let (mut groups, mut total) = (HashMap::<_, Group>::new(), 0);
     let add = |task: Task| {
         let stream = stream.unwrap_or(if task.stderr_tail.is_some() { Stream::Stderr } else { Stream::Stdout });
-        let key = (optional(task.reason.as_ref()), end_of(stored_tail(&task, stream), lines).to_owned());
+        // These reasons have each task's own figure.
+        let is_of_memory = |reason: &&Reason| reason.is(Code::OutOfMemory) || reason.is(Code::GpuOutOfMemory);
+        let kind = task
+            .reason
+            .as_ref()
+            .filter(is_of_memory)
+            .map_or_else(|| optional(task.reason.as_ref()), |it| it.code.clone());
+        let key = (kind, end_of(stored_tail(&task, stream), lines).to_owned());
         total += 1;
         if groups.len() < KINDS_KEPT || groups.contains_key(&key) {
             let index = task.index;

@@ -69,10 +69,7 @@ pub async fn rerun(Rerun { job, command, dry_run, flags }: Rerun, session: &Sess
             text::shorten(&hidden.join(", "), 200)
         );
     }
-    if let Some((path, script)) = first.get::<String>("script_path").zip(first.get::<String>("script"))
-        && !flags.has("script")
-        && has_changed(Path::new(&path), &script)
-    {
+    if let Some(path) = changed_script(&first).filter(|_| !flags.has("script")) {
         note(format_args!("{path} has changed since; the job runs the old text, unless you add --script {path}"));
     }
     submit::send(Submission::like(first, &flags, &command)?, dry_run, session).await
@@ -91,9 +88,20 @@ fn hidden_variables(job: &Draft) -> Vec<String> {
     variables.into_iter().filter(|(_, value)| value.is_none()).map(|(name, _)| name).collect()
 }
 
-fn has_changed(path: &Path, script: &str) -> bool {
-    let bytes = Some(path).filter(|path| path.is_file()).and_then(|path| std::fs::read(path).ok());
-    bytes.is_some_and(|bytes| {
-        text::decode(&bytes).is_ok_and(|now| text::unix_lines(&now).trim() != text::unix_lines(script).trim())
-    })
+/// For `retry`, which says the rest if the job can't be read.
+pub async fn note_changed_script(job: &JobName, session: &Session<'_>) {
+    let spec = async { read(job, None, session).await.ok()?.read().ok()?.spec.parse().ok() };
+    if let Some(path) = spec.await.as_ref().and_then(changed_script) {
+        note(format_args!(
+            "{path} has changed since, and a retry runs the old text; use `fairq rerun {} --script {path}`",
+            job.0
+        ));
+    }
+}
+
+/// The path of a job's script, if the file there has another text now.
+fn changed_script(job: &Draft) -> Option<String> {
+    let (path, script) = job.get::<String>("script_path").zip(job.get::<String>("script"))?;
+    let bytes = Some(Path::new(&path)).filter(|path| path.is_file()).and_then(|path| std::fs::read(path).ok())?;
+    (text::unix_lines(&text::decode(&bytes).ok()?).trim() != text::unix_lines(&script).trim()).then_some(path)
 }

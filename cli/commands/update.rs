@@ -132,6 +132,11 @@ pub async fn retry(
     // Jobs that somebody has cancelled come back only where they are named.
     let usual: &[State] = if selection.jobs.is_empty() { &[State::Failed] } else { &[State::Failed, State::Cancelled] };
     let chosen = selection.choose(session, usual).await?;
+    if let Chosen::Named(jobs) = &chosen
+        && let [job] = &jobs[..]
+    {
+        super::show::note_changed_script(job, session).await;
+    }
     let is_few = !matches!(&chosen, Chosen::Listed(jobs) if jobs.len() > DOWNSTREAM_ROOTS);
     ensure!(
         is_few || request.downstream.is_none(),

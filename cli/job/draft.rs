@@ -45,8 +45,9 @@ impl Draft {
         self.0.remove(field);
     }
 
-    pub(super) fn remove_if(&mut self, is_unwanted: impl Fn(&str, &Json) -> bool) {
-        self.0.retain(|field, value| !is_unwanted(field, value));
+    /// Gives the names of the fields that it removed.
+    pub(super) fn remove_if(&mut self, is_unwanted: impl Fn(&str, &Json) -> bool) -> Vec<String> {
+        self.0.extract_if(.., |field, value| is_unwanted(field, value)).map(|(field, _)| field).collect()
     }
 
     pub(super) fn holds(&self, field: &str, value: &Json) -> bool {
@@ -64,9 +65,9 @@ impl Draft {
         self.0
     }
 
-    /// The length of its values as JSON.
+    /// Its length as JSON in a list.
     pub(super) fn bytes(&self) -> usize {
-        self.0.values().map(|value| value.text().len()).sum()
+        self.0.iter().map(|(field, value)| field.len() + value.text().len() + 4).sum::<usize>() + 2
     }
 
     pub(super) fn has_program(&self) -> bool {

@@ -81,9 +81,14 @@ impl Submission {
         if let Some(old) = job.get::<String>("script").filter(|_| flags.has("script")) {
             let path = PathBuf::from(job.get::<String>("script_path").unwrap_or_default());
             let old = script::job(&path, &old).unwrap_or_default();
-            given.remove_if(|field, value| {
-                !flags.has(field) && !PROGRAM_FIELDS.contains(&field) && old.holds(field, value)
-            });
+            let is_of_a_line = |field: &str| !flags.has(field) && !PROGRAM_FIELDS.contains(&field);
+            let is_gone = |field: &str| field != "env" && is_of_a_line(field) && old.has(field) && !given.has(field);
+            let mut changed = job.remove_if(|field, _| is_gone(field));
+            given.remove_if(|field, value| is_of_a_line(field) && old.holds(field, value));
+            changed.extend(given.clone().into_entries().into_keys().filter(|field| is_of_a_line(field)));
+            if !changed.is_empty() {
+                note(format_args!("the script's #FAIRQ lines have changed its {}", changed.join(", ")));
+            }
         }
         let add = |job: &mut Draft| {
             if flags.has_export() {
@@ -103,14 +108,8 @@ impl Submission {
         if flags.has("command") && !words.is_empty() {
             bail!("-c (--command) is a shell line, so no other command may follow; for cores, use --cpus");
         }
-        let mut bytes = 0;
-        for (done, job) in self.jobs.iter_mut().enumerate() {
-            // Each job of a list gets its own copy of a --script, so the whole could take gigabytes.
-            if bytes > limits::MESSAGE_BYTES {
-                let limit = units::size(limits::MESSAGE_BYTES as u64);
-                let message = format!("the first {done} of its jobs are over the limit of {limit} for a message");
-                bail!(Refusal::new("too_large", message));
-            }
+        let (mut bytes, is_list) = (0, self.jobs.len() > 1);
+        for (done, job) in (1..).zip(&mut self.jobs) {
             job.overlay(given);
             if job.has("script") {
                 job.set("args", &words);
@@ -126,6 +125,15 @@ impl Submission {
             }
             add(job);
             bytes += job.bytes();
+            // Each job of a list gets its own copy of a --script, so the whole could take gigabytes.
+            if is_list && bytes > limits::MESSAGE_BYTES {
+                let limit = units::size(limits::MESSAGE_BYTES as u64);
+                let message = format!(
+                    "the first {done} of its jobs are over the limit of {limit} for a message, with what each takes from \
+                     your shell; send shorter lists, use one job with --rows or --each, or add --export none"
+                );
+                bail!(Refusal::new("too_large", message));
+            }
         }
         let checked = spec::parse(&json::to_bytes(&self)).map_err(|refusal| anyhow!(refusal))?;
         self.warnings.extend(checked.warnings());

@@ -23,7 +23,7 @@ pub fn job(path: &Path, script: &str) -> Result<Draft> {
         let Some(rest) = after_mark(line) else { continue };
         if !is_in_header {
             note(format_args!(
-                "{}: line {number} is only a comment, since {MARK} lines end at the first command",
+                "{}: line {number} is only a comment, since {MARK} lines end at the first line that is no comment",
                 label(path)
             ));
             continue;

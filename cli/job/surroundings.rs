@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::env;
 use std::process::Command;
+use std::sync::LazyLock;
 
 use fairq_common::spec::variables::{is_of_the_host, is_usual};
 use fairq_common::spec::{DEFAULT_STACK_BYTES, DEFAULT_UMASK};
@@ -80,11 +81,21 @@ fn add_settings(job: &mut Draft) {
 }
 
 pub fn add_exported(job: &mut Draft) {
-    let is_wanted = |name: &str| match job.1 {
-        Some(Export::All) => !is_local(name),
-        Some(Export::None) => false,
-        None => !job.has("function") && is_usual(name),
+    static ALL: LazyLock<BTreeMap<String, Json>> = LazyLock::new(|| own_variables(|name| !is_local(name)));
+    static USUAL: LazyLock<BTreeMap<String, Json>> = LazyLock::new(|| own_variables(is_usual));
+    let mut variables = match job.1 {
+        Some(Export::All) => ALL.clone(),
+        None if !job.has("function") => USUAL.clone(),
+        _ => BTreeMap::new(),
     };
+    if has_image(job) {
+        let of_this_host = variables.extract_if(.., |name, _| is_of_the_host(name) || name == "HOME").collect();
+        give_to_members_without_image(job, of_this_host);
+    }
+    add_variables(job, variables);
+}
+
+fn own_variables(is_wanted: fn(&str) -> bool) -> BTreeMap<String, Json> {
     let mut variables = BTreeMap::new();
     for (name, value) in env::vars_os().filter(|(name, _)| is_wanted(&name.to_string_lossy())) {
         match name.to_str().zip(value.to_str()).filter(|(name, value)| text::check_variable(name, value).is_ok()) {
@@ -92,11 +103,7 @@ pub fn add_exported(job: &mut Draft) {
             None => note_once(format_args!("{} is not passed on, since it is not UTF-8, or too long", name.display())),
         }
     }
-    if has_image(job) {
-        let of_this_host = variables.extract_if(.., |name, _| is_of_the_host(name) || name == "HOME").collect();
-        give_to_members_without_image(job, of_this_host);
-    }
-    add_variables(job, variables);
+    variables
 }
 
 pub fn is_local(name: &str) -> bool {

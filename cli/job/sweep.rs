@@ -21,7 +21,10 @@ pub fn inputs(rows: Option<&Path>, grid: &[String]) -> Result<Vec<Json>> {
     let axes: Vec<Axis> = rows.into_iter().chain(grid).collect::<Result<_>>()?;
     let mut names = BTreeSet::new();
     for name in axes.iter().flat_map(|axis| &axis.names) {
-        ensure!(names.insert(name), "{name} is given twice; give all its values at once, with commas");
+        ensure!(
+            names.insert(name),
+            "{name} is given twice; give all its values in one --grid, or in one column of --rows"
+        );
     }
     let parts: Vec<Vec<String>> = axes.iter().map(Axis::as_fields).collect();
     let count: f64 = parts.iter().map(|rows| rows.len() as f64).product();

@@ -236,10 +236,18 @@ fn a_container_is_removed_before_its_task_runs_again() {
 fn a_sweep_has_its_values_results_output_files_and_its_scripts_folder() {
     let (rig, _worker) = started();
     rig.write("code/beside", "");
-    let script = r#"ls "$(dirname "$0")"; [ $FAIRQ_TASK_INDEX = 0 ] || exec ln -s "$1" $FAIRQ_RESULT_FILE; echo "\"$1\"" > $FAIRQ_RESULT_FILE"#;
+    std::fs::copy("/bin/ln", rig.path("ln")).unwrap();
+    let script = r#"cd "${0%/*}"; echo *; [ $FAIRQ_TASK_INDEX = 0 ] || exec ../ln -s "$1" $FAIRQ_RESULT_FILE; echo "\"$1\"" > $FAIRQ_RESULT_FILE"#;
     let each = json!([{"v": "a  $(b)"}, {"v": rig.write("host.json", "1")}]);
     let fields = json!({"script": script, "script_path": rig.path("code/job.sh"), "args": ["{v}"], "expand": true, "each": each, "stdout": "out/{index}"});
     let tasks = rig.wait(rig.submit(rig.job(fields)))["tasks"].take();
     assert_eq!([&tasks[0]["result"], &tasks[1]["reason"]["code"]], ["a  $(b)", "result_invalid"], "{tasks}");
     assert_eq!(rig.read("out/0"), "beside\n");
+
+    let outside = tempfile::tempdir().unwrap();
+    std::os::unix::fs::symlink(outside.path(), rig.path("link")).unwrap();
+    for path in [outside.path().join("out"), "link/out".into(), "../out".into()] {
+        let job = rig.wait(rig.submit(rig.job(json!({"command": "echo", "stdout": path}))));
+        assert!(job["reason"]["code"] == "output_file" && !outside.path().join("out").exists(), "{job}");
+    }
 }

@@ -172,3 +172,19 @@ fn one_command_cancels_more_jobs_than_a_page_holds() {
     assert_eq!(as_user(&cluster, "ana", &["cancel", "--mine"]).success(), "cancelled 2500 jobs\n");
     assert_eq!(cluster.request(json!({"op": "summary"}))["jobs"]["cancelled"], 2500);
 }
+
+#[test]
+fn a_rerun_with_the_edited_script_takes_only_the_lines_that_changed_and_a_retry_says_that_it_does_not() {
+    let cluster = Cluster::start();
+    cluster.write("job.sh", "#FAIRQ --time-limit 5m --retries 0\n#FAIRQ --memory 1G --priority 1\nexit 1");
+    cluster.run(&["submit", "job.sh", "--priority", "7"]).success();
+    cluster.wait(1);
+    cluster.write("job.sh", "##FAIRQ --time-limit 5m\n#FAIRQ --retries 0 --memory 2G --priority 1\ntrue");
+    assert_has(&cluster.run(&["retry", "1"]).stderr, "a retry runs the old text");
+    assert_has(&cluster.run(&["rerun", "1", "--script", "job.sh"]).stderr, "changed its time_limit, memory\n");
+    let job = cluster.wait(2);
+    assert_eq!(
+        json!([job["state"], job["time_limit"], job["memory"], job["priority"]]),
+        json!(["succeeded", null, 2u64 << 30, 7])
+    );
+}

@@ -50,7 +50,7 @@ pub async fn retry(handle: &Handle, page: RetryPage, with_downstream: bool) -> R
     }
     match own {
         Err(refusal) if retried.is_empty() => return Err(refusal),
-        Err(refusal) => warnings.insert(0, refusal.message),
+        Err(_) => warnings.insert(0, format!("job {root} itself stays as it is")),
         Ok(()) => {}
     }
     Ok(answer::Retried { job: status(handle, &sender, root).await?, downstream: retried, warnings })
