@@ -101,6 +101,13 @@ enum Command {
     Retry(update::Retry),
     /// Change the priority, queue, time limit or resources of jobs, or hold them
     Update(update::Update),
+    /// Send a signal to the program of a running job
+    Signal(interrupt::Signal),
+    /// Stop a running job, and put it back in line without using a retry
+    Requeue(interrupt::Requeue),
+    /// Submit jobs again and again, at set times
+    #[command(subcommand)]
+    Schedule(schedule::Action),
     /// Say why a job waits, and what would start now
     Why(why::Args),
     /// Run a further command on the hosts of a running job, inside what it has booked
@@ -205,6 +212,9 @@ async fn dispatch(command: Command, globals: &Globals) -> Result<ExitCode> {
         Command::Show(args) => done(show::show(args, &session).await),
         Command::Rerun(args) => done(show::rerun(args, &session).await),
         Command::Results(args) => done(results::run(args, &session).await),
+        Command::Signal(args) => done(interrupt::signal(args, &session).await),
+        Command::Requeue(args) => done(interrupt::requeue(args, &session).await),
+        Command::Schedule(action) => done(schedule::run(action, &session).await),
         Command::Why(args) => done(why::run(args, &session).await),
         Command::Exec(args) => exec::run(args, &session).await,
         Command::Summary => done(summary::run(&session).await),

@@ -124,7 +124,7 @@ pub fn task_count(job: &Job) -> Option<u64> {
 /// Writes a time in this machine's time zone.
 pub fn local_time(Timestamp(ms): Timestamp) -> String {
     let time = jiff::Timestamp::from_millisecond(ms.cast_signed()).unwrap_or_default();
-    time.to_zoned(jiff::tz::TimeZone::system()).strftime("%Y-%m-%d %H:%M:%S").to_string()
+    time.to_zoned_datetime(jiff::tz::TimeZone::system()).strftime("%Y-%m-%d %H:%M:%S").to_string()
 }
 
 /// Writes the time from a start until its end, or until now.

@@ -22,9 +22,9 @@ const TASKS_PERIOD: Duration = Duration::from_millis(250);
 #[derive(clap::Args)]
 #[command(after_help = "Ctrl-C cancels the job. The tasks of an array are shown one after another, in index order, \
     and those of --nodes at once, with the rank before each line.\n\n\
-    Example: fairq run --gpu-memory 12GiB -- python train.py")]
+    Examples:\n  fairq run --gpu-memory 12GiB -- python train.py\n  fairq run pipeline.yaml")]
 pub struct Args {
-    /// The program and its arguments; a single argument with spaces is a line for `sh -c`
+    /// The program and its arguments; a single argument with spaces is a line for `sh -c`. Or a file of jobs
     #[arg(trailing_var_arg = true)]
     command: Vec<String>,
     #[command(flatten)]
@@ -32,14 +32,12 @@ pub struct Args {
 }
 
 pub async fn run(args: Args, session: &Session<'_>) -> Result<ExitCode> {
-    if let [word] = &args.command[..]
-        && !args.flags.has("script")
-        && [".yaml", ".yml", ".toml", ".json"].iter().any(|end| word.to_lowercase().ends_with(end))
-        && std::path::Path::new(word).is_file()
-    {
-        anyhow::bail!("{word} is a job file, and not a program; use `fairq submit {word}`");
-    }
-    let submission = Submission::build(&[], &args.flags, &args.command)?;
+    let submission = match &args.command[..] {
+        [word] if is_job_file(word) && !args.flags.has("script") => {
+            Submission::build(&[word.into()], &args.flags, &[])?
+        }
+        command => Submission::build(&[], &args.flags, command)?,
+    };
     let is_many = submission.jobs[0].has("array") || submission.jobs[0].has("each");
     let nodes = submission.nodes();
     let user = session.user().await?;
@@ -53,8 +51,9 @@ pub async fn run(args: Args, session: &Session<'_>) -> Result<ExitCode> {
         interrupts.recv().await;
     };
     let submit_and_show = async {
-        let id = submission.send(session, user).await?.ids[0];
+        let ids = submission.send(session, user).await?.ids;
         note_unread_stdin(true);
+        let [id] = ids[..] else { return super::pipeline::follow(session, &ids, &interrupted).await };
         show_until_ended(session, id, is_many, nodes, &interrupted).await.inspect_err(|error| {
             if error.is::<ClosedPipe>() {
                 note(format_args!("stdout was closed; job {id} goes on"));
@@ -68,6 +67,11 @@ pub async fn run(args: Args, session: &Session<'_>) -> Result<ExitCode> {
             Ok(INTERRUPTED.into())
         }
     }
+}
+
+fn is_job_file(word: &str) -> bool {
+    [".yaml", ".yml", ".toml", ".json"].iter().any(|end| word.to_lowercase().ends_with(end))
+        && std::path::Path::new(word).is_file()
 }
 
 async fn show_until_ended(

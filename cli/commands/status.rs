@@ -53,6 +53,11 @@ fn job_facts(job: &Job) -> Vec<(&'static str, String)> {
         ("State", job.state.to_string()),
         ("Reason", optional(job.reason.as_ref())),
         ("Held", optional(job.hold.then(|| format!("until `fairq update {} --release`", job.id)))),
+        (
+            "After",
+            Vec::from_iter(job.after.iter().map(|after| format!("{} of job {}", after.on, after.job))).join(", "),
+        ),
+        ("Schedule", optional(job.schedule.as_ref())),
         ("User", job.user.clone()),
         ("Queue", format!("{}, priority {}", job.queue, job.priority)),
         // Each member has its own.

@@ -1,11 +1,11 @@
-//! The leader, its clock and its workers.
+//! The leader, its clock, its workers and its channels.
 
 use std::time::Instant;
 
 use fairq_common::amqp::{LOG_KEY, Names};
 use fairq_common::api::answer::Ping;
 use fairq_common::api::op;
-use fairq_common::view::{Worker, WorkerState};
+use fairq_common::view::{Channel, Worker, WorkerState};
 use fairq_common::{Client, Endpoint, Error, Timestamp, text, units};
 
 use super::{Check, Topic, broker};
@@ -14,6 +14,7 @@ use crate::commands::permissions::Role;
 const LEADER: Topic = Topic("leader");
 const CLOCK: Topic = Topic("clock");
 const WORKERS: Topic = Topic("workers");
+const CHANNELS: Topic = Topic("channels");
 const NO_LEADER: &str = "check the namespace, start `fairq scheduler`, or read in its log what it is waiting for";
 const TOLERATED_SKEW_MS: u64 = 2000;
 const WORKERS_NAMED: usize = 10;
@@ -45,8 +46,21 @@ pub async fn check(endpoint: &Endpoint, role: Role) -> Vec<Check> {
     }
     checks.push(clock);
     checks.extend(workers(&client).await.unwrap_or_else(|error| vec![WORKERS.failed(error, NO_LEADER)]));
+    // A leader of release 1 knows no channels.
+    checks.extend(client.call(&op::Channels {}).await.into_iter().flat_map(|answer| answer.channels).map(channel));
     client.close().await;
     checks
+}
+
+fn channel(Channel { name, waiting, sent, dropped, error, .. }: Channel) -> Check {
+    let counts = format!("{sent} sent, {dropped} given up, {waiting} waiting");
+    match error {
+        Some(error) => CHANNELS.warning(
+            format!("{name} takes no messages: {error}; {counts}"),
+            format!("mend its server, or [channels.{name}] in cluster.toml"),
+        ),
+        None => CHANNELS.ok(format!("{name}: {counts}")),
+    }
 }
 
 /// A worker may not ask. But only a leader has a queue for its logs, and ignores an empty one.

@@ -8,6 +8,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use clap::parser::ValueSource;
 use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches, value_parser};
 use fairq_common::spec::{FIELDS, Flag, Syntax};
+use fairq_common::view::Condition;
 use fairq_common::{Json, limits, text};
 use serde_json::{Value, json};
 
@@ -100,7 +101,7 @@ impl Given {
             Syntax::Switch => Json::of(&true),
             Syntax::Json => json_or_string(flag, &texts[0])?,
             Syntax::Names => Json::of(&texts),
-            Syntax::Jobs => Json::of(&texts.iter().map(|job| id_or_key(job)).collect::<Vec<_>>()),
+            Syntax::Jobs => Json::of(&texts.iter().map(|job| dependency(job)).collect::<Vec<_>>()),
             Syntax::Variables => pairs(flag, &texts, |name| std::env::var(name).context("is not set here"))?,
             Syntax::Amounts => pairs(flag, &texts, |_| Ok("1".into()))?,
             Syntax::Labels => pairs(flag, &texts, |_| bail!("has no value; write KEY=VALUE"))?,
@@ -212,6 +213,15 @@ fn pairs(flag: &str, texts: &[String], bare: impl Fn(&str) -> Result<String>) ->
         };
     }
     Ok(Json::of(&pairs))
+}
+
+/// `17`, or `17:end`. A key may hold a colon itself.
+fn dependency(text: &str) -> Value {
+    match text.rsplit_once(':').filter(|(_, on)| Condition::NAMED.iter().any(|(name, _)| name.eq_ignore_ascii_case(on)))
+    {
+        Some((job, on)) => json!({"job": id_or_key(job), "on": on}),
+        None => id_or_key(text),
+    }
 }
 
 fn id_or_key(job: &str) -> Value {

@@ -166,11 +166,16 @@ impl Submission {
     }
 
     /// The scheduler's account of what would become of the jobs.
-    pub async fn dry_run(mut self, session: &Session<'_>, user: Option<String>) -> Result<Raw<answer::DryRun>> {
+    pub async fn dry_run(self, session: &Session<'_>, user: Option<String>) -> Result<Raw<answer::DryRun>> {
+        let request = op::DryRun { jobs: self.into_message(user)? };
+        Ok(session.client().await?.call_raw(&request).await?)
+    }
+
+    /// The jobs as a part of a request. It passes on the warnings.
+    pub fn into_message(mut self, user: Option<String>) -> Result<Box<serde_json::value::RawValue>> {
         self.address(user);
         self.warn();
-        let request = op::DryRun { jobs: serde_json::value::to_raw_value(&self)? };
-        Ok(session.client().await?.call_raw(&request).await?)
+        Ok(serde_json::value::to_raw_value(&self)?)
     }
 
     fn address(&mut self, user: Option<String>) {

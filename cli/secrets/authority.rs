@@ -68,6 +68,6 @@ impl Authority {
 fn parameters(name: &str, hosts: Vec<String>) -> Result<CertificateParams> {
     let mut parameters = CertificateParams::new(hosts)?;
     parameters.distinguished_name.push(DnType::CommonName, name);
-    parameters.not_after = rcgen::date_time_ymd((jiff::Zoned::now().year() + YEARS).into(), 1, 1);
+    parameters.not_after = rcgen::date_time_ymd((jiff::ZonedDateTime::now().year() + YEARS).into(), 1, 1);
     Ok(parameters)
 }

@@ -32,7 +32,17 @@ pub const GPUS: u64 = 1024;
 pub const DURATION_MS: u64 = 10 * 366 * 86_400_000;
 /// The highest `retries`, and the highest `max_lost`.
 pub const RETRIES: u64 = 100;
+pub const REQUEUES: u64 = 10_000;
 pub const DEPENDENCIES: usize = 10_000;
+/// A job shows this many of those that it comes after.
+pub const DEPENDENCIES_SHOWN: usize = 64;
+/// The unfinished arrays that `each` joins to one another. One task's end may reach them all in one turn.
+pub const PAIRED_JOBS: usize = 50;
+/// One user's schedules, and the text of their jobs: for one, and for all.
+pub const SCHEDULES: usize = 10_000;
+pub const SCHEDULE_BYTES: usize = 256 * KIB;
+pub const ALL_SCHEDULES_BYTES: usize = 64 * MIB;
+pub const JOBS_IN_SCHEDULE: usize = 100;
 pub const GANG_TASKS: u64 = 1024;
 /// The named resources of a gang's members, added up. Each member books its own.
 pub const GANG_RESOURCES: usize = 100_000;

@@ -95,7 +95,9 @@ codes! {
     GpuIdle = "gpu_idle", Public;
     JobEnded = "job_ended", Public;
     MaxFailures = "max_failures", Public;
+    NotNeeded = "not_needed", Public;
     Preempted = "preempted", Public;
+    Requeued = "requeued", Public;
     ResultLost = "result_lost", Public;
     ServiceEnded = "service_ended", Public;
     SetAside = "set_aside", Public;
@@ -153,6 +155,7 @@ codes! {
     Replaced = "replaced", Private;
     Retry = "retry", Public;
     ScriptCopy = "script_copy", Private;
+    Warned = "warned", Public;
     // The field that a task asked too much of.
     Cpus = "cpus", Public;
     GpuMemory = "gpu_memory", Public;

@@ -4,8 +4,9 @@
 pub use crate::api::parse;
 use crate::indices::Indices;
 use crate::protocol::Stream;
-use crate::spec::{Program, Submission};
-use crate::{JobId, Refusal, State};
+use crate::spec::{Program, Signal, Submission};
+use crate::view::Overlap;
+use crate::{JobId, Json, Refusal, State};
 
 pub(crate) const CODE: &str = "invalid_request";
 
@@ -53,6 +54,30 @@ pub enum Request {
     },
     /// What would become of these jobs.
     DryRun(Submission),
+    Schedules {
+        user: Option<String>,
+        page: Page,
+    },
+    Schedule {
+        name: String,
+        user: Option<String>,
+        change: ScheduleChange,
+    },
+    Channels,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum ScheduleChange {
+    /// It replaces one of the same name.
+    Add {
+        cron: String,
+        timezone: String,
+        overlap: Overlap,
+        jobs: Json,
+    },
+    Pause(bool),
+    Run,
+    Remove,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -93,6 +118,8 @@ pub enum JobOp {
     Cancel(Option<Indices>),
     Retry { tasks: Option<Indices>, update: Update, downstream: bool },
     Update(Update),
+    Signal(Signal, Option<Indices>),
+    Requeue(Option<Indices>),
     Exec { hosts: Vec<String>, command: Program },
     Place { workers: Vec<String> },
 }

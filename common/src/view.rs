@@ -1,11 +1,14 @@
 //! What answers and events say about jobs, tasks, workers and users.
 
+mod unattended;
+
 use std::collections::BTreeMap;
 use std::fmt;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+pub use self::unattended::{After, Channel, Condition, Firing, Overlap, Schedule};
 use crate::json::is_default;
 use crate::{JobId, Json, Reason, Timestamp};
 
@@ -99,6 +102,15 @@ pub struct Job {
     /// The size of a gang.
     #[serde(skip_serializing_if = "is_default")]
     pub nodes: Option<u32>,
+    /// The first 64 of the jobs that it comes after.
+    #[serde(skip_serializing_if = "is_default")]
+    pub after: Vec<After>,
+    /// The first and the last id of the list that it came in, if jobs of that list wait for one another.
+    #[serde(skip_serializing_if = "is_default")]
+    pub pipeline: Option<[JobId; 2]>,
+    /// The name of the schedule that submitted it.
+    #[serde(skip_serializing_if = "is_default")]
+    pub schedule: Option<String>,
     pub submitted_at: Timestamp,
     /// When its `not_before` and its dependencies let it start, if it has either. Only in `status`.
     #[serde(skip_serializing_if = "is_default")]

@@ -13,6 +13,7 @@ mod leader;
 mod log_reads;
 mod monitor;
 #[doc(hidden)]
+mod post;
 pub mod store;
 mod term;
 

@@ -251,3 +251,17 @@ fn a_sweep_has_its_values_results_output_files_and_its_scripts_folder() {
         assert!(job["reason"]["code"] == "output_file" && !outside.path().join("out").exists(), "{job}");
     }
 }
+
+#[test]
+#[ignore = "needs a Docker engine"]
+fn a_warning_reaches_the_program_behind_the_containers_shell() {
+    let (rig, _worker) = started();
+    rig.write("train", "sleep 600 & trap 'kill -0 $! && echo saved; exit 1' USR1; touch began.$FAIRQ_ATTEMPT; wait");
+    let id = rig.submit(rig.job(json!({"command": "sh train; echo ended $?", "signal": "USR1@5m"})));
+    helper_of(&rig, id, 1);
+    rig.request(json!({"op": "requeue", "job": id}));
+    helper_of(&rig, id, 2);
+    assert_eq!(rig.logs(json!({"job": id, "attempt": 1})), b"saved\nended 1\n");
+    rig.request(json!({"op": "signal", "job": id, "signal": "USR1"}));
+    assert_eq!((&rig.wait(id)["state"], rig.stdout(id).as_str()), (&json!("succeeded"), "saved\nended 1\n"));
+}

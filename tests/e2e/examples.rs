@@ -16,10 +16,11 @@ pub fn python(cluster: &Cluster) -> Launch<'_> {
 }
 
 /// Each example, with the test that runs it.
-const TESTS: [(&str, fn()); 10] = [
+const TESTS: [(&str, fn()); 11] = [
     ("Client.java", the_java_client_gets_a_gpu_jobs_output_and_exit_code),
     ("allreduce.py", torchrun_starts_on_two_workers_without_flags),
     ("amqp_publish.sh", the_clients_functions_and_the_external_scheduler_work),
+    ("checkpoint.py", training_that_is_requeued_at_its_limit_ends_with_the_same_weights),
     ("client.rs", the_clients_functions_and_the_external_scheduler_work),
     ("external_scheduler.py", the_clients_functions_and_the_external_scheduler_work),
     ("live_pi.py", the_clients_functions_and_the_external_scheduler_work),
@@ -149,4 +150,30 @@ fn torchrun_starts_on_two_workers_without_flags() {
     for rank in 0..2 {
         assert!(text.contains(&format!("[{rank}] rank {rank} of 2: the sum is 3\n")), "{text}");
     }
+}
+
+#[test]
+#[ignore = "needs PyTorch"]
+fn training_that_is_requeued_at_its_limit_ends_with_the_same_weights() {
+    let (site, script) = (Site::start(), source("examples/checkpoint.py"));
+    let torchrun = site.cluster.program("sh").args(["-c", "command -v torchrun"]).run().success();
+    let python = PathBuf::from(torchrun.trim()).with_file_name("python");
+    let train = |state: &str, flags: &[&str]| {
+        let command = ["--", python.to_str().unwrap(), script.to_str().unwrap(), state, "20000"];
+        let id = site.cli("ana", &[&["submit"], flags, &command].concat()).success().trim().parse().unwrap();
+        let status = || site.cluster.status(id);
+        let job = eventually_within(10 * DEADLINE, "it ends", status, |job| !job["finished_at"].is_null());
+        assert_eq!(job["state"], "succeeded", "{job}");
+        (site.cluster.stdout(id), job)
+    };
+    let (whole, job) = train("whole.pt", &[]);
+    let time = |field: &str| job[field].as_str().unwrap().parse::<jiff::Timestamp>().unwrap().as_millisecond();
+    // The warning comes after a third of the time that the whole run took.
+    let third = (time("finished_at") - time("started_at")) / 3;
+    let (limit, warning) = (format!("{}ms", 2 * third), format!("USR1@{third}ms"));
+    let (in_parts, job) =
+        train("parts.pt", &["--time-limit", &limit, "--signal", &warning, "--on-time-limit", "requeue"]);
+    assert!(whole.len() == 65 && in_parts == whole && job["tasks"][0]["attempt"].as_u64() >= Some(3), "{whole} {job}");
+    let first = site.cluster.logs(json!({"job": job["id"], "attempt": 1, "stream": "stderr"}));
+    assert!(String::from_utf8_lossy(&first).contains("saved at step"));
 }

@@ -23,6 +23,7 @@ mod logs;
 mod offer;
 mod options;
 mod procs;
+mod program;
 #[doc(hidden)]
 pub mod reconciler;
 mod share;

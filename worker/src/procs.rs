@@ -59,6 +59,28 @@ impl Stat {
         Some(String::from_utf8_lossy(&fs::read(format!("/proc/{}/comm", self.pid)).ok()?).trim_end().into())
     }
 
+    /// The file that it executes. Its name would be that of a script.
+    pub fn program(&self) -> Option<String> {
+        let path =
+            fs::read_link(format!("/proc/{}/exe", self.pid)).ok().map(|path| path.to_string_lossy().into_owned());
+        path.filter(|path| !path.ends_with("busybox")).or_else(|| self.name())
+    }
+
+    pub fn catches(&self, signal: i32) -> bool {
+        self.has_in_mask("SigCgt:", signal)
+    }
+
+    /// A program that takes a signal by `sigwait` blocks it.
+    pub fn blocks(&self, signal: i32) -> bool {
+        self.has_in_mask("SigBlk:", signal)
+    }
+
+    fn has_in_mask(&self, name: &str, signal: i32) -> bool {
+        let status = fs::read(format!("/proc/{}/status", self.pid)).unwrap_or_default();
+        let mask = |line: &str| u64::from_str_radix(line.strip_prefix(name)?.trim(), 16).ok();
+        String::from_utf8_lossy(&status).lines().find_map(mask).is_some_and(|mask| mask >> (signal - 1) & 1 == 1)
+    }
+
     pub fn signal(&self, signal: Signal) {
         if let Some(pid) = Pid::from_raw(self.pid) {
             let _ = kill_process(pid, signal);

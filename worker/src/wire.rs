@@ -35,6 +35,8 @@ pub enum ToKeeper {
     Steer(Steer),
     /// Stop the whole run, and give its current task this end.
     Stop(End),
+    /// The worker is draining, so a task that has a `signal` gets it.
+    Warn,
     /// Only to an idle keeper: stop the warm process, if there is one, and exit.
     Leave,
     /// After each round of samples, to a keeper whose run has real cards.

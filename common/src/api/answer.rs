@@ -12,7 +12,7 @@ use super::event::Event;
 use super::schema::any_object;
 use crate::config::{self, Policy};
 use crate::json::is_default;
-use crate::view::{Booking, Job, Rejected, Resource, Task, User, Worker};
+use crate::view::{Booking, Channel, Job, Rejected, Resource, Schedule, Task, User, Worker};
 pub use crate::view::{Log, Summary, Why};
 use crate::{JobId, Json, Timestamp, units};
 
@@ -32,6 +32,7 @@ pages! {
     Bookings { bookings: Booking }
     Jobs { jobs: Job }
     Rejections { rejected: Rejected }
+    Schedules { schedules: Schedule }
     Tasks { tasks: Task }
     Users { users: User }
     Workers { workers: Worker }
@@ -39,6 +40,16 @@ pages! {
 
 #[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Done {}
+
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
+pub struct OneSchedule {
+    pub schedule: Schedule,
+}
+
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
+pub struct Channels {
+    pub channels: Vec<Channel>,
+}
 
 /// A job gets `id`, and a list gets `ids`. With `reply: finished` the answer is the `job` itself.
 #[derive(Debug, Default, Serialize, Deserialize, JsonSchema)]

@@ -12,6 +12,7 @@ use crate::protocol::Stream;
 use crate::request::CODE;
 use crate::spec::{self, Program};
 use crate::time::DAY_MS;
+use crate::view::Overlap;
 use crate::{JobId, Json, Refusal, State, Timestamp, limits, units};
 
 /// A kind of argument. As it stands it is required, and `Option<Kind>` may be left out.
@@ -194,6 +195,16 @@ kinds! {
         find: |fields, name| fields.choice(name, &[("user", false), ("group", true)]),
         write: |by_group: &bool| if *by_group { "group" } else { "user" },
         schema: |_| json_schema!({"enum": ["user", "group"]}),
+    }
+    /// A name such as `USR1`.
+    SignalName(spec::Signal) {
+        find: |fields, name| fields.parsed(name, str::parse),
+        write: spec::Signal::to_string,
+        schema: |_| json_schema!({"type": "string", "examples": ["USR1"]}),
+    }
+    OverlapName(Overlap) {
+        find: |fields, name| fields.choice(name, &[("skip", Overlap::Skip), ("allow", Overlap::Allow)]),
+        schema: |generator| generator.subschema_for::<Overlap>(),
     }
     TaskIndices(Indices) {
         find: |fields, name| fields.parsed(name, str::parse),

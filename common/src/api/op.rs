@@ -11,14 +11,14 @@ use serde::ser::{Serialize, SerializeMap, Serializer};
 
 use super::argument::{
     Amount, Argument, AttemptNumber, ByGroup, Cards, Command, Cores, Day, Duration, Flag, IdRange, Label, Limit, Name,
-    Names, Number, Parameter, Priority, Size, StateName, StateNames, StreamName, Submission, TaskIndices, Text,
-    TimeLimit,
+    Names, Number, OverlapName, Parameter, Priority, SignalName, Size, StateName, StateNames, StreamName, Submission,
+    TaskIndices, Text, TimeLimit,
 };
 use super::event::Event;
 use super::{AnswerSchema, Description, Operation, Paged, Timing, answer};
 use crate::fields::Fields;
-use crate::request::{self, CODE, JobFilter, JobOp, JobRef, LogQuery, Page, Request};
-use crate::{Refusal, spec, view};
+use crate::request::{self, CODE, JobFilter, JobOp, JobRef, LogQuery, Page, Request, ScheduleChange};
+use crate::{Json, Refusal, spec, view};
 
 /// The longest that `logs` waits for output.
 pub const LONGEST_LOG_WAIT_MS: u64 = 10_000;
@@ -167,6 +167,19 @@ operations! {
         priority, queue, time_limit_ms: time_limit, hold, cpus, memory, gpus, gpu_memory, gpu_model,
     })?);
 
+    /// Send a signal to the programs of a job's running tasks
+    Signal = "signal" on job -> Status, Unrepeatable {
+        signal: SignalName,
+        /// All by default
+        tasks: Option<TaskIndices>,
+    } => Request::Job(job, JobOp::Signal(signal, tasks));
+
+    /// Stop a job's running tasks, and put them back in line without using a retry
+    Requeue = "requeue" on job -> Status, Unrepeatable {
+        /// All by default
+        tasks: Option<TaskIndices>,
+    } => Request::Job(job, JobOp::Requeue(tasks));
+
     /// Run a further command on a job's hosts
     Exec = "exec" on job -> Execs, Unrepeatable {
         hosts: Names,
@@ -291,6 +304,64 @@ operations! {
     DryRun = "dry_run" -> DryRun, AtOnce {
         jobs: Submission,
     } => Request::DryRun(spec::parse(jobs.get().as_bytes())?);
+
+    /// List schedules, by user and name
+    #[derive(Default)]
+    Schedules = "schedules" -> Schedules, AtOnce {
+        /// The next of the page before
+        cursor: Option<Text>,
+        limit: Option<Limit>,
+        user: Option<Name>,
+    } => Request::Schedules { user, page: Page { cursor, limit } };
+
+    /// Add a schedule, or replace the one of that name
+    AddSchedule = "add_schedule" -> OneSchedule, AtOnce {
+        name: Name,
+        /// Five fields, or a period such as @every 10m
+        cron: Label,
+        /// UTC by default
+        timezone: Option<Name>,
+        overlap: Option<OverlapName>,
+        jobs: Submission,
+        /// Whose it is
+        user: Option<Name>,
+    } => Request::Schedule { name, user, change: ScheduleChange::Add {
+        cron,
+        timezone: timezone.unwrap_or_else(|| "UTC".into()),
+        overlap: overlap.unwrap_or_default(),
+        jobs: Json::of(&jobs),
+    }};
+
+    /// Let a schedule submit nothing
+    PauseSchedule = "pause_schedule" -> OneSchedule, AtOnce {
+        name: Name,
+        /// Whose it is
+        user: Option<Name>,
+    } => Request::Schedule { name, user, change: ScheduleChange::Pause(true) };
+
+    /// Let a paused schedule go on from now
+    ResumeSchedule = "resume_schedule" -> OneSchedule, AtOnce {
+        name: Name,
+        /// Whose it is
+        user: Option<Name>,
+    } => Request::Schedule { name, user, change: ScheduleChange::Pause(false) };
+
+    /// Submit a schedule's jobs now
+    RunSchedule = "run_schedule" -> OneSchedule, Unrepeatable {
+        name: Name,
+        /// Whose it is
+        user: Option<Name>,
+    } => Request::Schedule { name, user, change: ScheduleChange::Run };
+
+    /// Remove a schedule, and leave its jobs
+    RemoveSchedule = "remove_schedule" -> Done, AtOnce {
+        name: Name,
+        /// Whose it is
+        user: Option<Name>,
+    } => Request::Schedule { name, user, change: ScheduleChange::Remove };
+
+    /// List the channels for notifications, and how they fare
+    Channels = "channels" -> Channels, AtOnce {} => Request::Channels;
 }
 
 macro_rules! paged {
@@ -310,6 +381,7 @@ paged! {
     Events of Event,
     Jobs of view::Job,
     Rejected of view::Rejected,
+    Schedules of view::Schedule,
     Tasks of view::Task,
     Users of view::User,
     Workers of view::Worker,

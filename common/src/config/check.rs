@@ -46,6 +46,10 @@ impl Config {
         check_names("host_groups", &self.host_groups)?;
         check_names("resources", &self.resources)?;
         check_names("queues", &self.queues)?;
+        check_names("channels", &self.channels)?;
+        for (name, channel) in &self.channels {
+            channel.check().map_err(|(field, cause)| fault(&["channels", name, field], &cause))?;
+        }
         check_variables(&["vars"], &self.vars)?;
         let mut groups = BTreeMap::new();
         for (group, member) in

@@ -2,6 +2,7 @@
 //!
 //! It serialises in the file's own names and units, so what `config show` prints can be applied.
 
+mod channel;
 mod check;
 mod values;
 
@@ -9,6 +10,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+pub use self::channel::{Channel, GPU_WITHDRAWN, WORKER_LOST};
 pub use self::values::{Cores, Count, Delay, Duration, Flag, Names, Policy, Rank, Size, Text, Weight};
 use crate::json::is_default;
 use crate::spec::DEFAULT_QUEUE;
@@ -50,6 +52,11 @@ pub struct Config {
     pub host_groups: BTreeMap<String, Names>,
     #[serde(skip_serializing_if = "is_default")]
     pub resources: BTreeMap<String, Count>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub channels: BTreeMap<String, Channel>,
+    /// Where people reach the dashboard, for the links in notifications.
+    #[serde(skip_serializing_if = "is_default")]
+    pub dashboard_url: Option<Text>,
     /// Always has `default`.
     pub queues: BTreeMap<String, Queue>,
 }
@@ -77,6 +84,8 @@ impl Default for Config {
             user_groups: BTreeMap::new(),
             host_groups: BTreeMap::new(),
             resources: BTreeMap::new(),
+            channels: BTreeMap::new(),
+            dashboard_url: None,
             queues: BTreeMap::from([(DEFAULT_QUEUE.into(), Queue::default())]),
         }
     }

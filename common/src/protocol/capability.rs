@@ -20,6 +20,8 @@ pub enum Capability {
     OutputFiles,
     /// It takes a command's result from `FAIRQ_RESULT_FILE`.
     ResultFile,
+    /// It knows the field `signal`, and the operation.
+    Signals,
     /// A capability of a later release, by its name.
     #[serde(untagged)]
     Other(String),
@@ -27,8 +29,8 @@ pub enum Capability {
 
 impl Capability {
     /// What every worker of this release offers.
-    pub const KNOWN: [Self; 5] =
-        [Self::SharedParts, Self::Arguments, Self::ProcessSettings, Self::OutputFiles, Self::ResultFile];
+    pub const KNOWN: [Self; 6] =
+        [Self::SharedParts, Self::Arguments, Self::ProcessSettings, Self::OutputFiles, Self::ResultFile, Self::Signals];
 }
 
 pub type Capabilities = BTreeSet<Capability>;

@@ -8,7 +8,7 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use super::{Capabilities, Capability, Engine, LogRequest, Serial, Token};
 use crate::json::is_default;
 use crate::shared::{SharedMap, parts};
-use crate::spec::TaskSpec;
+use crate::spec::{Signal, TaskSpec};
 use crate::time::Millis;
 use crate::{JobId, Json, Reason};
 
@@ -220,10 +220,24 @@ pub struct Steer {
     /// of them, stop it: TERM, its grace, KILL. It then ends as [`super::End::Stopped`].
     #[serde(default, skip_serializing_if = "is_default")]
     pub stop: Vec<u32>,
+    /// A task that has a `signal` gets that first, and its TERM after the notice.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub warns: bool,
+    /// The latest signals that were asked for, oldest first.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub signals: Vec<SignalOrder>,
     /// New time limits by job, counted from each task's start.
     #[serde(default, skip_serializing_if = "is_default")]
     pub time_limits_ms: Vec<(JobId, Option<u64>)>,
     /// Every worker of the gang has acknowledged.
     #[serde(default, skip_serializing_if = "is_default")]
     pub start: bool,
+}
+
+/// A signal for the task at this place in the run. Its number grows, so that each is sent once.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct SignalOrder {
+    pub number: u64,
+    pub place: u32,
+    pub signal: Signal,
 }

@@ -8,11 +8,13 @@ use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
 use super::field::{Kind, Syntax};
-use super::types::{Dependency, NotBefore, Program};
+use super::types::{NotBefore, Program};
+use super::{After, Notify, Occasion, Warning};
 use crate::fields::{self, Fields};
 use crate::indices::Indices;
 use crate::json::{Json, Values};
 use crate::time::Timestamp;
+use crate::view::Condition;
 use crate::{Refusal, limits, text, units};
 
 /// Entries to set in an inherited map, or to remove from it.
@@ -239,11 +241,15 @@ pub fn names() -> Kind<Vec<String>> {
     })
 }
 
-/// A list of ids and keys, or one.
-pub fn jobs() -> Kind<Vec<Dependency>> {
-    let one = json!({"anyOf": [integer(&(1..=limits::INDEX)), defined("Label")]});
+/// A list of jobs with their conditions, or one.
+pub fn jobs() -> Kind<Vec<After>> {
+    let job = json!({"anyOf": [integer(&(1..=limits::INDEX)), defined("Label")]});
+    let properties =
+        json!({"job": job, "name": defined("Label"), "on": {"enum": Condition::NAMED.map(|(name, _)| name)}});
+    let named = json!([{"required": ["job"]}, {"required": ["name"]}]);
+    let one = json!({"anyOf": [job, {"type": "object", "properties": properties, "oneOf": named, "additionalProperties": false}]});
     let schema = json!({"anyOf": [one, {"type": "array", "items": one, "maxItems": limits::DEPENDENCIES}]});
-    let kind = Kind::new(schema, Syntax::Jobs, |fields, name| match fields.list(name, dependency)? {
+    let kind = Kind::new(schema, Syntax::Jobs, |fields, name| match fields.list(name, After::read)? {
         jobs if jobs.len() > limits::DEPENDENCIES => {
             Err(fields.refuse(name, &format!("names more than {} jobs", limits::DEPENDENCIES)))
         }
@@ -252,13 +258,17 @@ pub fn jobs() -> Kind<Vec<Dependency>> {
     kind.typed()
 }
 
-fn dependency(raw: &RawValue) -> Result<Dependency, String> {
-    match fields::string(raw) {
-        Ok(key) => text::check_line(&key, limits::LABEL_BYTES).map(|()| Dependency::Key(key)),
-        Err(_) => {
-            fields::count(raw, 1..=limits::INDEX).map(Dependency::Id).map_err(|_| "is neither an id nor a key".into())
-        }
-    }
+pub fn warning() -> Kind<Warning> {
+    from_text(json!({"type": "string", "pattern": "^[A-Za-z0-9]+(@.+)?$"}), str::parse)
+}
+
+pub fn notify() -> Kind<Notify> {
+    let occasion = json!({"enum": Occasion::NAMED.map(|(name, _)| name)});
+    let properties =
+        json!({"channel": defined("Name"), "on": {"anyOf": [occasion, {"type": "array", "items": occasion}]}});
+    let object =
+        json!({"type": "object", "properties": properties, "required": ["channel"], "additionalProperties": false});
+    from_json(json!({"anyOf": [defined("Name"), object]}), Syntax::Text, Notify::read)
 }
 
 pub fn variables() -> Kind<Changes<String>> {

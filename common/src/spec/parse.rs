@@ -49,6 +49,7 @@ fn job(raw: &RawValue) -> Result<(JobSpec, Reply), Refusal> {
         Some(members) => job.tasks = Tasks::Gang(gang(&fields, &members, &task)?),
         None => check_program(&fields, &task, job.is_gang())?,
     }
+    check_limits(&fields, &job, &task)?;
     job.input = input;
     *Arc::make_mut(&mut job.task) = task;
     if job.task.expand && job.members().is_empty() {
@@ -141,6 +142,17 @@ fn check_program(fields: &Fields, task: &TaskSpec, in_gang: bool) -> Result<(), 
             Err(fields.refuse("args", "are a script's; a command has its arguments in itself"))
         }
         _ => Ok(()),
+    }
+}
+
+fn check_limits(fields: &Fields, job: &JobSpec, task: &TaskSpec) -> Result<(), Refusal> {
+    if job.max_requeues.is_some() && !job.continues {
+        return Err(fields.refuse("max_requeues", "counts for nothing unless on_time_limit is requeue"));
+    }
+    let tasks = job.members().iter().map(|member| &*member.task).chain([task]);
+    match tasks.filter_map(|task| task.signal).find(|it| job.time_limit_ms.is_some_and(|ms| it.before_ms >= ms)) {
+        Some(warning) => Err(fields.refuse("signal", &format!("is {warning}, which is not within the time_limit"))),
+        None => Ok(()),
     }
 }
 

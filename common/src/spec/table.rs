@@ -224,9 +224,9 @@ fn many_tasks() -> Vec<Field> {
 fn when() -> Vec<Field> {
     vec![
         job("after", kinds::jobs(), |it, after| it.job.after = after)
-            .means("ids and keys of jobs that must succeed first")
-            .examples(json!([[17, "prepare"]]))
-            .flag("JOB", "Ids or keys of jobs that must succeed first"),
+            .means(r#"ids and keys of jobs that must succeed first, or [conditions](pipelines.md): `{"job": 17, "on": "end"}`"#)
+            .examples(json!([[17, "prepare"], [{"job": 17, "on": "end"}, {"name": "prepare"}]]))
+            .flag("JOB[:ON]", "Ids or keys of jobs that must succeed first; or as in 17:failure, with end, start or each"),
         job("queue", kinds::name(), |it, queue| it.job.queue = Some(queue))
             .means("one of the cluster's [queues](administration.md#queues), which may set other defaults")
             .by_default("`default`")
@@ -246,6 +246,22 @@ fn when() -> Vec<Field> {
             .by_default("none")
             .examples(json!(["1h 30m", "2-12:00:00", 90]))
             .flag("DURATION", "Stop an attempt after this long, such as 90m or 2d"),
+        task("signal", kinds::warning(), |it, warning| it.task.signal = Some(warning))
+            .means("a [warning](long-runs.md) for the program, this long before its time limit, and before it is stopped for others")
+            .examples(json!(["USR1@120s", "SIGUSR2"]))
+            .excludes(&["function"])
+            .needs(Capability::Signals)
+            .flag("NAME@TIME", "Warn the program before its time limit, a preemption or a drain, as in USR1@2m"),
+        job("on_time_limit", kinds::choice(&[("fail", false), ("requeue", true)]), |it, is| it.job.continues = is)
+            .means("`fail`, or `requeue` to run again at once, using no retry")
+            .by_default("`fail`")
+            .examples(json!(["requeue"]))
+            .flag("fail|requeue", "With requeue, a task that reaches its time limit runs again [default: fail]"),
+        job("max_requeues", kinds::count(0..=limits::REQUEUES), |it, most| it.job.max_requeues = Some(most as u32))
+            .means("how often `on_time_limit` may requeue a task")
+            .by_default("100")
+            .examples(json!([10]))
+            .flag("N", "How often --on-time-limit may requeue a task [default: 100]"),
         job("grace", kinds::duration(), |it, ms| it.job.grace_ms = Some(ms))
             .means("between TERM and KILL")
             .by_default("30s")
@@ -281,6 +297,11 @@ fn names() -> Vec<Field> {
             .by_default("the AMQP `user_id`, else `anonymous`")
             .examples(json!(["vision"]))
             .flag("NAME", "Whose share pays [default: your login name]"),
+        job("notify", kinds::notify(), |it, notify| it.job.notify = Some(notify.into()))
+            .means(r#"a [channel](notifications.md) to tell: `{"channel": "team", "on": ["failure", "end"]}`"#)
+            .examples(json!([{"channel": "team", "on": ["failure", "end"]}, "team", "team:start,success"]))
+            .private()
+            .flag("CHANNEL[:ON]", "Tell this channel of a failure; or as in team:start,end, also with success"),
         job("reply", kinds::choice(replies), |it, reply| it.reply = reply)
             .means("[what the submitter is told](jobs.md#replies): `accepted`, `finished` or `events`")
             .by_default("`accepted`")

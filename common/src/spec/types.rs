@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::JobId;
+use super::{After, Notify, Warning};
 use crate::indices::Indices;
 use crate::json::{Json, Values, is_default};
 use crate::protocol::Capabilities;
@@ -17,6 +17,7 @@ use crate::units::CORE;
 pub const DEFAULT_QUEUE: &str = "default";
 pub const DEFAULT_GRACE_MS: u64 = 30_000;
 pub const DEFAULT_MAX_LOST: u32 = 10;
+pub const DEFAULT_MAX_REQUEUES: u32 = 100;
 pub const DEFAULT_UMASK: u32 = 0o022;
 pub const DEFAULT_STACK_BYTES: u64 = 8 << 20;
 
@@ -60,7 +61,7 @@ pub struct JobSpec {
     #[serde(skip_serializing_if = "is_default")]
     pub max_failures: Option<u64>,
     #[serde(skip_serializing_if = "is_default")]
-    pub after: Vec<Dependency>,
+    pub after: Vec<After>,
     #[serde(skip_serializing_if = "is_default")]
     pub not_before: Option<NotBefore>,
     #[serde(skip_serializing_if = "is_default")]
@@ -71,6 +72,13 @@ pub struct JobSpec {
     pub retries: Option<u32>,
     #[serde(skip_serializing_if = "is_default")]
     pub max_lost: Option<u32>,
+    /// `on_time_limit` is `requeue`.
+    #[serde(skip_serializing_if = "is_default")]
+    pub continues: bool,
+    #[serde(skip_serializing_if = "is_default")]
+    pub max_requeues: Option<u32>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub notify: Option<Box<Notify>>,
     #[serde(skip_serializing_if = "is_default")]
     pub defaulted: Defaulted,
 }
@@ -118,6 +126,8 @@ pub struct TaskSpec {
     pub stdout: Shared<String>,
     #[serde(skip_serializing_if = "is_default")]
     pub stderr: Shared<String>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub signal: Option<Warning>,
     /// What the fields that the job gave need of a worker.
     #[serde(skip_serializing_if = "is_default")]
     pub needs: Capabilities,
@@ -222,13 +232,6 @@ pub struct Member {
     pub task: Arc<TaskSpec>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub input: Option<Json>,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Dependency {
-    Id(JobId),
-    Key(String),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]

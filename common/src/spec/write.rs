@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 
 use serde::ser::{Serialize, SerializeMap, Serializer};
 
-use super::types::{Demand, Dependency, JobSpec, Member, NotBefore, Program, TaskSpec, Tasks};
+use super::After;
+use super::types::{Demand, JobSpec, Member, NotBefore, Program, TaskSpec, Tasks};
 use crate::{Json, Timestamp, units};
 
 /// An object whose fields keep their order.
@@ -32,6 +33,9 @@ impl JobSpec {
             grace_ms,
             retries,
             max_lost,
+            continues,
+            max_requeues,
+            notify,
             defaulted,
         } = self;
         let mut job = Object::default();
@@ -53,11 +57,7 @@ impl JobSpec {
         }
         job.add("max_parallel", *max_parallel);
         job.add("max_failures", *max_failures);
-        let dependency = |dependency: &Dependency| match dependency {
-            Dependency::Id(id) => Json::of(id),
-            Dependency::Key(key) => Json::of(key),
-        };
-        job.add("after", (!after.is_empty()).then(|| Vec::from_iter(after.iter().map(dependency))));
+        job.add("after", (!after.is_empty()).then(|| Vec::from_iter(after.iter().map(After::written))));
         job.add("queue", queue.as_ref());
         job.add("priority", *priority);
         job.add(
@@ -68,9 +68,12 @@ impl JobSpec {
             }),
         );
         job.add("time_limit", time_limit_ms.map(units::exact_duration));
+        job.add("on_time_limit", continues.then_some("requeue"));
+        job.add("max_requeues", *max_requeues);
         job.add("grace", grace_ms.map(units::exact_duration));
         job.add("retries", *retries);
         job.add("max_lost", *max_lost);
+        job.add("notify", notify.as_ref());
         job.add("key", key.as_ref());
         job.add("user", user.as_ref());
         job.0.retain(|(name, _)| !defaulted.fields.iter().any(|field| field == name));
@@ -112,6 +115,7 @@ impl Object {
             stack_size,
             stdout,
             stderr,
+            signal,
             needs: _,
         } = task;
         let Demand { cpus, memory, gpus, gpu_memory, gpu_model, resources, hosts, labels } = demand;
@@ -141,6 +145,7 @@ impl Object {
         self.add("stack_size", stack_size.filter(|_| *stack_size != inherited.stack_size).map(stack));
         self.add("stdout", own(stdout, &inherited.stdout).map(|path| path.as_str()));
         self.add("stderr", own(stderr, &inherited.stderr).map(|path| path.as_str()));
+        self.add("signal", signal.filter(|_| *signal != inherited.signal).map(|warning| warning.to_string()));
         self.add("image", image.as_ref().filter(|_| *image != inherited.image).map(|image| image.as_str()));
         let cores = |cpus: u64| serde_json::from_str::<Json>(&units::cores(cpus).to_string()).ok();
         self.add("cpus", cpus.filter(|_| *cpus != asked.cpus).and_then(cores));
@@ -177,7 +182,7 @@ fn every_example_of_every_field_is_written_as_it_was_read() {
         for example in field.examples.as_array().unwrap() {
             let mut jobs = vec![json!({field.name: example})];
             if !PROGRAMS.contains(&field.name) {
-                jobs[0]["script"] = json!("true");
+                (jobs[0]["script"], jobs[0]["on_time_limit"]) = (json!("true"), json!("requeue"));
             }
             if field.level == Level::Task && field.name != "function" {
                 let gang = json!([{"name": "a", field.name: example}, {"name": "b", "gpus": 0, "resources": {"r": 0}}]);

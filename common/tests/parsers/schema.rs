@@ -16,7 +16,11 @@ fn properties() -> Map<String, Value> {
 }
 
 fn accepts(field: &str, value: Value) -> bool {
-    let mut job = if field == "command" || field == "function" { json!({}) } else { json!({"script": "true"}) };
+    let mut job = if field == "command" || field == "function" {
+        json!({})
+    } else {
+        json!({"script": "true", "on_time_limit": "requeue"})
+    };
     job[field] = value;
     spec::parse(job.to_string().as_bytes()).is_ok()
 }

@@ -66,7 +66,8 @@ impl Cluster {
         if state.needs_plan() || state.jobs.has_chores() {
             state.now
         } else {
-            state.timers.next(|timer| timer != Timer::Minute)
+            let firing = state.schedules.first_due().map_or(Millis::MAX, |(at, _)| at);
+            state.timers.next(|timer| timer != Timer::Minute).min(firing)
         }
     }
 
@@ -75,6 +76,12 @@ impl Cluster {
         self.unstored.drain(..std::mem::take(&mut self.sealed));
         if self.guard(None, Suspect::Job, |context| lifecycle::advance(context, now)) == Some(true) {
             self.apply(Command::KeepBooks).ok();
+        }
+    }
+
+    fn fire_schedules(&mut self) {
+        for (key, due_at) in self.guard(None, Suspect::Job, lifecycle::schedule::take_due).unwrap_or_default() {
+            self.apply(Command::Fire { key, due_at }).ok();
         }
     }
 
@@ -153,6 +160,11 @@ impl Cluster {
 
     fn end_turn<T>(&mut self, close: impl FnOnce(&mut Context) -> T) -> Result<T, Box<Crash>> {
         self.guard(None, Suspect::Job, lifecycle::settle);
+        // A firing comes after the ends of this turn's jobs, so that those don't count as overlaps.
+        if self.context.state.schedules.first_due().is_some_and(|(at, _)| at <= self.context.state.now) {
+            self.fire_schedules();
+            self.guard(None, Suspect::Job, lifecycle::settle);
+        }
         if !std::mem::take(&mut self.skips_plan) {
             self.guard(None, Suspect::Placement, lifecycle::plan);
             self.guard(None, Suspect::Job, lifecycle::settle);
@@ -180,6 +192,8 @@ fn suspect_behind(command: &Command) -> Suspect {
                 JobChange::Cancel(_) => "cancel",
                 JobChange::Retry(..) => "retry",
                 JobChange::Update(_) | JobChange::UpdateFinished(..) => "update",
+                JobChange::Signal(..) => "signal",
+                JobChange::Requeue(_) => "requeue",
                 JobChange::Place(_) => "place",
                 JobChange::Exec { .. } => "exec",
             };
@@ -197,6 +211,9 @@ fn suspect_behind(command: &Command) -> Suspect {
         } => {
             format!("a change to {name}")
         }
+        Command::Schedule { sender, name, .. } => format!("a change to schedule {name} by {:?}", sender.login),
+        Command::Fire { key, .. } => format!("schedule {}", key.replace('\n', "'s ")),
+        Command::Sent { channel, .. } => format!("a message to {channel}"),
         Command::Recall(_) => "recalling jobs".into(),
         Command::Listened(_) | Command::HearAnew => "listening for workers".into(),
         Command::ChargeHolders | Command::KeepBooks => "keeping the books".into(),

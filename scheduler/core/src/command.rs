@@ -3,8 +3,9 @@
 use fairq_common::config::Config;
 use fairq_common::indices::Indices;
 use fairq_common::protocol::FromWorker;
-use fairq_common::request::Update;
-use fairq_common::spec::{Program, Reply, Submission};
+use fairq_common::request::{ScheduleChange, Update};
+use fairq_common::spec::{Program, Reply, Signal, Submission};
+use fairq_common::time::Millis;
 use fairq_common::{JobId, Refusal};
 use fairq_policy::Sender;
 use fairq_state::jobs::task::TaskRecord;
@@ -44,6 +45,23 @@ pub enum Command {
         sender: Sender,
         change: AdminChange,
     },
+    /// `user` is whose schedule it is, if the request says so.
+    Schedule {
+        sender: Sender,
+        user: Option<String>,
+        name: String,
+        change: ScheduleChange,
+    },
+    /// A schedule is due. The cluster gives itself this command.
+    Fire {
+        key: String,
+        due_at: Millis,
+    },
+    /// How sending a letter went.
+    Sent {
+        channel: String,
+        error: Option<String>,
+    },
     /// A scheduler's `--config` file. It is [`Applied::Skipped`] if it is the same as the last one applied, so
     /// that a restart doesn't undo what was changed live.
     ApplyConfigFile(Box<Config>),
@@ -68,6 +86,8 @@ pub enum JobChange {
     /// It must come first in its turn, so that nothing has changed since its page was fetched.
     Retry(Option<Indices>, Box<Reopening>),
     Update(Update),
+    Signal(Signal, Option<Indices>),
+    Requeue(Option<Indices>),
     /// It has the job as it was fetched for this turn, and comes first in the turn like a retry.
     UpdateFinished(Update, Option<Box<Job>>),
     /// Starts a job of an external queue on these workers, all or nothing.

@@ -110,6 +110,9 @@ pub async fn answer(handle: &Handle, sender: Sender, request: Request) -> Result
             });
             Ok(op::SetResource::reply(&answer::OneResource { resource: resource.await? }))
         }
+        Request::Channels => Ok(op::Channels::reply(&answer::Channels {
+            channels: look(handle, sender, |cluster| cluster.channels()).await?,
+        })),
         Request::DryRun(submission) => dry_run(handle, sender, submission).await,
         _ => Err(Refusal::new("unknown_op", "this is not a request about the cluster").at("op")),
     }

@@ -60,6 +60,8 @@ pub async fn answer(handle: &Handle, sender: &Sender, job: JobRef, asked: JobOp)
             let is_owner = handle.inspect(move |cluster| Ok(asker.is_owner(cluster.config(), &owner))).await?;
             return Ok(Some(op::Spec::reply(&answer::Spec { spec: peek.current_spec().as_submitted(is_owner) })));
         }
+        JobOp::Signal(signal, tasks) => change_unfinished(handle, sender, id, JobChange::Signal(signal, tasks)).await?,
+        JobOp::Requeue(tasks) => change_unfinished(handle, sender, id, JobChange::Requeue(tasks)).await?,
         JobOp::Place { workers } => change_unfinished(handle, sender, id, JobChange::Place(workers)).await?,
         JobOp::Exec { hosts, command } => {
             return change_unfinished(handle, sender, id, JobChange::Exec { hosts, command }).await.map(|()| None);

@@ -5,6 +5,7 @@ mod job;
 mod lists;
 mod logs;
 mod retry;
+mod schedules;
 
 pub use fairq_common::api::failure as refusal;
 use fairq_common::api::{self, Operation, answer, op};
@@ -24,6 +25,10 @@ pub async fn answer(handle: &Handle, sender: &Sender, request: Request) -> Resul
         Request::Events { after, limit } => lists::events(handle, sender, after, limit).await.map(Some),
         Request::Usage { from_day, to_day, by_group } => {
             lists::usage(handle, sender, from_day, to_day, by_group).await.map(Some)
+        }
+        Request::Schedules { user, page } => schedules::list(handle, sender.clone(), user, page).await.map(Some),
+        Request::Schedule { name, user, change } => {
+            schedules::change(handle, sender.clone(), user, name, change).await.map(Some)
         }
         request => cluster::answer(handle, sender.clone(), request).await.map(Some),
     }

@@ -69,7 +69,7 @@ async fn find_downstream(handle: &Handle, sender: &Sender, root: JobId) -> Resul
         let records = handle.store.job_records(&ids).await.map_err(unreadable)?;
         for (id, record) in ids.iter().zip(records) {
             let record = record.filter(|record| record.reason.as_ref().is_some_and(|it| it.is(Code::DependencyFailed)));
-            cancelled.extend(record.map(|record| (*id, record.after)));
+            cancelled.extend(record.map(|record| (*id, record.awaited())));
         }
         before = ids.last().copied().unwrap_or(0);
     }

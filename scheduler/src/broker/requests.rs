@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use fairq_common::Refusal;
-use fairq_common::request::{self, JobOp, JobRef, Request};
+use fairq_common::request::{self, JobOp, JobRef, Request, ScheduleChange};
 use fairq_core::Sender;
 use futures_util::FutureExt;
 use lapin::message::Delivery;
@@ -75,6 +75,9 @@ impl Question {
                 "conflict",
                 "the scheduler changed while this was on its way; the job's tasks show whether it started",
             )),
+            Request::Job(_, JobOp::Signal(..) | JobOp::Requeue(_)) | Request::Schedule { change: ScheduleChange::Run, .. } if delivery.redelivered => {
+                Err(Refusal::new("conflict", "the scheduler changed while this was on its way, so it may have taken effect; look before you send it again"))
+            }
             request => Ok(request),
         });
         Self { delivery, sender, request }
@@ -89,7 +92,7 @@ impl Question {
             JobOp::Why | JobOp::Spec | JobOp::Tasks { .. } => Cost::Large,
             JobOp::Retry { .. } => Cost::Alone,
             _ if matches!(job, JobRef::Key { .. }) => Cost::Alone,
-            JobOp::Cancel(_) | JobOp::Update(_) => Cost::Small,
+            JobOp::Cancel(_) | JobOp::Update(_) | JobOp::Signal(..) | JobOp::Requeue(_) => Cost::Small,
             JobOp::Exec { .. } | JobOp::Place { .. } => Cost::Large,
         }
     }

@@ -102,11 +102,8 @@ impl Leader {
             next = if has_more { Some(next.map_or(end, |next| next.min(end))) } else { next };
         }
         records.retain(|(position, _)| next.is_none_or(|next| *position < next));
-        self.recall(Lookups {
-            jobs: stored.iter().flat_map(|job| job.record.after.clone()).collect(),
-            ..Lookups::default()
-        })
-        .await?;
+        let jobs = job.map(|job| job.record.awaited()).unwrap_or_default();
+        self.recall(Lookups { jobs, ..Lookups::default() }).await?;
         let reopening = Reopening {
             stored,
             records,

@@ -143,6 +143,7 @@ impl Leader {
                     batch.replies.extend(callers.into_iter().map(|caller| (caller, Reply::Answer(body.clone()))));
                 }
                 Notice::Finished(callers, peek) => unread.push((callers, peek)),
+                Notice::Letter(letter) => _ = tokio::spawn(crate::post::deliver(self.handle.downgrade(), *letter)),
             }
         }
         self.handle.outbox.send(batch).await;

@@ -1,11 +1,11 @@
 //! The metrics that describe the cluster.
 //!
-//! No label names a job, a worker or a card. Queues and resources come from the configuration, and
+//! No label names a job, a worker or a card. Queues, resources and channels come from the configuration, and
 //! users are capped, so the number of series doesn't grow with the cluster or its work.
 
 use std::sync::atomic::AtomicU64;
 
-use fairq_common::view::{Summary, User};
+use fairq_common::view::{Channel, Summary, User};
 use fairq_core::{Query, QueueView};
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
@@ -24,6 +24,7 @@ pub struct Readings {
     summary: Summary,
     queues: Vec<QueueView>,
     users: Vec<User>,
+    channels: Vec<Channel>,
     rejected: u64,
     redis: Memory,
 }
@@ -36,6 +37,7 @@ impl Readings {
             summary: cluster.summary(),
             queues: cluster.queues(),
             users: cluster.users(),
+            channels: cluster.channels(),
             rejected: cluster.rejected_count(),
             redis,
         }
@@ -45,6 +47,7 @@ impl Readings {
         self.write_jobs(sheet);
         self.write_capacity(sheet);
         self.write_users(sheet);
+        self.write_channels(sheet);
         sheet.gauge("redis_used_bytes", "Memory that Redis counts against its maxmemory", self.redis.used as f64);
         if let Some(most) = self.redis.most {
             sheet.gauge("redis_max_bytes", "The maxmemory of Redis, if it has one", most.get() as f64);
@@ -84,6 +87,20 @@ impl Readings {
         let named = || resources.iter().map(|(name, resource)| ([("resource", name.as_str())], resource));
         sheet.gauges("resources", "Cluster-wide resources", named().map(|(name, of)| (name, of.total as f64)));
         sheet.gauges("resources_booked", "Those booked", named().map(|(name, of)| (name, of.allocated as f64)));
+    }
+
+    fn write_channels(&self, sheet: &mut Sheet) {
+        let mut each = |name, help, value: fn(&Channel) -> u64| {
+            sheet.gauges(
+                name,
+                help,
+                self.channels.iter().map(|it| ([("channel", it.name.as_str())], value(it) as f64)),
+            );
+        };
+        each("channel_failing", "1 if the last try to send to a channel failed", |it| it.error.is_some().into());
+        each("channel_waiting", "Notifications that a channel has yet to be told", |it| it.waiting);
+        each("channel_sent", "Messages that a channel has taken", |it| it.sent);
+        each("channel_dropped", "Messages to a channel that were given up", |it| it.dropped);
     }
 
     fn write_users(&self, sheet: &mut Sheet) {

@@ -52,6 +52,11 @@ impl Store {
             loader.allocation(&token, &record);
         }
         self.each_member(Set::Receipts, "", |member| loader.receipt(member)).await?;
+        let scheduled = self.whole_hash(table_name(Table::ScheduledJobs)).await?;
+        for (key, record) in self.whole_hash(table_name(Table::Schedules)).await? {
+            loader.schedule(&key, &record, scheduled.get(&key).map(Vec::as_slice));
+        }
+        self.whole_hash(table_name(Table::Channels)).await?.iter().for_each(|(name, line)| loader.channel(name, line));
         let awaited = loader.finished_dependencies();
         for (id, record) in awaited.iter().zip(self.job_records(&awaited).await?) {
             loader.finished_dependency(*id, record.as_ref());

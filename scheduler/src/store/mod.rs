@@ -84,6 +84,9 @@ fn table_name(table: Table) -> &'static str {
         Table::Keys => "keys",
         Table::Allocations => "allocations",
         Table::Workers => "workers",
+        Table::Schedules => "schedules",
+        Table::ScheduledJobs => "scheduled_jobs",
+        Table::Channels => "channels",
         Table::Damaged => "damaged",
     }
 }

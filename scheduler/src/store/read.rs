@@ -48,7 +48,7 @@ impl Store {
         let ids: Vec<JobId> =
             lookups.jobs.into_iter().chain(keys.iter().map(|(_, key)| key.job)).filter(is_wanted).collect();
         let records = self.job_records(&ids).await?;
-        let jobs = found(ids, records).into_iter().map(|(id, record)| (id, (record.user, record.state))).collect();
+        let jobs = found(ids, records).into_iter().collect();
         Ok(Recalled { keys: keys.into_iter().collect(), jobs })
     }
 

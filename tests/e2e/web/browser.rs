@@ -133,3 +133,46 @@ fn a_visitor_sorts_and_plots_a_sweep_reruns_it_and_cancels_the_ticked_jobs() {
     assert_eq!([2, own, others].map(|id| cluster.status(id)["state"].take()), ["cancelled", "cancelled", "pending"]);
     block_on(browser.0.close()).unwrap();
 }
+
+#[test]
+fn a_visitor_runs_a_schedule_and_watches_its_pipeline_change_in_the_graph() {
+    const ENTER: &str = "\u{e007}";
+    let cluster = Cluster::new();
+    let http = cluster.scheduler().args(["--http", "0"]).start().http();
+    let jobs = json!([
+        {"name": "<b>prepare", "command": crate::tasks::until(&cluster, "go")},
+        {"name": "alert", "command": "true", "after": {"name": "train", "on": "failure"}},
+        {"name": "train", "command": "true", "array": "0-2", "after": {"name": "<b>prepare"}},
+    ]);
+    let body = json!({"cron": "0 0 29 2 *", "jobs": jobs});
+    http.as_owner(&cluster).send("PUT", "/api/v1/schedules/%3Ci%3Eleap", body).expect(200);
+    let (browser, endpoint) = (Browser::start(&cluster), cluster.endpoint());
+    block_on(browser.0.goto(&format!("{}/login?next=/schedules", http.url))).unwrap();
+    browser.type_in("[name=login]", endpoint.login());
+    browser.type_in("[name=password]", &format!("{}{ENTER}", endpoint.password()));
+    browser.expect(
+        "[$('td.main bdi').textContent, $('td time').dateTime.slice(4)]",
+        json!(["<i>leap", "-02-29T00:00:00.000Z"]),
+    );
+    browser.type_in("[value=run_schedule]", ENTER);
+    browser.type_in(".firings a.running", ENTER);
+
+    let states = "[...document.querySelectorAll('.pipeline a')].sort((a, b) => a.offsetLeft - b.offsetLeft).map((a) => a.firstChild.textContent + ' ' + a.className)";
+    browser.expect(states, json!(["<b>prepare pending", "train pending", "alert pending"]));
+    browser.expect(
+        "[document.querySelectorAll('.pipeline path').length, $('.pipeline text').textContent]",
+        json!([2, "failure"]),
+    );
+    cluster.worker("w1").start();
+    browser.expect(states, json!(["<b>prepare running", "train pending", "alert pending"]));
+    cluster.write("go", "");
+    browser.expect(states, json!(["<b>prepare succeeded", "train succeeded", "alert cancelled"]));
+
+    block_on(browser.0.goto(&format!("{}/schedules", http.url))).unwrap();
+    browser.expect("$('.firings a').className", "succeeded");
+    browser.type_in("[value=pause_schedule]", ENTER);
+    browser.expect("$('td .state').textContent", "paused");
+    http.as_owner(&cluster).send("DELETE", "/api/v1/schedules/%3Ci%3Eleap", "").expect(200);
+    browser.expect("$('.empty') !== null", true);
+    block_on(browser.0.close()).unwrap();
+}

@@ -19,6 +19,7 @@ use fairq_common::Reason;
 use fairq_common::protocol::End;
 use fairq_common::reason::Code;
 use futures_util::{StreamExt, TryStreamExt};
+use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
 use super::engine::{self, refusal};
@@ -29,7 +30,7 @@ use crate::keeper::{CorePeak, out_of_memory};
 use crate::wire;
 
 /// The `argv[0]` that makes the program a helper. The order's file follows, and then perhaps
-/// [`CLEAR`]. Its stdin is the socket for its [`Ending`].
+/// [`CLEAR`]. Its stdin is the socket for its [`Ending`], and brings the names of signals for the program.
 pub const PROGRAM: &str = "fairq-container";
 /// Only remove what an earlier helper left.
 pub const CLEAR: &str = "clear";
@@ -91,6 +92,7 @@ impl Helper<'_> {
             state = self.follow(output) => state?,
             never = self.measure(&mut ending) => never,
             never = self.pass_on(terminate) => never,
+            never = self.pass_on_signals() => never,
             never = self.kill_on(kill) => never,
         };
         let code = state.exit_code.unwrap_or(-1) as i32;
@@ -237,6 +239,16 @@ impl Helper<'_> {
     async fn kill_on<T>(&self, kill: &mut Signal) -> T {
         while kill.recv().await.is_some() {
             let _ = self.docker.kill_container(&self.order.name, None).await;
+        }
+        std::future::pending().await
+    }
+
+    /// This never returns.
+    async fn pass_on_signals<T>(&self) -> T {
+        let mut lines = BufReader::new(tokio::io::stdin()).lines();
+        while let Ok(Some(Ok(signal))) = lines.next_line().await.map(|line| line.map(|name| name.parse())) {
+            let init = self.state().await.and_then(|state| state.pid).unwrap_or(0);
+            relay::signal_program(&self.docker, self.order, init as i32, signal).await;
         }
         std::future::pending().await
     }

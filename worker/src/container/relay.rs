@@ -1,4 +1,4 @@
-//! What passes between a helper and its container: output one way, and a TERM the other.
+//! What passes between a helper and its container: output one way, and signals the other.
 
 use std::io::{self, Write};
 use std::pin::{Pin, pin};
@@ -40,8 +40,7 @@ pub async fn copy(output: impl Stream<Item = Result<LogOutput, Error>>) {
 pub async fn terminate_container(docker: &Docker, order: &Order, init: i32) {
     let Some(init) = Stat::read(init).filter(|init| is_tagged(init, order)) else {
         // Its processes can't be seen from here.
-        let options = KillContainerOptionsBuilder::new().signal("SIGTERM").build();
-        return drop(docker.kill_container(&order.name, Some(options)).await);
+        return signal_init(docker, order, "TERM").await;
     };
     let others = || {
         let mut family = procs::descendants(init.pid);
@@ -63,6 +62,19 @@ pub async fn terminate_container(docker: &Docker, order: &Order, init: i32) {
         tokio::time::sleep(ms(50)).await;
     }
     init.signal(Signal::CONT);
+}
+
+pub async fn signal_program(docker: &Docker, order: &Order, init: i32, signal: fairq_common::spec::Signal) {
+    match Stat::read(init).filter(|init| is_tagged(init, order)) {
+        Some(init) => crate::program::signal(init.pid, signal),
+        None => signal_init(docker, order, &signal.to_string()).await,
+    }
+}
+
+/// The init passes it on to the container's command.
+async fn signal_init(docker: &Docker, order: &Order, name: &str) {
+    let options = KillContainerOptionsBuilder::new().signal(&format!("SIG{name}")).build();
+    let _ = docker.kill_container(&order.name, Some(options)).await;
 }
 
 /// The processes of an exec task in another task's container.

@@ -385,6 +385,7 @@ impl Daemon {
             }
         }
         self.mode = Mode::Drain { give_up_at: None };
+        self.pool.warn_all();
         self.reconciler.set_phase(Phase::Draining);
     }
 

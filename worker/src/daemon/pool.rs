@@ -104,6 +104,10 @@ impl Pool {
         self.unstarted.extend(dropped.map(|waiting| handed_back(waiting.token())));
     }
 
+    pub fn warn_all(&self) {
+        self.members.values().filter(|member| member.run().is_some()).for_each(|it| it.mailbox.send(ToKeeper::Warn));
+    }
+
     /// Refuses the assignments that have reached no keeper yet, but for exec tasks.
     pub fn refuse_waiting(&mut self, reason: &Reason) {
         let refused = self.waiting.extract_if(.., |waiting| waiting.start.assignment.inside.is_none());

@@ -185,8 +185,10 @@ impl Attempt {
     }
 
     /// `end` is the task's own. It stands unless the keeper stopped the task, or lost some of its output.
-    pub fn ended(self, end: End, run: &Run) -> Ended {
-        let end = run.verdict.clone().or(self.log_fault()).unwrap_or(end);
+    pub fn ended(mut self, end: End, run: &Run) -> Ended {
+        let (end, note) =
+            run.verdict.clone().or(self.log_fault()).map_or_else(|| run.warnings.interpret(end), |end| (end, None));
+        self.notes.extend(note);
         self.finish(end)
     }
 

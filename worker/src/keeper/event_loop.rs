@@ -168,7 +168,12 @@ impl EventLoop {
                 (ToKeeper::TimeoutMs(timeout), _) => self.timeout = ms(timeout),
                 (ToKeeper::Start(start), None) => (self.run, self.unstored) = (Some(Run::new(start)), None),
                 (ToKeeper::Steer(steer), Some(run)) => run.steer(steer),
-                (ToKeeper::Stop(end), Some(run)) => run.stop_with(end),
+                (ToKeeper::Stop(end), Some(run)) => {
+                    let is_drained = run.warnings.is_draining && matches!(end, End::Interrupted(_));
+                    run.stop_with(end);
+                    run.warnings.precedes_stop = is_drained;
+                }
+                (ToKeeper::Warn, Some(run)) => run.warnings.is_draining = true,
                 (ToKeeper::Cards(update), Some(run)) => run.update_cards(update),
                 (ToKeeper::Leave, _) => self.dismissed = true,
                 _ => {}
@@ -204,7 +209,7 @@ impl EventLoop {
     /// When [`Self::enforce_limits`] or [`Self::advance_stop`] next has something to do.
     pub fn next_check(&self) -> Option<Moment> {
         let (run, tree) = (self.run.as_ref()?, self.tree.as_ref()?);
-        let time_limit = run.time_limit_at().filter(|_| tree.is_running());
+        let time_limit = run.next_deadline().filter(|_| tree.is_running());
         clock::earliest([time_limit, tree.next_step(), Some(tree.meter.next_sample())])
     }
 
@@ -214,9 +219,14 @@ impl EventLoop {
         let (Some(run), Some(tree)) = (self.run.as_mut().filter(|run| run.has_task_started()), &mut self.tree) else {
             return;
         };
+        if tree.is_running() {
+            run.take_signals().into_iter().for_each(|signal| tree.signal_program(signal));
+        }
         if was_running && let Some(end) = run.cause_to_stop(is_answered || tree.status.is_some()) {
             run.verdict.get_or_insert(end);
-            tree.stop(run.grace());
+            if !run.is_under_notice() {
+                tree.stop(run.grace());
+            }
         }
         if let Some(reason) = tree.meter.check(clock::now()) {
             run.verdict.get_or_insert(End::Failed(reason));

@@ -25,6 +25,7 @@ mod run;
 mod stages;
 mod standby;
 mod tree;
+mod warnings;
 mod workspace;
 
 use std::fs::File;

@@ -6,9 +6,11 @@ use std::time::Duration;
 
 use fairq_common::protocol::{Assignment, End, Leg, Outcome, Report, Started, Steer, Token};
 use fairq_common::reason::Code;
+use fairq_common::spec::Signal;
 use fairq_common::time::Millis;
 use fairq_common::{JobId, Json, Reason, units};
 
+use super::warnings::Warnings;
 use crate::clock::{self, Moment, ms};
 use crate::wire::{BookedCards, CardUpdate, Record, Start};
 
@@ -31,6 +33,7 @@ pub struct Run {
     pub shared_scripts: BTreeMap<JobId, Token>,
     /// The latest news of its cards, until that is taken.
     pub card_update: Option<CardUpdate>,
+    pub warnings: Warnings,
     report: Report,
     sent_at: Millis,
     received_at: Moment,
@@ -67,6 +70,7 @@ impl Run {
             card_update: None,
             verdict: None,
             shared_scripts,
+            warnings: Warnings::default(),
             limits: None,
             sent_at,
             received_at,
@@ -89,6 +93,7 @@ impl Run {
     pub fn set_limits(&mut self, leg: &Leg, began_at: Moment) {
         let Leg { job, time_limit_ms, grace_ms, counts_failures, .. } = *leg;
         self.limits = Some(Limits { job, began_at, time_limit_ms, grace: ms(grace_ms), counts_failures });
+        self.warnings.begin_task(leg.spec.signal);
     }
 
     pub fn grace(&self) -> Duration {
@@ -102,6 +107,24 @@ impl Run {
 
     pub fn time_limit_at(&self) -> Option<Moment> {
         Some(self.limits.as_ref()?.began_at + ms(self.time_limit_ms()?))
+    }
+
+    /// When a running task is next due a warning or its TERM.
+    pub fn next_deadline(&self) -> Option<Moment> {
+        clock::earliest([self.time_limit_at(), self.warning_at(), self.warnings.notice_ends_at()])
+    }
+
+    fn warning_at(&self) -> Option<Moment> {
+        self.warnings.next_at(self.limits.as_ref()?.began_at, self.time_limit_ms())
+    }
+
+    pub fn take_signals(&mut self) -> Vec<Signal> {
+        self.warnings.take_due(self.place(), self.warning_at(), clock::now())
+    }
+
+    /// Whether a task that must stop still has time to answer its warning.
+    pub fn is_under_notice(&self) -> bool {
+        self.warnings.notice_ends_at().is_some_and(|at| clock::now() < at) && self.overtime().is_none()
     }
 
     /// Gives a reason once the current task has reached its time limit.
@@ -183,8 +206,10 @@ impl Run {
             return;
         }
         self.time_limits_ms.extend(steer.time_limits_ms);
+        self.warnings.ask(steer.signals);
         if steer.stop.contains(&(self.report.outcomes.len() as u32)) {
             self.stop_with(End::Stopped);
+            self.warnings.precedes_stop = steer.warns;
         } else if !steer.stop.is_empty() {
             self.hand_back();
         }
@@ -205,6 +230,7 @@ impl Run {
     /// Stops the whole run. The first cause stands.
     pub fn stop_with(&mut self, end: End) {
         self.stop.get_or_insert(end);
+        self.warnings.precedes_stop = false;
         self.hand_back();
     }
 

@@ -1,15 +1,16 @@
 //! The tree of processes below a keeper: its output, its exit status, and how it is stopped.
 
 use std::collections::BTreeSet;
-use std::io::{self, PipeReader, Read};
+use std::io::{self, PipeReader, Read, Write};
 use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::net::UnixStream;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Command, ExitStatus};
 use std::time::Duration;
 
 use fairq_common::protocol::Stream;
 use fairq_common::reason::Code;
-use fairq_common::{Reason, text};
+use fairq_common::{Reason, spec, text};
 use rustix::event::PollFlags;
 use rustix::process::{Pid, Signal, getpgrp, kill_process_group};
 
@@ -17,7 +18,7 @@ use super::card_budget::CardBudget;
 use super::meter::Meter;
 use crate::account::Account;
 use crate::clock::{self, Moment, ms};
-use crate::procs;
+use crate::{procs, program};
 
 /// Processes that outlive the main one, such as a `tee` at the end of a pipe, get this long to end.
 const LINGER: Duration = ms(100);
@@ -32,6 +33,8 @@ pub struct Tree {
     pub status: Option<ExitStatus>,
     /// The signal that ends it after the grace. That is KILL, except for a container's helper.
     pub last_signal: Signal,
+    /// The socket of a container's helper, which passes signals on.
+    pub relay: Option<UnixStream>,
     /// Names what the main process left running, if that had to be stopped.
     pub leftovers: Option<Reason>,
     phase: Phase,
@@ -82,6 +85,7 @@ impl Tree {
             budget: None,
             status: None,
             last_signal: Signal::KILL,
+            relay: None,
             leftovers: None,
             phase: Phase::Running,
         };
@@ -108,6 +112,13 @@ impl Tree {
                 Ok(None) => return,
                 Err(_no_children) => return self.phase = Phase::Gone,
             }
+        }
+    }
+
+    pub fn signal_program(&mut self, signal: spec::Signal) {
+        match &mut self.relay {
+            Some(helper) => _ = helper.write_all(format!("{signal}\n").as_bytes()),
+            None => program::signal(std::process::id() as i32, signal),
         }
     }
 

@@ -148,6 +148,8 @@ impl Journal {
         let kind = match &task.reason {
             _ if task.state.is_final() => "task.finished",
             Some(reason) if reason.is(Code::Preempted) => "task.preempted",
+            Some(reason) if reason.is(Code::Requeued) => "task.requeued",
+            Some(reason) if reason.is(Code::TimeLimit) && task.not_before.is_none() => "task.requeued",
             _ => "task.failed",
         };
         let change = TaskChange {

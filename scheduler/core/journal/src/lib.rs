@@ -17,6 +17,7 @@ use fairq_common::json::to_bytes;
 use fairq_common::protocol::{Order, Orders, Token};
 use fairq_common::time::Millis;
 use fairq_common::{JobId, Refusal};
+use fairq_policy::notifications::Letter;
 use fairq_query::peek::Peek;
 use fairq_state::ClusterState;
 use fairq_state::jobs::{Caller, Totals};
@@ -49,7 +50,7 @@ pub struct Tally {
     pub lost_workers: u64,
 }
 
-/// Something to tell a caller that is stored with a job.
+/// Something to tell a caller that is stored with a job, or a channel.
 #[derive(Debug)]
 pub enum Notice {
     /// It holds the body of the message.
@@ -57,6 +58,8 @@ pub enum Notice {
     Finished(Vec<Caller>, Box<Peek>),
     /// The caller is no longer stored with the job.
     Refused(Caller, Refusal),
+    /// The cluster must be told how sending it went.
+    Letter(Box<Letter>),
 }
 
 pub struct Journal {
@@ -186,6 +189,7 @@ impl Journal {
         records::write_tasks(&mut commit, &mut state.jobs);
         records::write_allocations(&mut commit, &mut state.allocations);
         records::write_workers(&mut commit, &mut state.fleet);
+        records::write_schedules_and_channels(&mut commit, state);
         (commit.now, commit.seq) = (self.now, self.meta.seq);
         (commit.half_life_ms, commit.event_log_bytes) = (state.config.half_life.0, state.config.event_log_size.0);
         if notes_time || !commit.is_empty() {

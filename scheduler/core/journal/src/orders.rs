@@ -7,6 +7,7 @@ use fairq_common::JobId;
 use fairq_common::protocol::{Assignment, Call, Gang, Leg, Order, Orders, Steer, Token};
 use fairq_common::shared::SharedMap;
 use fairq_common::spec::TaskSpec;
+use fairq_policy::interrupting;
 use fairq_state::ClusterState;
 use fairq_state::allocations::{Allocation, Role};
 
@@ -45,7 +46,7 @@ impl Journal {
                         job.exec_command(*start).expect("a command is kept until its last exec task ends").clone();
                     let mut task = TaskSpec::clone(job.spec.task_at(rank));
                     task.set_program(program);
-                    (task.expand, task.stdout, task.stderr) = Default::default();
+                    (task.expand, task.stdout, task.stderr, task.signal) = Default::default();
                     (Arc::new(task), None)
                 }
                 _ => (job.spec.task_at(*start).clone(), job.record.time_limit_ms),
@@ -86,6 +87,8 @@ impl Journal {
             token: allocation.token,
             serial: allocation.serial,
             stop: allocation.stops.keys().copied().collect(),
+            warns: interrupting::gives_notice(state, allocation),
+            signals: allocation.signals.clone(),
             start: state.awaits_start(allocation),
             time_limits_ms: retimed
                 .into_iter()

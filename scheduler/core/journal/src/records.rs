@@ -75,3 +75,26 @@ pub(crate) fn write_workers(commit: &mut Commit, fleet: &mut Fleet) {
         commit.put(Table::Workers, record.name.clone(), to_bytes(record));
     }
 }
+
+pub(crate) fn write_schedules_and_channels(
+    commit: &mut Commit,
+    ClusterState { schedules, channels, .. }: &mut ClusterState,
+) {
+    for key in schedules.take_changed() {
+        match schedules.get(&key) {
+            Some(schedule) => commit.put(Table::Schedules, key, to_bytes(&schedule.record)),
+            None => {
+                commit.puts.entry(Table::ScheduledJobs).or_default().retain(|(field, _)| *field != key);
+                [Table::Schedules, Table::ScheduledJobs]
+                    .into_iter()
+                    .for_each(|table| commit.delete(table, key.clone()));
+            }
+        }
+    }
+    for name in channels.take_changed() {
+        match channels.get(&name) {
+            Some(line) => commit.put(Table::Channels, name, to_bytes(line)),
+            None => commit.delete(Table::Channels, name),
+        }
+    }
+}

@@ -37,6 +37,11 @@ pub enum Table {
     Keys,
     Allocations,
     Workers,
+    /// By the [`key_field`] of the user and the name: how each stands, and the jobs that it submits.
+    Schedules,
+    ScheduledJobs,
+    /// By name: what each has yet to be told.
+    Channels,
     /// Records that could not be read, as they were.
     Damaged,
 }

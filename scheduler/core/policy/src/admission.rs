@@ -3,13 +3,14 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use fairq_common::spec::{DEFAULT_QUEUE, Dependency, JobSpec, Reply, Submission};
+use fairq_common::view::Condition;
 use fairq_common::{JobId, Refusal, limits, text, units};
 use fairq_state::ClusterState;
 use fairq_state::backlog::Shape;
-use fairq_state::jobs::{KeyRecord, Recalled};
+use fairq_state::jobs::{JobRecord, KeyRecord, Recalled};
 use fairq_state::stored::key_field;
 
-use crate::{Sender, queues, store_room};
+use crate::{Sender, notifications, pipelines, queues, store_room};
 
 /// What must be fetched from the store before submissions can be judged.
 #[derive(Clone, Debug, Default)]
@@ -26,7 +27,8 @@ pub struct Candidate {
     pub spec: Option<JobSpec>,
     /// It has one if it has a key.
     pub fingerprint: Option<String>,
-    pub after: BTreeSet<JobId>,
+    pub after: BTreeMap<JobId, Condition>,
+    pub pipeline: Option<[JobId; 2]>,
     pub reply: Reply,
 }
 
@@ -44,14 +46,14 @@ impl Lookups {
             // A configuration that is applied in this turn can change which of the names counts.
             for user in BTreeSet::from([false, true].map(|is_checked| sender.name(is_checked, spec.user.as_deref()))) {
                 self.keys.extend(spec.key.iter().map(|key| key_field(user, key)));
-                for dependency in &spec.after {
-                    match dependency {
+                for after in &spec.after {
+                    match &after.job {
                         Dependency::Key(key) => _ = self.keys.insert(key_field(user, key)),
                         Dependency::Id(id) if state.jobs.get(*id).is_none() => {
                             self.jobs.insert(*id);
                             self.keys.insert(key_field(user, &id.to_string()));
                         }
-                        Dependency::Id(_) => {}
+                        Dependency::Id(_) | Dependency::Name(_) => {}
                     }
                 }
             }
@@ -61,7 +63,7 @@ impl Lookups {
 
 impl Candidate {
     pub fn repeat(id: JobId, reply: Reply) -> Self {
-        Self { id, spec: None, fingerprint: None, after: BTreeSet::new(), reply }
+        Self { id, spec: None, fingerprint: None, after: BTreeMap::new(), pipeline: None, reply }
     }
 }
 
@@ -72,7 +74,7 @@ pub fn check(
     sender: &Sender,
 ) -> Result<Vec<Candidate>, Refusal> {
     check_copies(state, &submission)?;
-    let place = |at: usize| submission.is_list.then_some(at);
+    let (names, place) = (pipelines::Names::of(&submission), |at: usize| submission.is_list.then_some(at));
     let mut checker = Checker { state, recalled, sender, keys: HashMap::new() };
     let mut candidates = Vec::with_capacity(submission.jobs.len());
     let mut added: BTreeMap<String, u64> = BTreeMap::new();
@@ -85,12 +87,16 @@ pub fn check(
         }
         candidates.push(candidate);
     }
+    let ids = Vec::from_iter(candidates.iter().map(|candidate| candidate.id));
     for (at, candidate) in candidates.iter_mut().enumerate() {
-        let Some(spec) = &candidate.spec else { continue };
-        let after = spec.after.iter().map(|dependency| checker.resolve(dependency, spec));
-        candidate.after = after.collect::<Result<_, _>>().map_err(|refusal| refusal.in_list(place(at)))?;
+        let Some(spec) = &mut candidate.spec else { continue };
+        let after = checker.resolve_all(spec, |name| Ok(ids[names.find(name)?]));
+        candidate.after = after.map_err(|refusal| refusal.in_list(place(at)))?;
     }
-    check_cycles(&candidates)?;
+    pipelines::check_cycles(&candidates)?;
+    pipelines::check_pairs(state, recalled, &candidates).map_err(|(at, refusal)| refusal.in_list(place(at)))?;
+    let pipeline = pipelines::span(&candidates);
+    candidates.iter_mut().for_each(|candidate| candidate.pipeline = pipeline);
     for (user, jobs) in &added {
         check_pending_cap(state, user, *jobs)?;
         // A sender who can't be told has been made to wait instead, before the message came here.
@@ -141,19 +147,48 @@ impl Checker<'_> {
         queues::named(config, &name).map_err(|refusal| invalid("queue", refusal.message))?;
         let queue = queues::open_to(config, &name, &user)?;
         check_constraints(&name, &spec)?;
+        notifications::check(config, &spec, &user)?;
         queues::fill_in(&mut spec, &name, queue).map_err(|message| invalid("time_limit", message))?;
-        Ok(Candidate { id, spec: Some(spec), fingerprint, after: BTreeSet::new(), reply })
+        Ok(Candidate { id, spec: Some(spec), fingerprint, after: BTreeMap::new(), pipeline: None, reply })
     }
 
-    fn resolve(&self, dependency: &Dependency, spec: &JobSpec) -> Result<JobId, Refusal> {
-        let user = spec.user.as_deref().unwrap_or_default();
+    /// Puts ids into the spec where only they can say later what was meant.
+    fn resolve_all(
+        &self,
+        spec: &mut JobSpec,
+        named: impl Fn(&str) -> Result<JobId, Refusal>,
+    ) -> Result<BTreeMap<JobId, Condition>, Refusal> {
+        let (user, mut all) = (spec.user.as_deref().unwrap_or_default(), BTreeMap::new());
+        for after in &mut spec.after {
+            let id = self.resolve(&after.job, user, &named)?;
+            if after.on != Condition::Success || matches!(after.job, Dependency::Name(_)) {
+                after.job = Dependency::Id(id);
+            }
+            if let Some(other) = all.insert(id, after.on).filter(|other| *other != after.on) {
+                return Err(invalid("after", format!("after names one job with both {other} and {}", after.on)));
+            }
+        }
+        Ok(all)
+    }
+
+    fn resolve(
+        &self,
+        dependency: &Dependency,
+        user: &str,
+        named: impl Fn(&str) -> Result<JobId, Refusal>,
+    ) -> Result<JobId, Refusal> {
         match dependency {
-            Dependency::Key(key) => self
-                .key(&key_field(user, key))
-                .map(|record| record.job)
-                .ok_or_else(|| invalid("after", format!("after names the key {key:?}, and {user} has no job with it"))),
+            Dependency::Name(name) => named(name),
+            Dependency::Key(key) => self.key(&key_field(user, key)).map(|record| record.job).ok_or_else(|| {
+                let hint = if named(key).is_ok() {
+                    format!("; for the job of this list, write {{\"name\": {key:?}}}")
+                } else {
+                    String::new()
+                };
+                invalid("after", format!("after names the key {key:?}, and {user} has no job with it{hint}"))
+            }),
             Dependency::Id(id) => {
-                let Some((owner, _)) = self.recalled.owner_and_state(&self.state.jobs, *id) else {
+                let Some(JobRecord { user: owner, .. }) = self.recalled.record(&self.state.jobs, *id) else {
                     // A key such as a date looks like an id.
                     let keyed = self.key(&key_field(user, &id.to_string())).map(|record| record.job);
                     return keyed.ok_or_else(|| invalid("after", format!("after names job {id}, which doesn't exist")));
@@ -164,7 +199,7 @@ impl Checker<'_> {
     }
 }
 
-fn invalid(field: &str, message: String) -> Refusal {
+pub(crate) fn invalid(field: &str, message: String) -> Refusal {
     Refusal::new("invalid_job", message).at(field)
 }
 
@@ -222,38 +257,4 @@ pub(crate) fn check_pending_cap(state: &ClusterState, user: &str, added: u64) ->
         )),
         None => Ok(()),
     }
-}
-
-/// Older jobs can't wait for these, so a cycle lies wholly within the list.
-fn check_cycles(candidates: &[Candidate]) -> Result<(), Refusal> {
-    let waiting: BTreeMap<JobId, &Candidate> = candidates
-        .iter()
-        .filter(|candidate| !candidate.after.is_empty())
-        .map(|candidate| (candidate.id, candidate))
-        .collect();
-    let mut cleared = BTreeSet::new();
-    for start in waiting.values() {
-        let mut path = vec![(start.id, start.after.iter())];
-        let mut on_path = BTreeSet::from([start.id]);
-        while let Some((id, rest)) = path.last_mut() {
-            match rest.find(|next| waiting.contains_key(next) && !cleared.contains(*next)) {
-                Some(next) if on_path.insert(*next) => path.push((*next, waiting[next].after.iter())),
-                Some(next) => {
-                    let cycle = path.iter().map(|(id, _)| *id).skip_while(|id| id != next).chain([*next]);
-                    let key = |id| waiting[&id].spec.as_ref().and_then(|spec| spec.key.as_deref()).unwrap_or_default();
-                    let names: Vec<String> = cycle.map(|id| format!("{:?}", key(id))).collect();
-                    return Err(invalid(
-                        "after",
-                        format!("after makes a cycle: {}", text::shorten(&names.join(" after "), 1000)),
-                    ));
-                }
-                None => {
-                    cleared.insert(*id);
-                    on_path.remove(id);
-                    path.pop();
-                }
-            }
-        }
-    }
-    Ok(())
 }

@@ -3,6 +3,7 @@
 use fairq_common::Reason;
 use fairq_common::protocol::End;
 use fairq_common::reason::Code;
+use fairq_common::spec::DEFAULT_MAX_REQUEUES;
 use fairq_common::time::Millis;
 use fairq_state::allocations::{Ending, Stop};
 use fairq_state::jobs::task::{TaskRecord, Verdict};
@@ -22,6 +23,7 @@ pub struct Again {
     failures: u32,
     losses: u32,
     host_faults: u32,
+    requeues: u32,
     not_before: Option<Millis>,
 }
 
@@ -31,6 +33,15 @@ pub fn verdict(job: &Job, ending: &Ending) -> Verdict {
     match (&ending.stop, &ending.outcome.end) {
         (Some(Stop::Cancel), _) => Verdict::Cancelled(job.cancel_reason()),
         (_, End::Succeeded) => Verdict::Succeeded,
+        (_, End::Failed(reason))
+            if reason.is(Code::TimeLimit) && job.spec.continues && ending.outcome.started.is_some() =>
+        {
+            let most = job.spec.max_requeues.unwrap_or(DEFAULT_MAX_REQUEUES);
+            match job.tried.get(&ending.task.position).map_or(0, |task| task.requeues) < most {
+                true => Verdict::Continued(reason.reworded(format!("{}, so it was requeued", bounded(reason)))),
+                false => Verdict::Failed(reason.reworded(format!("{}; max_requeues is {most}", bounded(reason)))),
+            }
+        }
         (_, End::Failed(reason)) => Verdict::Failed(bounded(reason)),
         (_, End::Faulted(reason)) if ending.outcome.started.is_none() => Verdict::HostFault(bounded(reason)),
         (_, End::Faulted(reason)) if has_met_before(job, ending, reason) => Verdict::Failed(bounded(reason)),
@@ -48,7 +59,7 @@ pub fn verdict(job: &Job, ending: &Ending) -> Verdict {
             Verdict::Cancelled(Reason::new(Code::JobEnded, "stopped, since its job has ended there"))
         }
         (Some(Stop::Idle(reason)), End::Stopped) => Verdict::Lost(reason.clone()),
-        (Some(Stop::Preempt(reason)), End::Stopped) => Verdict::Preempted(reason.clone()),
+        (Some(Stop::Preempt(reason) | Stop::Requeue(reason)), End::Stopped) => Verdict::Preempted(reason.clone()),
         (None, End::Stopped) => Verdict::Lost(Reason::new(Code::WorkerStopped, "the worker stopped it unasked")),
     }
 }
@@ -64,8 +75,8 @@ fn has_met_before(job: &Job, ending: &Ending, fault: &Reason) -> bool {
 
 /// Whether a task, or a gang whose members all have this record's counts, is tried again after `verdict`.
 pub fn again(job: &Job, task: &TaskRecord, verdict: &Verdict, now: Millis) -> Option<Again> {
-    let TaskRecord { failures, losses, host_faults, .. } = *task;
-    let same = Again { failures, losses, host_faults, not_before: None };
+    let TaskRecord { failures, losses, host_faults, requeues, .. } = *task;
+    let same = Again { failures, losses, host_faults, requeues, not_before: None };
     match verdict {
         Verdict::Failed(_) if failures < job.spec.retries.unwrap_or(0) => {
             let pause = (FIRST_BACK_OFF_MS << failures.min(20)).min(LONGEST_BACK_OFF_MS);
@@ -77,6 +88,7 @@ pub fn again(job: &Job, task: &TaskRecord, verdict: &Verdict, now: Millis) -> Op
             ..same
         }),
         Verdict::HostFault(_) if host_faults < HOST_FAULTS => Some(Again { host_faults: host_faults + 1, ..same }),
+        Verdict::Continued(_) => Some(Again { requeues: requeues + 1, ..same }),
         Verdict::Preempted(_) => Some(same),
         _ => None,
     }
@@ -85,8 +97,8 @@ pub fn again(job: &Job, task: &TaskRecord, verdict: &Verdict, now: Millis) -> Op
 impl Again {
     /// The record with which a task waits for its next attempt.
     pub fn applied_to(self, task: TaskRecord) -> TaskRecord {
-        let Self { failures, losses, host_faults, not_before } = self;
-        TaskRecord { state: fairq_common::State::Pending, failures, losses, host_faults, not_before, ..task }
+        let Self { failures, losses, host_faults, requeues, not_before } = self;
+        TaskRecord { state: fairq_common::State::Pending, failures, losses, host_faults, requeues, not_before, ..task }
     }
 }
 
@@ -118,6 +130,7 @@ pub fn setback(launch: &Launch, rank: u64, verdict: Verdict) -> Option<Verdict> 
         (None, Verdict::Failed(reason)) => Some(Verdict::Failed(named(reason))),
         // The others often fail over a broken connection before the true cause is known.
         (None | Some(Verdict::Failed(_)), Verdict::Preempted(reason)) => Some(Verdict::Preempted(reason)),
+        (None | Some(Verdict::Failed(_)), Verdict::Continued(reason)) => Some(Verdict::Continued(reason)),
         (None | Some(Verdict::Failed(_)), Verdict::Lost(reason)) => Some(Verdict::Lost(named(reason))),
         (None | Some(Verdict::Failed(_)), Verdict::HostFault(reason)) => Some(Verdict::HostFault(named(reason))),
         _ => None,

@@ -2,13 +2,14 @@
 
 use fairq_common::config::Policy;
 use fairq_common::reason::Code;
-use fairq_common::{Reason, Timestamp, text, units};
+use fairq_common::view::Condition;
+use fairq_common::{JobId, Reason, Timestamp, text, units};
 use fairq_state::ClusterState;
 use fairq_state::accounts::UserId;
 use fairq_state::backlog::Shape;
 use fairq_state::jobs::Job;
 
-use crate::{fair_share, store_room};
+use crate::{conditions, fair_share, store_room};
 
 const DEPENDENCIES_NAMED: usize = 10;
 
@@ -44,14 +45,14 @@ pub fn own_reasons(state: &ClusterState, job: &Job) -> Vec<Reason> {
             ),
         );
     }
-    if !record.after.is_empty() {
-        let ids: Vec<String> = record.after.iter().take(DEPENDENCIES_NAMED).map(u64::to_string).collect();
-        let rest = record.after.len() - ids.len();
-        let more = if rest > 0 { format!(" and {rest} more") } else { String::new() };
-        add(
-            Code::Dependency,
-            format!("waiting for job{} {}{more} to succeed", if ids.len() > 1 { "s" } else { "" }, ids.join(", ")),
-        );
+    for (_, on) in Condition::NAMED.into_iter().filter(|_| !record.after.is_empty()) {
+        let mut awaited = record.after.iter().copied().filter(|id| job.condition_on(*id) == on).peekable();
+        if awaited.peek().is_some() {
+            add(Code::Dependency, format!("waiting for {} to {}", list_of_jobs(awaited), conditions::verb(on)));
+        }
+    }
+    if !record.gated.is_empty() && job.ready_tasks() == 0 {
+        add(Code::Dependency, format!("waiting for the same tasks of {} to succeed", list_of_jobs(record.paired())));
     }
     if let Some(at) = record.not_before.filter(|at| *at > state.now) {
         add(Code::NotBefore, format!("it may not start before {}", Timestamp(at)));
@@ -74,6 +75,12 @@ pub fn own_reasons(state: &ClusterState, job: &Job) -> Vec<Reason> {
         }
     }
     reasons
+}
+
+fn list_of_jobs(mut ids: impl Iterator<Item = JobId>) -> String {
+    let named = Vec::from_iter(ids.by_ref().take(DEPENDENCIES_NAMED).map(|id| id.to_string()));
+    let more = Some(ids.count()).filter(|rest| *rest > 0).map(|rest| format!(" and {rest} more")).unwrap_or_default();
+    format!("job{} {}{more}", if named.len() > 1 { "s" } else { "" }, named.join(", "))
 }
 
 /// Whether a cluster-wide resource, `max_gpus` or the lack of a port keeps this user's shape from starting.

@@ -7,16 +7,21 @@
 mod access;
 pub mod admission;
 pub mod attempts;
+pub mod conditions;
 pub mod eligibility;
 pub mod exec;
 pub mod fair_share;
 pub mod forecast;
 pub mod health;
+pub mod interrupting;
 pub mod membership;
+pub mod notifications;
+mod pipelines;
 pub mod placement;
 pub mod plan;
 pub mod queues;
 pub mod reopening;
+pub mod scheduling;
 pub mod store_room;
 
 pub use access::Sender;

@@ -4,11 +4,14 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use fairq_common::indices::Indices;
 use fairq_common::ranges::Ranges;
+use fairq_common::reason::Code;
 use fairq_common::request::Update;
+use fairq_common::view::Condition;
 use fairq_common::{JobId, Refusal, State, limits};
 use fairq_state::ClusterState;
 use fairq_state::jobs::{Job, Recalled};
 
+use crate::conditions::{self, Standing};
 use crate::{admission, queues};
 
 /// The positions of `tasks`, or of every task.
@@ -61,16 +64,21 @@ pub fn check(
         return Ok(());
     }
     admission::check_pending_cap(state, &record.user, 1)?;
-    for dependency in &record.after {
-        match recalled.owner_and_state(&state.jobs, *dependency) {
-            Some((_, State::Failed | State::Cancelled)) => {
-                return conflict(format!(
-                    "job {id} comes after job {dependency}, which did not succeed; retry that first"
-                ));
-            }
-            None => return conflict(format!("job {id} comes after job {dependency}, which is past its retention")),
-            Some(_) => {}
-        }
+    let has_own_failures = record.shelved[1] + record.shelved[2] > 0;
+    for dependency in record.awaited() {
+        let on = job.condition_on(dependency);
+        let cause =
+            match recalled.record(&state.jobs, dependency).map(|other| conditions::judge(on, dependency, other.fate()))
+            {
+                _ if on == Condition::Each && has_own_failures => continue,
+                Some(Standing::Broken(reason)) if reason.is(Code::NotNeeded) => {
+                    return conflict(format!("job {id} is not needed: {reason}"));
+                }
+                Some(Standing::Broken(_)) => format!("did not {}; retry that first", conditions::verb(on)),
+                None => "is past its retention".into(),
+                Some(_) => continue,
+            };
+        return conflict(format!("job {id} comes after job {dependency}, which {cause}"));
     }
     Ok(())
 }

@@ -42,6 +42,8 @@ pub struct Snapshot {
 pub fn public_config(config: &Config) -> Config {
     let mut config = config.clone();
     let defaults = config.queues.values_mut().flat_map(|queue| queue.defaults.env.values_mut());
+    // Readers of release 1 know neither, and a channel's addresses are secret.
+    (config.channels, config.dashboard_url) = Default::default();
     config.vars.values_mut().chain(defaults).for_each(|value| value.0 = "…".into());
     config
 }

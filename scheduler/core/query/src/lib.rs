@@ -6,6 +6,7 @@ mod explain;
 mod hints;
 pub mod peek;
 mod sizing;
+mod unattended;
 mod why;
 
 use fairq_common::JobId;

@@ -69,6 +69,7 @@ impl Peek {
         let most = window.limit + 1;
         if window.shows(State::Pending) {
             tasks.extend(job.record.fresh.from(start).take(most).map(|position| (position, TaskRecord::default())));
+            tasks.extend(job.record.gated.from(start).take(most).map(|position| (position, TaskRecord::default())));
             let waiting = job.due.range(start..).take(most).chain(job.backing_off.range(start..).take(most));
             tasks.extend(waiting.map(|position| (*position, job.tried[position].clone())));
         }

@@ -5,8 +5,9 @@ use std::sync::Arc;
 
 use fairq_common::reason::Code;
 use fairq_common::spec::{Demand, Submission};
-use fairq_common::{JobId, Reason, Refusal, State, Timestamp, text, units, view};
+use fairq_common::{JobId, Reason, Refusal, Timestamp, text, units, view};
 use fairq_policy::admission::{self, Candidate};
+use fairq_policy::conditions;
 use fairq_policy::placement::{self, Draft, filters};
 use fairq_policy::plan::order::{Lineup, Tier};
 use fairq_policy::plan::reservation::{self, Outlook};
@@ -43,13 +44,16 @@ impl Query<'_> {
                 let reason = Reason::new(Code::Duplicate, format!("its key makes it a repeat of job {}", candidate.id));
                 return view::Why { reasons: vec![reason], ..view::Why::default() };
             };
-            let is_unmet = |id: &JobId| {
-                recalled.owner_and_state(&state.jobs, *id).is_none_or(|(_, state)| state != State::Succeeded)
-            };
-            let record = JobRecord {
-                after: candidate.after.into_iter().filter(is_unmet).collect(),
-                ..JobRecord::new(&spec, state.now)
-            };
+            let mut record = JobRecord::new(&spec, state.now);
+            if let Some(reason) = conditions::enter(&mut record, &candidate.after, state, recalled) {
+                return view::Why { reasons: vec![reason], ..view::Why::default() };
+            }
+            if record
+                .paired()
+                .any(|id| recalled.record(&state.jobs, id).is_none_or(|other| other.counts().succeeded == 0))
+            {
+                record.gated = std::mem::take(&mut record.fresh);
+            }
             let job = Job::stored(candidate.id, Arc::new(spec), record);
             let why = self.account_for(&job, outlook.as_ref());
             self.preemption_for(&job, &why)

@@ -9,6 +9,7 @@ use fairq_state::jobs::task::{self, AttemptRecord, Shelf, Site, TaskRecord};
 use fairq_state::timers::Timer;
 
 use super::context::Context;
+use super::notify;
 
 /// A stored run of results is cut at this size, so that a page reads little more than it shows.
 const RUN_RECORD_BYTES: usize = 64 * 1024;
@@ -27,6 +28,7 @@ pub(super) fn begin(Context { state, journal, .. }: &mut Context, task: RunTask,
         journal.announce_start(job, task.position, worker, started);
         if let Some(waited_ms) = state.jobs.note_start(task.job, started.at) {
             journal.note_wait(waited_ms);
+            notify::of_job(state, task.job);
         }
     }
 }
@@ -56,7 +58,7 @@ pub(super) fn end_all(context: &mut Context, site: &Site, endings: Vec<Ending>) 
             continue;
         }
         context.journal.announce_success(job, position, &site.worker, &ending.outcome);
-        context.state.jobs.count_success(id);
+        context.state.jobs.count_success(id, position);
         if (successes.job, successes.first + successes.outcomes.len() as u64) != (id, position)
             || successes.bytes > RUN_RECORD_BYTES
         {

@@ -1,8 +1,7 @@
 //! Cancelling a job, or some of its tasks.
 
 use fairq_common::ranges::Ranges;
-use fairq_common::reason::Code;
-use fairq_common::{JobId, Reason, State};
+use fairq_common::{JobId, Reason};
 use fairq_policy::attempts;
 use fairq_state::allocations::Stop;
 
@@ -25,16 +24,6 @@ pub(super) fn rest_if_failing(context: &mut Context, id: JobId) {
 fn all_tasks(context: &mut Context, id: JobId) {
     let all = std::iter::once(0..context.state.jobs[id].spec.task_count()).collect();
     tasks(context, id, &all);
-}
-
-/// Cancels a job that waited for another, which has ended badly.
-pub(super) fn dependent(context: &mut Context, id: JobId, dependency: JobId, state: State) {
-    let ended = if state == State::Cancelled { "was cancelled" } else { "failed" };
-    job(
-        context,
-        id,
-        Reason::new(Code::DependencyFailed, format!("job {dependency}, which had to succeed first, {ended}")),
-    );
 }
 
 pub(super) fn tasks(context: &mut Context, id: JobId, positions: &Ranges) {

@@ -9,6 +9,7 @@ use fairq_journal::store::{Entry, Table, names};
 use fairq_policy::{Sender, queues};
 use fairq_query::public_config;
 use fairq_state::stored::slot;
+use fairq_state::timers::Timer;
 use serde_json::json;
 
 use super::context::Context;
@@ -84,6 +85,15 @@ fn replace(context: &mut Context, config: Config) {
         return;
     }
     let old = install(context, config);
+    let state = &mut context.state;
+    for (name, _) in
+        state.config.channels.iter().filter(|(name, new)| old.channels.get(*name).is_some_and(|old| old != *new))
+    {
+        state.channels.hasten(name);
+    }
+    if !old.channels.is_empty() {
+        state.timers.set(state.now, Timer::Channels);
+    }
     let (new, journal) = (&context.state.config, &mut context.journal);
     let public = public_config(new);
     journal.announce("config.updated", &json!({"config": public}));

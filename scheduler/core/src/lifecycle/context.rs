@@ -68,6 +68,7 @@ impl Context {
     /// Changes the fleet, and passes on what it has to tell at once, so that events and ledger entries stay in order.
     pub fn change_fleet<T>(&mut self, change: impl FnOnce(&mut Fleet) -> T) -> T {
         let result = change(&mut self.state.fleet);
+        super::notify::of_fleet(&mut self.state);
         self.journal.take_fleet_changes(&mut self.state.fleet);
         result
     }

@@ -2,14 +2,15 @@
 
 use fairq_common::indices::Indices;
 use fairq_common::reason::Code;
-use fairq_common::spec::Reply;
+use fairq_common::spec::{Reply, Signal};
 use fairq_common::{JobId, Reason, Refusal};
 use fairq_policy::placement::pinned;
 use fairq_policy::plan::runs::Run;
-use fairq_policy::{Sender, reopening};
+use fairq_policy::{Sender, interrupting, reopening};
+use fairq_state::allocations::Stop;
 
 use super::context::Context;
-use super::{cancel, exec, retry, settle, start, update, waiting};
+use super::{allocation, cancel, exec, retry, settle, start, update, waiting};
 use crate::command::{Applied, JobChange};
 
 pub(super) fn change_job(
@@ -38,6 +39,8 @@ pub(super) fn change_job(
         JobChange::Retry(tasks, page) => retry::take_page(context, id, tasks.as_ref(), *page, sender)?,
         JobChange::Update(changes) => update::unfinished(context, id, &changes)?,
         JobChange::UpdateFinished(changes, stored) => update::finished(context, id, stored, &changes, sender)?,
+        JobChange::Signal(signal, tasks) => send_signal(context, id, signal, tasks.as_ref())?,
+        JobChange::Requeue(tasks) => requeue(context, id, tasks.as_ref(), sender)?,
         JobChange::Place(workers) => place(context, id, &workers)?,
         JobChange::Exec { hosts, command } => exec::start(context, id, hosts, command, sender.caller.as_ref())?,
     }
@@ -59,11 +62,36 @@ fn cancel_on_request(
         reopening::check_cancel(job, &positions)?;
         cancel::tasks(context, id, &positions);
     } else {
-        let name = sender.known_as(context.state.config.require_identity.0);
-        let message = name.map_or_else(|| "cancelled on request".into(), |name| format!("cancelled by {name}"));
-        cancel::job(context, id, Reason::new(Code::Cancelled, message));
+        cancel::job(context, id, on_request(context, Code::Cancelled, sender));
     }
     Ok(())
+}
+
+fn send_signal(context: &mut Context, id: JobId, signal: Signal, tasks: Option<&Indices>) -> Result<(), Refusal> {
+    let tokens = interrupting::running(&context.state, &context.state.jobs[id], tasks)?;
+    interrupting::check_signal(&context.state, &context.state.jobs[id], &tokens)?;
+    for token in tokens {
+        context.state.allocations.signal(token, signal);
+        allocation::send_steer(context, token);
+    }
+    Ok(())
+}
+
+fn requeue(context: &mut Context, id: JobId, tasks: Option<&Indices>, sender: &Sender) -> Result<(), Refusal> {
+    let stop = Stop::Requeue(on_request(context, Code::Requeued, sender));
+    for token in interrupting::running(&context.state, &context.state.jobs[id], tasks)? {
+        let current = context.state.allocations[token].done;
+        allocation::stop_tasks(context, token, &stop, |task| task.place == current);
+    }
+    Ok(())
+}
+
+/// The code's name is the verb.
+fn on_request(context: &Context, code: Code, sender: &Sender) -> Reason {
+    let who = sender
+        .known_as(context.state.config.require_identity.0)
+        .map_or("on request".into(), |name| format!("by {name}"));
+    Reason::new(code, format!("{} {who}", code.name()))
 }
 
 fn place(context: &mut Context, id: JobId, workers: &[String]) -> Result<(), Refusal> {

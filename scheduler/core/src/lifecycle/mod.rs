@@ -3,12 +3,12 @@
 //!
 //! Each module uses only those above it in this list:
 //!
-//! 1. `context`: what they all work on
+//! 1. `notify`, `pairs`, which take only the state, and `context`: what the others work on
 //! 2. `attempt`: what becomes of a task when an attempt ends
 //! 3. `allocation`: booking, steering and releasing
 //! 4. `cancel`, `card_use`, `exec`, `health`, `history`, `update`, `waiting`
 //! 5. `gang`, `reports`, `admit`, `retry`
-//! 6. `membership`, `settle`, `start`
+//! 6. `membership`, `schedule`, `settle`, `start`
 //! 7. `configure`, `control`
 
 mod admit;
@@ -24,8 +24,11 @@ mod gang;
 mod health;
 mod history;
 pub(crate) mod membership;
+mod notify;
+mod pairs;
 mod reports;
 mod retry;
+pub(crate) mod schedule;
 mod settle;
 mod start;
 mod update;
@@ -46,12 +49,17 @@ use crate::command::{Applied, Command};
 pub(crate) fn apply(context: &mut Context, command: Command) -> Result<Applied, Refusal> {
     match command {
         Command::Submit { submission, sender, message } => {
-            return admit::submit(context, submission, &sender, message).map(Applied::Admitted);
+            return admit::submit(context, submission, &sender, message, None).map(Applied::Admitted);
         }
         Command::Job { id, sender, change } => return control::change_job(context, id, &sender, change),
         Command::ApplyConfigFile(config) => return configure::apply_file(context, *config).map(Applied::done_if),
         Command::Expire(oldest) => return Ok(Applied::done_if(history::expire(context, oldest))),
         Command::Admin { sender, change } => configure::administer(context, &sender, change)?,
+        Command::Schedule { sender, user, name, change } => {
+            schedule::change(context, &sender, user.as_deref(), name, change)?
+        }
+        Command::Fire { key, due_at } => schedule::fire(context, &key, due_at),
+        Command::Sent { channel, error } => notify::note_try(&mut context.state, &channel, error),
         Command::Reject { sender, error, body } => admit::reject(context, sender, error, &body),
         Command::Recall(recalled) => {
             context.recalled.keys.extend(recalled.keys);
@@ -94,6 +102,7 @@ pub(crate) fn advance(context: &mut Context, now: Millis) -> bool {
             Some(Timer::BackedOff(id, position)) => context.state.jobs.end_back_off(id, position, now),
             Some(Timer::Worker(id)) => context.change_fleet(|fleet| fleet.end_rests(id, now)),
             Some(Timer::Plan) => context.state.backlog.request_plan(),
+            Some(Timer::Channels) => notify::send_due(&mut context.state, &mut context.journal),
             Some(Timer::Minute) => {
                 is_minute = true;
                 context.state.timers.set(now + MINUTE_MS, Timer::Minute);

@@ -7,7 +7,7 @@ use fairq_policy::{Sender, queues, reopening};
 use fairq_state::timers::Timer;
 
 use super::context::Context;
-use super::{update, waiting};
+use super::{pairs, update, waiting};
 use crate::command::Reopening;
 
 /// If the next page is later than this, its leader has gone and the job may finish.
@@ -52,7 +52,8 @@ pub(super) fn take_page(
     if let Some(at) = next_page_by {
         state.timers.set(at, Timer::Job(id));
     }
-    state.jobs.unshelve(id, &positions, records, next_page_by);
+    let untried = state.jobs.unshelve(id, &positions, records, next_page_by);
+    pairs::gate(state, recalled, id, untried);
     if let Some(settings) = settings {
         update::apply(context, id, settings);
     }

@@ -1,11 +1,13 @@
 //! Works out each touched job's state from its tasks, and what follows from a change of it.
 
 use fairq_common::{JobId, State};
-use fairq_state::jobs::DependencyEnd;
+use fairq_journal::store::key_field;
+use fairq_policy::conditions::{self, Standing};
+use fairq_state::jobs::DependencyNews;
 use fairq_state::timers::Timer;
 
 use super::context::{Context, STEPS_PER_TURN};
-use super::{cancel, exec, gang, waiting};
+use super::{cancel, exec, gang, notify, pairs, waiting};
 
 /// Brings every touched job up to date. Work that would make the commit large is left for the next turn.
 pub(crate) fn settle(context: &mut Context) {
@@ -24,8 +26,8 @@ pub(crate) fn settle(context: &mut Context) {
                 refresh(context, id);
             }
         }
-        let ends = context.state.jobs.take_dependency_ends(budget);
-        if ends.is_empty() {
+        let ends = context.state.jobs.take_dependency_news(budget);
+        if !pairs::pass_on(&mut context.state) && ends.is_empty() {
             break;
         }
         budget -= ends.len();
@@ -48,16 +50,23 @@ fn refresh(Context { state, journal, .. }: &mut Context, id: JobId) {
         }
         state.accounts.charge(&record.user, state.now, &state.config);
         journal.count_finished(&record.user);
+        if let Some(name) = &record.schedule {
+            let setback =
+                Some(record.state).filter(|state| *state != State::Succeeded && !record.fate().was_not_needed);
+            state.schedules.note_end(&key_field(&record.user, name), id, setback);
+        }
+        notify::of_job(state, id);
     }
     waiting::relist(state, id);
 }
 
-/// Frees or cancels a job that waited for a finished one.
-fn pass_on(context: &mut Context, DependencyEnd { dependent, dependency, state }: DependencyEnd) {
+/// Frees or cancels a job that waited for another.
+fn pass_on(context: &mut Context, DependencyNews { dependent, dependency, fate }: DependencyNews) {
     context.state.examine(Some(dependent));
-    match context.state.jobs.unfinished(dependent) {
-        Some(_) if state == State::Succeeded => context.state.jobs.free(dependent, dependency, context.state.now),
-        Some(_) => cancel::dependent(context, dependent, dependency, state),
-        None => {}
+    let Some(job) = context.state.jobs.unfinished(dependent) else { return };
+    match conditions::judge(job.condition_on(dependency), dependency, fate) {
+        Standing::Met => context.state.jobs.free(dependent, dependency, context.state.now),
+        Standing::Broken(reason) => cancel::job(context, dependent, reason),
+        Standing::Open => {}
     }
 }

@@ -19,7 +19,8 @@ use fairq_policy::health::FIRST_REST_MS;
 use fairq_state::allocations::Allocation;
 use fairq_state::fleet::WorkerRecord;
 use fairq_state::jobs::task::{Shelf, TaskRecord};
-use fairq_state::jobs::{Job, JobRecord, Lists, RECORD_BYTES};
+use fairq_state::jobs::{Fate, Job, JobRecord, Lists, RECORD_BYTES};
+use fairq_state::schedules::Schedule;
 use fairq_state::timers::Timer;
 use serde::de::DeserializeOwned;
 
@@ -129,6 +130,7 @@ impl Loader {
                 {
                     if record.own_bytes == 0 {
                         record.own_bytes = stored_spec.map_or(0, <[u8]>::len) as u64 + RECORD_BYTES;
+                        record.numbering = JobRecord::numbering_of(&spec);
                     }
                     context.state.jobs.restore(Job::stored(id, Arc::new(spec), record), lists.flatten());
                     waiting::welcome(&mut context.state, id);
@@ -180,6 +182,23 @@ impl Loader {
         );
     }
 
+    /// Takes a field of [`Table::Schedules`], and that of [`Table::ScheduledJobs`].
+    pub fn schedule(&mut self, key: &str, bytes: &[u8], jobs: Option<&[u8]>) {
+        self.take_record(Table::Schedules, key, format!("schedule {key:?}"), bytes, |context, record| {
+            let jobs = jobs.and_then(|jobs| serde_json::from_slice(jobs).ok()).ok_or("its jobs can't be read")?;
+            context.state.schedules.restore(Schedule { record, jobs });
+            Ok(())
+        });
+    }
+
+    pub fn channel(&mut self, name: &str, bytes: &[u8]) {
+        self.take_record(Table::Channels, name, format!("channel {name}"), bytes, |Context { state, .. }, line| {
+            state.channels.restore(name, line);
+            state.timers.set(state.now, Timer::Channels);
+            Ok(())
+        });
+    }
+
     /// Takes a member of [`Set::Receipts`].
     pub fn receipt(&mut self, member: &[u8]) {
         self.cluster.context.receipts.inherit(member);
@@ -194,7 +213,11 @@ impl Loader {
 
     /// `record` is `None` if it is gone.
     pub fn finished_dependency(&mut self, id: JobId, record: Option<&JobRecord>) {
-        self.cluster.context.state.jobs.restore_dependency(id, record.map_or(State::Failed, |record| record.state));
+        self.cluster
+            .context
+            .state
+            .jobs
+            .restore_dependency(id, record.map_or(Fate { state: State::Failed, ..Fate::default() }, JobRecord::fate));
     }
 
     /// Gives the cluster, and a line for each thing that was set aside. Its first turn commits the repairs.

@@ -69,6 +69,7 @@ impl Repairs {
         self.hold_suspects(context);
         for id in ids {
             context.state.examine(Some(id));
+            context.state.jobs.spread_start(id);
             waiting::relist(&mut context.state, id);
         }
         context.receipts.prune(context.state.now, &mut context.journal);

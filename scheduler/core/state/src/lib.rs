@@ -7,25 +7,30 @@
 pub mod accounts;
 pub mod allocations;
 pub mod backlog;
+pub mod channels;
 pub mod fleet;
 pub mod hashing;
 pub mod jobs;
 pub mod learned;
+pub mod schedules;
 pub mod stored;
 pub mod timers;
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use fairq_common::config::Config;
+use fairq_common::ranges::Ranges;
 use fairq_common::time::Millis;
 use fairq_common::{JobId, view};
 
 use self::accounts::Accounts;
 use self::allocations::{Allocation, Allocations, Role};
 use self::backlog::Backlog;
+use self::channels::Channels;
 use self::fleet::Fleet;
 use self::jobs::{Job, Jobs, Launch};
 use self::learned::{Mix, RunTimes};
+use self::schedules::Schedules;
 use self::timers::Timers;
 
 #[derive(Default)]
@@ -37,6 +42,8 @@ pub struct ClusterState {
     pub fleet: Fleet,
     pub accounts: Accounts,
     pub backlog: Backlog,
+    pub schedules: Schedules,
+    pub channels: Channels,
     pub mix: Mix,
     pub run_times: RunTimes,
     pub timers: Timers,
@@ -89,6 +96,12 @@ impl ClusterState {
     /// Whether an allocation is a gang's member that has been told to start, and has not said that it has.
     pub fn awaits_start(&self, allocation: &Allocation) -> bool {
         allocation.is_untouched() && self.launch_of(allocation).is_some_and(|launch| launch.is_started)
+    }
+
+    /// The positions of a job's tasks that are in allocations.
+    pub fn placed_positions(&self, job: &Job) -> Ranges {
+        let tasks = job.allocations.iter().flat_map(|token| self.allocations[*token].open_tasks());
+        tasks.filter(|task| task.job == job.id).map(|task| task.position..task.position + 1).collect()
     }
 
     /// Names the job that is being worked on, so that a panic can be blamed on it. No decision reads it.

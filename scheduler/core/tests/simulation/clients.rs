@@ -3,11 +3,12 @@
 
 use std::collections::BTreeSet;
 
-use fairq_common::JobId;
 use fairq_common::config::Config;
 use fairq_common::indices::Indices;
-use fairq_common::request::Update;
+use fairq_common::request::{ScheduleChange, Update};
 use fairq_common::time::Millis;
+use fairq_common::view::Overlap;
+use fairq_common::{JobId, Json};
 use fairq_core::jobs::JobRecord;
 use fastrand::Rng;
 use serde_json::{Value, json};
@@ -16,6 +17,8 @@ use crate::leader::Schedulers;
 use crate::world::{Env, WORKER_TIMEOUT_MS};
 
 const USERS: [&str; 3] = ["ann", "bob", "cy"];
+pub const PERIOD_MS: u64 = 1500;
+const CONDITIONS: [&str; 5] = ["success", "success", "failure", "end", "start"];
 const QUEUES: [&str; 2] = ["default", "urgent"];
 
 #[derive(Clone, Debug)]
@@ -26,6 +29,9 @@ pub enum Request {
     Retry(JobId, Option<Indices>),
     Update(JobId, Update),
     Drain(String, bool),
+    Requeue(JobId),
+    /// A change to the one schedule.
+    Schedule(ScheduleChange),
     /// With the hosts and the command.
     Exec(JobId, Vec<String>, String),
 }
@@ -35,10 +41,11 @@ pub struct Clients {
     calm_at: Millis,
     workers: Vec<String>,
     drained: BTreeSet<String>,
-    /// In the order of their ids.
+    /// In the order of their submission, which their names tell.
     jobs: Vec<Value>,
     /// The job of the last request.
     topic: JobId,
+    has_schedule: bool,
 }
 
 /// Some clusters preempt, and some keep little history.
@@ -59,7 +66,7 @@ queues = {{ default = {{ min_run_time = "200ms" }}, urgent = {{ rank = 1, policy
 
 impl Clients {
     pub fn new(now: Millis, calm_at: Millis, workers: Vec<String>) -> Self {
-        Self { next: now, calm_at, workers, drained: BTreeSet::new(), jobs: Vec::new(), topic: 1 }
+        Self { next: now, calm_at, workers, drained: BTreeSet::new(), jobs: Vec::new(), topic: 1, has_schedule: false }
     }
 
     pub fn submitted(&self) -> usize {
@@ -79,7 +86,12 @@ impl Clients {
             let releases = held.into_iter().map(|job| Request::Update(job, update.clone()));
             let endless = env.witness.jobs_where(|record| record.endless && !record.state.is_final());
             let cancels = endless.into_iter().map(|job| Request::Cancel(job, None));
-            return resumes.chain(releases).chain(cancels).for_each(|request| schedulers.ask(request, env));
+            let removal = std::mem::take(&mut self.has_schedule).then_some(Request::Schedule(ScheduleChange::Remove));
+            return resumes
+                .chain(removal)
+                .chain(releases)
+                .chain(cancels)
+                .for_each(|request| schedulers.ask(request, env));
         }
         self.next = env.now + env.random.u64(..1500) / [1, 1, 10, 100][env.random.usize(..4)];
         let request = self.request(env);
@@ -87,7 +99,7 @@ impl Clients {
     }
 
     fn request(&mut self, env: &mut Env) -> Request {
-        let kind = env.random.u32(..24);
+        let kind = env.random.u32(..28);
         // Requests about one job come in bursts, so that they meet each other on their way.
         if env.one_in(2) {
             let has_failures = |record: &JobRecord| record.counts().failed + record.counts().cancelled > 0;
@@ -122,12 +134,24 @@ impl Clients {
                 let on = !self.drained.remove(&worker) && self.drained.insert(worker.clone());
                 Request::Drain(worker, on)
             }
-            12 if self.jobs.get(job as usize - 1).is_some_and(|job| job["key"].is_string())
-                && !env.witness.has_expired(job) =>
+            12 if let Some(repeat) =
+                self.jobs.iter().find(|it| it["key"].is_string() && env.witness.id_of(&it["name"]) == Some(job))
+                && !env.witness.has_expired(job)
+                && repeat["after"][0]["name"].is_null() =>
             {
-                Request::Submit(self.jobs[job as usize - 1].to_string())
+                Request::Submit(repeat.to_string())
             }
-            20.. => {
+            24 => Request::Requeue(job),
+            25 if self.has_schedule && random.bool() => Request::Schedule(ScheduleChange::Pause(random.bool())),
+            25 => {
+                self.has_schedule = true;
+                let jobs = json!([{"name": "tick", "command": "mixed 20"}, {"command": "short 0", "after": {"name": "tick", "on": "end"}}]);
+                let (cron, timezone) = (format!("@every {PERIOD_MS}ms"), "UTC".into());
+                let overlap = if random.bool() { Overlap::Skip } else { Overlap::Allow };
+                Request::Schedule(ScheduleChange::Add { cron, timezone, overlap, jobs: Json::of(&jobs) })
+            }
+            26.. => Request::Submit(self.new_pipeline(env).to_string()),
+            20..24 => {
                 let hosts = (0..random.usize(1..3)).map(|_| random.choice(&self.workers).unwrap().clone()).collect();
                 Request::Exec(job, hosts, random.choice(["short 10", "long 10", "endless 0"]).unwrap().into())
             }
@@ -152,11 +176,14 @@ impl Clients {
         let mut job = json!({"name": name, "user": user, "command": format!("{command} {failures}"), "grace": "400ms"});
         array.into_iter().for_each(|array| job["array"] = array.into());
         let random = &mut env.random;
-        let stored = (1..).zip(&self.jobs).filter(|(id, _)| !env.witness.has_expired(*id)).map(|(_, job)| job);
-        let earlier = stored.filter(|job| job["user"] == user && job["key"].is_string()).last();
+        let stored = self
+            .jobs
+            .iter()
+            .filter(|job| !env.witness.id_of(&job["name"]).is_some_and(|id| env.witness.has_expired(id)));
+        let earlier = stored.rev().find(|job| job["user"] == user && job["key"].is_string());
         let options = [
             ("key", 75, json!(name)),
-            ("after", 20, json!(earlier.map(|job| [&job["key"]]))),
+            ("after", 20, json!(earlier.map(|job| [json!({"job": job["key"], "on": random.choice(CONDITIONS)})]))),
             ("cpus", 30, json!(f64::from(random.u32(1..5)) / 2.0)),
             ("memory", 30, json!(format!("{}GiB", random.u32(1..7)))),
             ("gpus", 15, json!(random.u32(1..3))),
@@ -176,6 +203,14 @@ impl Clients {
                 job[field] = value;
             }
         }
+        if job["time_limit"].is_string() && random.bool() {
+            (job["on_time_limit"], job["max_requeues"]) = (json!("requeue"), json!(random.u32(..4)));
+        }
+        if let Some(earlier) =
+            earlier.filter(|it| it["array"].as_str().is_some_and(|array| array != "0-") && random.bool() && !is_endless)
+        {
+            (job["array"], job["after"]) = (earlier["array"].clone(), json!([{"job": earlier["key"], "on": "each"}]));
+        }
         if is_endless {
             job["max_parallel"] = random.u32(1..3).into();
         }
@@ -184,6 +219,19 @@ impl Clients {
         }
         self.jobs.push(job.clone());
         job
+    }
+
+    /// Three arrays, of which the first waits task by task for the others, and the last perhaps for the second.
+    fn new_pipeline(&mut self, env: &mut Env) -> Value {
+        let (first, array) = (self.jobs.len() + 1, format!("0-{}", env.random.u32(..20)));
+        let each = |at: usize| json!({"name": format!("job-{}", first + at), "on": "each"});
+        for (at, after) in
+            [vec![each(1), each(2)], vec![], Vec::from_iter(env.one_in(2).then(|| each(1)))].into_iter().enumerate()
+        {
+            let (name, command) = (format!("job-{}", first + at), format!("mixed {}", env.random.u32(..30)));
+            self.jobs.push(json!({"name": name, "user": "cy", "command": command, "array": array, "after": after, "grace": "400ms"}));
+        }
+        json!(self.jobs[first - 1..])
     }
 
     /// Like tasks fit every machine, and unlike members fit the first one together.

@@ -218,7 +218,12 @@ impl Leader {
                 }
                 Request::Retry(job, tasks) => self.retries.push_back((job, tasks, None)),
                 Request::Update(job, update) => _ = self.change(job, JobChange::Update(update)),
-                Request::Exec(..) if is_redelivered => {}
+                Request::Exec(..) | Request::Requeue(_) if is_redelivered => {}
+                Request::Requeue(job) => _ = self.change(job, JobChange::Requeue(None)),
+                Request::Schedule(change) => {
+                    let (sender, user, name) = (Sender::default(), Some("ann".into()), "ticks".into());
+                    _ = self.cluster.apply(Command::Schedule { sender, user, name, change });
+                }
                 Request::Exec(job, hosts, command) => {
                     _ = self.change(job, JobChange::Exec { hosts, command: Program::Shell(command.into()) })
                 }
@@ -296,9 +301,7 @@ impl Leader {
             }
         }
         for id in jobs.into_iter().filter(|id| self.cluster.query().job(*id).is_none()) {
-            recalled.jobs.extend(
-                store.record(Table::Jobs, &id.to_string()).map(|record: JobRecord| (id, (record.user, record.state))),
-            );
+            recalled.jobs.extend(store.record(Table::Jobs, &id.to_string()).map(|record: JobRecord| (id, record)));
         }
         self.cluster.apply(Command::Recall(recalled)).unwrap();
     }
@@ -318,12 +321,9 @@ impl Leader {
             next = next.into_iter().chain(members.next().map(|(_, first, _)| first)).min();
         }
         records.retain(|(position, _)| next.is_none_or(|next| *position < next));
-        let is_gang = job.spec.is_gang();
+        let (is_gang, jobs) = (job.spec.is_gang(), job.record.awaited());
         let stored = Some(job).filter(|_| self.cluster.query().job(id).is_none());
-        self.recall(
-            Lookups { jobs: stored.iter().flat_map(|job| job.record.after.clone()).collect(), ..Lookups::default() },
-            store,
-        );
+        self.recall(Lookups { jobs, ..Lookups::default() }, store);
         let page = Reopening {
             stored,
             records,

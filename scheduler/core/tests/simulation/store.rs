@@ -117,6 +117,9 @@ impl Store {
         self.members(Set::Tasks, Shelf::Tried.prefix()).for_each(|member| loader.tried_task(member));
         self.table(Table::Allocations).for_each(|(token, record)| loader.allocation(token, record));
         self.members(Set::Receipts, "").for_each(|member| loader.receipt(member));
+        self.table(Table::Schedules)
+            .for_each(|(key, record)| loader.schedule(key, record, self.bytes(Table::ScheduledJobs, key)));
+        self.table(Table::Channels).for_each(|(name, line)| loader.channel(name, line));
         for id in loader.finished_dependencies() {
             loader.finished_dependency(id, self.record(Table::Jobs, &id.to_string()).as_ref());
         }

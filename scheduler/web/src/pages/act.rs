@@ -9,10 +9,15 @@ use fairq_common::api::{Description, Operation, op};
 use super::{Problem, ROWS, Visit};
 use crate::api;
 
-const ALLOWED: [&Description; 6] = [
+const ALLOWED: [&Description; 11] = [
     op::Cancel::DESCRIPTION,
     op::Retry::DESCRIPTION,
     op::Update::DESCRIPTION,
+    op::Requeue::DESCRIPTION,
+    op::PauseSchedule::DESCRIPTION,
+    op::ResumeSchedule::DESCRIPTION,
+    op::RunSchedule::DESCRIPTION,
+    op::RemoveSchedule::DESCRIPTION,
     op::Drain::DESCRIPTION,
     op::Resume::DESCRIPTION,
     op::SetResource::DESCRIPTION,

@@ -15,8 +15,14 @@ use crate::guard::Reach;
 use crate::login::Visitor;
 use crate::{App, errors};
 
-const SECTIONS: [(&str, &str); 5] =
-    [("Overview", "/"), ("Jobs", "/jobs"), ("Workers", "/workers"), ("Users", "/users"), ("Queues", "/queues")];
+const SECTIONS: [(&str, &str); 6] = [
+    ("Overview", "/"),
+    ("Jobs", "/jobs"),
+    ("Schedules", "/schedules"),
+    ("Workers", "/workers"),
+    ("Users", "/users"),
+    ("Queues", "/queues"),
+];
 
 /// What a handler starts from.
 #[derive(Clone)]

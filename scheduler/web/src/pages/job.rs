@@ -102,6 +102,7 @@ impl JobPage<'_> {
         let joined = |words: Vec<String>| Some(words.join(", ")).filter(|text| !text.is_empty());
         let other_needs = [
             ("Key", job.key.clone()),
+            ("Schedule", job.schedule.clone()),
             ("GPU model", job.gpu_model.clone()),
             ("Resources", joined(job.resources.iter().map(|(name, amount)| format!("{amount} {name}")).collect())),
             ("Hosts", joined(job.hosts.clone())),

@@ -5,6 +5,7 @@ mod act;
 mod assets;
 mod chart;
 mod frame;
+mod graph;
 mod job;
 mod jobs;
 mod live;
@@ -15,6 +16,7 @@ mod overview;
 mod plot;
 mod queues;
 mod results;
+mod schedules;
 mod spec;
 mod submit;
 mod timeline;
@@ -44,6 +46,7 @@ pub fn routes(app: Arc<App>) -> Router<Arc<App>> {
         .route("/jobs", get(jobs::list))
         .route("/jobs/{id}", get(job::show))
         .route("/jobs/{id}/spec", get(spec::show))
+        .route("/jobs/{id}/graph", get(graph::show))
         .route("/jobs/{id}/results", get(results::show))
         .route("/jobs/{id}/results.csv", get(results::download))
         .route("/jobs/{id}/output", get(log::download))
@@ -54,6 +57,7 @@ pub fn routes(app: Arc<App>) -> Router<Arc<App>> {
         .route("/workers/{name}", get(workers::show))
         .route("/users", get(users::list))
         .route("/queues", get(queues::list))
+        .route("/schedules", get(schedules::list))
         .route("/act", post(act::press))
         .route("/act-on-jobs", post(act::press_for_each))
         .fallback(async || Problem(Refusal::new("not_found", "there is no such page")))

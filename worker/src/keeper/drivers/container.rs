@@ -106,7 +106,7 @@ impl Keeper {
         command.env(TAG, id.to_string()).stdin(OwnedFd::from(stdin));
         let spawn = || Tree::spawn(command, cwd, Meter::new(None, None), None);
         let (mut tree, output) = self.main.blocking(Blocker::Spawn, spawn).map_err(host_fault::process)?;
-        tree.last_signal = helper::KILL_CONTAINER;
+        (tree.last_signal, tree.relay) = (helper::KILL_CONTAINER, socket.try_clone().ok());
         Ok((tree, Helper { output, socket }))
     }
 }

@@ -74,6 +74,8 @@ pub struct Launch<'a> {
     /// The variables from which a shell line reads the values of `expand`.
     values: Vec<(String, String)>,
     pub result_file: PathBuf,
+    /// When its time limit ends, in Unix seconds by this host's clock.
+    deadline: Option<u64>,
     /// Those of stdout and stderr.
     output_files: [Option<OutputFile>; 2],
     /// What the task's owner must be told.
@@ -101,6 +103,7 @@ impl<'a> Launch<'a> {
             variables: BTreeMap::new(),
             values: Vec::new(),
             result_file: PathBuf::new(),
+            deadline: None,
             output_files: [None, None],
             notes: Vec::new(),
         }
@@ -121,6 +124,8 @@ impl<'a> Launch<'a> {
 impl Keeper {
     /// Unless this succeeds, the process must not start.
     pub(super) fn stage(&mut self, launch: &mut Launch, attempt: &mut Attempt) -> Result<(), End> {
+        let left = self.main.run().time_limit_at().map(|at| at.saturating_sub(crate::clock::now()));
+        launch.deadline = left.and_then(|left| Some((std::time::UNIX_EPOCH.elapsed().ok()? + left).as_secs()));
         for (stage, blocker) in STAGES {
             self.main.run().check_not_stopped()?;
             self.main.blocking(blocker, || stage(&mut self.workspace, launch))?;

@@ -13,8 +13,15 @@ use crate::keeper::workspace::Workspace;
 use crate::keeper::{TAG, inheritance};
 
 /// A job can't set these. One that is submitted from a task may have exported that task's.
-const FACTS: [&str; 6] =
-    ["FAIRQ_RESULT_FILE", "FAIRQ_INPUT", "FAIRQ_INPUT_FILE", "FAIRQ_JOB_ID", "FAIRQ_TASK_INDEX", "FAIRQ_ATTEMPT"];
+const FACTS: [&str; 7] = [
+    "FAIRQ_DEADLINE",
+    "FAIRQ_RESULT_FILE",
+    "FAIRQ_INPUT",
+    "FAIRQ_INPUT_FILE",
+    "FAIRQ_JOB_ID",
+    "FAIRQ_TASK_INDEX",
+    "FAIRQ_ATTEMPT",
+];
 
 pub fn gather(workspace: &mut Workspace, launch: &mut Launch) -> Result<(), End> {
     let (assignment, leg) = (launch.assignment, launch.leg);
@@ -26,6 +33,7 @@ pub fn gather(workspace: &mut Workspace, launch: &mut Launch) -> Result<(), End>
         facts.extend(gang.variables(host_file, has_own));
     }
     if let Some(Call(task, attempt, _)) = launch.call {
+        facts.extend(launch.deadline.map(|seconds| ("FAIRQ_DEADLINE", seconds.to_string())));
         facts.push(("FAIRQ_JOB_ID", leg.job.to_string()));
         facts.push(("FAIRQ_RESULT_FILE", launch.result_file.to_string_lossy().into_owned()));
         facts.extend([("FAIRQ_TASK_INDEX", task.to_string()), ("FAIRQ_ATTEMPT", attempt.to_string())]);

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use fairq_common::json::is_default;
-use fairq_common::protocol::{Booking, CardUse, Outcome, Serial, Started, Token};
+use fairq_common::protocol::{Booking, CardUse, Outcome, Serial, SignalOrder, Started, Token};
 use fairq_common::time::Millis;
 use fairq_common::{JobId, Reason};
 use serde::{Deserialize, Serialize};
@@ -43,6 +43,9 @@ pub struct Allocation {
     /// A time limit has changed since the assignment.
     #[serde(default, skip_serializing_if = "is_default")]
     pub retimed: bool,
+    /// The latest that were asked for.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub signals: Vec<SignalOrder>,
     /// How long its task was expected to run.
     #[serde(default, skip_serializing_if = "is_default")]
     pub forecast_ms: Option<u64>,
@@ -97,6 +100,8 @@ pub enum Stop {
     Preempt(Reason),
     /// Its cards were idle while other work waited.
     Idle(Reason),
+    /// The reason says who asked.
+    Requeue(Reason),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -191,7 +196,7 @@ impl Allocation {
     }
 
     pub fn is_steered(&self) -> bool {
-        self.retimed || !self.stops.is_empty()
+        self.retimed || !self.stops.is_empty() || !self.signals.is_empty()
     }
 
     pub fn has_card(&self, uuid: &str) -> bool {

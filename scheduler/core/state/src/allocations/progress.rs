@@ -3,12 +3,16 @@
 use std::ops::Range;
 
 use fairq_common::JobId;
-use fairq_common::protocol::{CardUse, End, Outcome, Report, Started, Token};
+use fairq_common::protocol::{CardUse, End, Outcome, Report, SignalOrder, Started, Token};
+use fairq_common::spec::Signal;
 use fairq_common::time::Millis;
 
 use super::{Allocations, Ending, RunTask, Stop};
 use crate::accounts::CardTime;
 use crate::jobs::task::finish_time;
+
+/// Each steer repeats them, in case an earlier one was lost.
+const SIGNALS_KEPT: usize = 8;
 
 /// Consecutive tasks of one job that a run never started.
 pub struct Returned {
@@ -88,6 +92,14 @@ impl Allocations {
         started.at = started.at.clamp(allocation.assigned_at.min(now), now);
         allocation.current = Some(started.clone());
         Some((task, started))
+    }
+
+    /// Asks for a signal to the current task.
+    pub fn signal(&mut self, token: Token, signal: Signal) {
+        let allocation = self.edit(token);
+        let (signals, place) = (&mut allocation.signals, allocation.done);
+        signals.push(SignalOrder { number: signals.last().map_or(1, |last| last.number + 1), place, signal });
+        signals.drain(..signals.len().saturating_sub(SIGNALS_KEPT));
     }
 
     /// Cuts the run after its first `keep` tasks.

@@ -135,6 +135,10 @@ impl Fleet {
         std::mem::take(&mut self.changed)
     }
 
+    pub fn changes(&self) -> &[FleetChange] {
+        &self.changes
+    }
+
     pub fn take_changes(&mut self) -> Vec<FleetChange> {
         std::mem::take(&mut self.changes)
     }

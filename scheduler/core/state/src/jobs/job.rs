@@ -1,6 +1,6 @@
 //! One job, with the places of its tasks.
 //!
-//! Each task is in exactly one place: `fresh`, `dropped`, an allocation, `due`, `backing_off`, `ended`, or
+//! Each task is in exactly one place: `gated`, `fresh`, `dropped`, an allocation, `due`, `backing_off`, `ended`, or
 //! a final record that the job only counts. So a waiting task that has never been tried costs no memory,
 //! and neither does a finished one.
 
@@ -11,8 +11,9 @@ use std::sync::Arc;
 use fairq_common::protocol::Token;
 use fairq_common::ranges::Ranges;
 use fairq_common::reason::Code;
-use fairq_common::spec::{DEFAULT_GRACE_MS, DEFAULT_MAX_LOST, JobSpec, Program};
+use fairq_common::spec::{After, DEFAULT_GRACE_MS, DEFAULT_MAX_LOST, Dependency, JobSpec, Program};
 use fairq_common::time::Millis;
+use fairq_common::view::Condition;
 use fairq_common::{JobId, Reason, State};
 
 use super::task::{Shelf, TaskRecord};
@@ -41,6 +42,8 @@ pub struct Job {
     pub likeness: Likeness,
     /// When it became free to start, or when its latest task was placed.
     pub waiting_since: Millis,
+    /// The conditions in its `after` other than success.
+    conditions: BTreeMap<JobId, Condition>,
     /// A large retry is still arriving, so the job must not finish yet.
     pub(super) reopening_until: Option<Millis>,
     /// Where the stored index has it.
@@ -57,8 +60,13 @@ impl Job {
         if let Some(resize) = &record.resize {
             resize.apply_to(Arc::make_mut(&mut spec));
         }
+        let condition = |after: &After| match after.job {
+            Dependency::Id(id) if after.on != Condition::Success => Some((id, after.on)),
+            _ => None,
+        };
         Self {
             id,
+            conditions: spec.after.iter().filter_map(condition).collect(),
             likeness: Likeness::of(&record.user, &spec),
             waiting_since: record.ready_at().unwrap_or(record.submitted_at),
             filed: Some(Filing::of(&record)),
@@ -87,6 +95,10 @@ impl Job {
             (record.asks, record.resize) = (JobRecord::asks_of(&self.spec), Some(Box::new(resize)));
             self.likeness = Likeness::of(&record.user, &self.spec);
         }
+    }
+
+    pub fn condition_on(&self, dependency: JobId) -> Condition {
+        self.conditions.get(&dependency).copied().unwrap_or_default()
     }
 
     pub fn max_lost(&self) -> u32 {
@@ -122,7 +134,11 @@ impl Job {
     }
 
     pub fn is_over(&self) -> bool {
-        self.ready_tasks() == 0 && self.backing_off.is_empty() && !self.is_placed() && self.reopening_until.is_none()
+        self.ready_tasks() == 0
+            && self.record.gated.is_empty()
+            && self.backing_off.is_empty()
+            && !self.is_placed()
+            && self.reopening_until.is_none()
     }
 
     pub fn is_placed(&self) -> bool {
@@ -160,6 +176,9 @@ impl Job {
         let whole = self.record.reason.clone().filter(|_| self.record.verdict == Some(State::Cancelled));
         whole.unwrap_or_else(|| match self.spec.max_failures.filter(|_| self.record.has_given_up) {
             Some(most) => Reason::new(Code::MaxFailures, format!("cancelled, since max_failures is {most}")),
+            None if let Some(other) = self.record.unmet => {
+                Reason::new(Code::DependencyFailed, format!("the same task of job {other} did not succeed"))
+            }
             None => Reason::new(Code::Cancelled, "cancelled"),
         })
     }
@@ -175,7 +194,11 @@ impl Job {
         };
         // An allocation executes one task at a time. The rest of its run is still pending.
         let running = self.out.min(self.allocations.len() as u64);
-        let pending = count(&self.record.fresh) + (self.due.len() + self.backing_off.len()) as u64 + self.out - running;
+        let pending = count(&self.record.fresh)
+            + self.record.gated.count()
+            + (self.due.len() + self.backing_off.len()) as u64
+            + self.out
+            - running;
         let [succeeded, failed, cancelled] = self.record.shelved;
         [pending, running + self.ended.len() as u64, succeeded, failed, cancelled + count(&self.record.dropped)]
     }
@@ -184,6 +207,7 @@ impl Job {
         let record = &self.record;
         let elsewhere = (self.backing_off.len() + self.ended.len()) as u64
             + self.out
+            + record.gated.count()
             + record.dropped.count()
             + record.shelved.iter().sum::<u64>();
         self.ready_tasks() + elsewhere == self.spec.task_count()

@@ -24,6 +24,8 @@ const LONG: usize = 32;
 #[derive(Clone, Debug, Default)]
 pub struct Lists {
     fresh: Ranges,
+    gated: Ranges,
+    spoiled: Ranges,
     dropped: Ranges,
     cancelling: Ranges,
     after: BTreeSet<JobId>,
@@ -59,6 +61,8 @@ impl Lists {
             let (number, item) = split_number(rest)?;
             match letter {
                 b'f' => lists.fresh.insert(number..from_slice(item).ok()?),
+                b'g' => lists.gated.insert(number..from_slice(item).ok()?),
+                b's' => lists.spoiled.insert(number..from_slice(item).ok()?),
                 b'd' => lists.dropped.insert(number..from_slice(item).ok()?),
                 b'c' => lists.cancelling.insert(number..from_slice(item).ok()?),
                 b'a' => _ = lists.after.insert(number),
@@ -74,10 +78,11 @@ impl Lists {
     }
 
     pub(super) fn are_long(record: &JobRecord) -> bool {
-        let ranges = record.fresh.pieces() + record.dropped.pieces() + record.cancelling.pieces();
+        let ranges =
+            [&record.fresh, &record.gated, &record.spoiled, &record.dropped, &record.cancelling].map(Ranges::pieces);
         let callers = record.waiting.0.len() + record.following.0.len() + record.exec_callers.len();
         let peers = record.launch.as_ref().map_or(0, |launch| launch.gang.peers.len());
-        ranges + callers + peers + record.after.len() >= LONG || !record.exec_commands.is_empty()
+        ranges.iter().sum::<usize>() + callers + peers + record.after.len() >= LONG || !record.exec_commands.is_empty()
     }
 
     /// Notes that a job has left `after`, so that the list need not be compared.
@@ -87,6 +92,8 @@ impl Lists {
 
     pub(super) fn swap_with(&mut self, record: &mut JobRecord) {
         swap(&mut self.fresh, &mut record.fresh);
+        swap(&mut self.gated, &mut record.gated);
+        swap(&mut self.spoiled, &mut record.spoiled);
         swap(&mut self.dropped, &mut record.dropped);
         swap(&mut self.cancelling, &mut record.cancelling);
         swap(&mut self.after, &mut record.after);
@@ -111,6 +118,8 @@ impl Lists {
             };
         }
         compare!('f', fresh, pieces);
+        compare!('g', gated, pieces);
+        compare!('s', spoiled, pieces);
         compare!('d', dropped, pieces);
         compare!('c', cancelling, pieces);
         changes.compare(&format!("{}a", numbered(job)), self.freed.drain(..).map(|id| (id, ())), std::iter::empty());

@@ -8,6 +8,7 @@ mod dependencies;
 mod gang;
 mod job;
 mod lists;
+mod pairs;
 mod placing;
 mod recalled;
 mod record;
@@ -26,10 +27,12 @@ use fairq_common::{JobId, Reason, State, text};
 
 pub use self::callers::{Caller, Callers};
 use self::dependencies::Dependencies;
-pub use self::dependencies::DependencyEnd;
+pub use self::dependencies::{DependencyNews, Fate};
 pub use self::gang::Launch;
 pub use self::job::Job;
 pub use self::lists::{ListChanges, Lists};
+use self::pairs::Pairs;
+pub use self::pairs::{SPOILED_RANGES, TaskEnds};
 pub use self::recalled::{KeyRecord, Recalled};
 pub use self::record::{JobRecord, Kept, RECORD_BYTES};
 pub use self::resize::Resize;
@@ -47,6 +50,7 @@ pub struct Jobs {
     by_user: BTreeMap<String, UserTally>,
     with_large_results: BTreeSet<JobId>,
     dependencies: Dependencies,
+    pairs: Pairs,
     touched: BTreeSet<JobId>,
     changed: BTreeSet<JobId>,
     task_writes: BTreeMap<(Shelf, JobId, u64), TaskWrite>,
@@ -159,8 +163,10 @@ impl Jobs {
         (record.hold, record.held_for) = (false, None);
         record.after.retain(|dependency| self.unfinished(*dependency).is_some());
         (record.freed_at, job.waiting_since) = (Some(now), now);
+        let awaited = record.after.clone();
         self.touch(job.id);
         self.insert(job);
+        awaited.into_iter().for_each(|dependency| self.spread_start(dependency));
     }
 
     pub fn update(&mut self, id: JobId, settings: Settings) {
@@ -177,8 +183,9 @@ impl Jobs {
     /// Gives up on a job that can't be run faithfully. It will end as failed.
     pub fn abandon(&mut self, id: JobId, reason: Reason) {
         self.task_writes.retain(|(shelf, job, _), _| (*shelf, *job) != (Shelf::Tried, id));
+        self.pairs.note(id, std::iter::once(0..u64::MAX), false);
         let job = self.edit(id);
-        (job.record.fresh, job.record.dropped, job.record.cancelling) = Default::default();
+        (job.record.fresh, job.record.gated, job.record.dropped, job.record.cancelling) = Default::default();
         (job.tried, job.due, job.backing_off, job.ended, job.record.launch) = Default::default();
         (job.record.verdict, job.record.reason, job.filed) = (Some(State::Failed), Some(reason), None);
     }
@@ -237,6 +244,14 @@ impl Jobs {
                 };
                 Some(Reason::new(Code::TasksFailed, format!("{} of {} failed{rest}{first}", counts.failed, tasks())))
             }
+            (State::Cancelled, _) if let Some(other) = record.unmet => Some(Reason::new(
+                Code::DependencyFailed,
+                format!(
+                    "{} of {} were cancelled, since those of job {other} did not succeed",
+                    counts.cancelled,
+                    tasks()
+                ),
+            )),
             (State::Cancelled, _) => {
                 Some(Reason::new(Code::Cancelled, format!("{} of {} were cancelled", counts.cancelled, tasks())))
             }
@@ -247,13 +262,15 @@ impl Jobs {
         self.totals.history_bytes += record.bytes();
         self.with_large_results.remove(&id);
         self.dependencies.forget(id, &record.after);
-        self.dependencies.finished(id, record.state);
+        self.dependencies.finished(id, record.fate());
+        self.pairs.forget(id, record);
     }
 
     fn insert(&mut self, mut job: Job) {
         let id = job.id;
         job.announced = job.record.digest();
         self.dependencies.add(id, &job.record.after);
+        self.pairs.add(id, &job.record);
         if job.record.result_bytes > LARGE_RESULT_BYTES {
             self.with_large_results.insert(id);
         }

@@ -65,7 +65,9 @@ impl Jobs {
             return None;
         }
         record.started_at = Some(at);
-        Some(at.saturating_sub(record.ready_at().unwrap_or(record.submitted_at)))
+        let waited_ms = at.saturating_sub(record.ready_at().unwrap_or(record.submitted_at));
+        self.spread_start(id);
+        Some(waited_ms)
     }
 
     /// The job will end as cancelled, unless its last task has ended earlier in this turn.
@@ -85,10 +87,12 @@ impl Jobs {
     /// so they are left for [`Jobs::next_to_cancel`].
     pub fn cancel_waiting(&mut self, id: JobId, positions: &Ranges) {
         let job = self.edit(id);
-        let untried = job.record.fresh.remove_all(positions);
+        let mut untried = job.record.fresh.remove_all(positions);
+        untried.insert_all(&job.record.gated.remove_all(positions));
         job.record.dropped.insert_all(&untried);
         let tried = positions.iter().filter(|range| job.tried.range(range.clone()).next().is_some()).collect();
         job.record.cancelling.insert_all(&tried);
+        self.pairs.note(id, untried.iter(), false);
     }
 
     /// Up to `most` tried tasks that wait to be cancelled. The job's `cancelling` is cleared with the last.
@@ -114,8 +118,9 @@ impl Jobs {
         job.backing_off.remove(&position);
         if !job.record.fresh.remove(position..position + 1).is_empty() {
             job.record.dropped.insert(position..position + 1);
+            self.pairs.note(id, std::iter::once(position..position + 1), false);
         }
-        job.tried.get(&position).cloned()
+        self[id].tried.get(&position).cloned()
     }
 
     /// Numbers `count` new exec tasks, and gives their positions.

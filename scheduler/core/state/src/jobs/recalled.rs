@@ -2,10 +2,10 @@
 
 use std::collections::HashMap;
 
-use fairq_common::{JobId, State};
+use fairq_common::JobId;
 use serde::{Deserialize, Serialize};
 
-use super::Jobs;
+use super::{JobRecord, Jobs};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct KeyRecord {
@@ -17,14 +17,13 @@ pub struct KeyRecord {
 pub struct Recalled {
     /// By [`key_field`](crate::stored::key_field).
     pub keys: HashMap<String, KeyRecord>,
-    /// The owner and state of jobs that are not in memory.
-    pub jobs: HashMap<JobId, (String, State)>,
+    /// Jobs that are not in memory.
+    pub jobs: HashMap<JobId, JobRecord>,
 }
 
 impl Recalled {
-    /// The owner and state of a job that is in memory or was fetched.
-    pub fn owner_and_state<'a>(&'a self, jobs: &'a Jobs, id: JobId) -> Option<(&'a str, State)> {
-        let live = jobs.get(id).map(|job| (job.record.user.as_str(), job.record.state));
-        live.or_else(|| self.jobs.get(&id).map(|(user, state)| (user.as_str(), *state)))
+    /// The record of a job that is in memory or was fetched.
+    pub fn record<'a>(&'a self, jobs: &'a Jobs, id: JobId) -> Option<&'a JobRecord> {
+        jobs.get(id).map(|job| &job.record).or_else(|| self.jobs.get(&id))
     }
 }

@@ -7,6 +7,7 @@ use fairq_common::json::is_default;
 use fairq_common::ranges::Ranges;
 use fairq_common::spec::{DEFAULT_QUEUE, JobSpec, NotBefore, Program};
 use fairq_common::time::Millis;
+use fairq_common::view::Condition;
 use fairq_common::{Counts, JobId, Reason, State, Timestamp, units, view};
 use serde::{Deserialize, Serialize};
 
@@ -65,6 +66,18 @@ pub struct JobRecord {
     /// Positions that wait, and have never been tried.
     #[serde(default, skip_serializing_if = "is_default")]
     pub fresh: Ranges,
+    /// Positions that wait for the same task of another job.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub gated: Ranges,
+    /// An array's positions on the shelves for failed and cancelled tasks, unless they are too scattered.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub spoiled: Ranges,
+    /// The first job whose tasks' ends have cancelled gated ones.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub unmet: Option<JobId>,
+    /// See [`Self::numbering_of`].
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub numbering: Option<String>,
     /// Positions that were cancelled before any attempt.
     #[serde(default, skip_serializing_if = "is_default")]
     pub dropped: Ranges,
@@ -82,7 +95,15 @@ pub struct JobRecord {
     /// Tried tasks at these positions are still being cancelled.
     #[serde(default, skip_serializing_if = "is_default")]
     pub cancelling: Ranges,
-    /// The jobs that have yet to succeed.
+    /// The first of the jobs that it comes after. All that it waits for by `each` are among them.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub sources: Vec<(JobId, Condition)>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub pipeline: Option<[JobId; 2]>,
+    /// The name of its user's schedule that submitted it.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub schedule: Option<String>,
+    /// The jobs that have yet to meet their conditions, `each` aside.
     #[serde(default, skip_serializing_if = "is_default")]
     pub after: BTreeSet<JobId>,
     #[serde(default, skip_serializing_if = "is_default")]
@@ -133,6 +154,7 @@ impl JobRecord {
             submitted_at: now,
             asks: Self::asks_of(spec),
             key: spec.key.clone(),
+            numbering: Self::numbering_of(spec),
             priority: spec.priority.unwrap_or(0),
             endless: spec.is_endless(),
             time_limit_ms: spec.time_limit_ms,
@@ -152,9 +174,24 @@ impl JobRecord {
 
     /// What can safely be kept of a job that is given up: what it was, and who waits for it.
     pub fn remains(self) -> Self {
-        let Self { user, queue, name, key, submitted_at, started_at, asks, shelved, waiting, following, .. } = self;
+        let Self {
+            user, queue, name, key, submitted_at, started_at, asks, shelved, waiting, following, schedule, ..
+        } = self;
         let shelved = shelved.map(|count| count.min(fairq_common::limits::INDEX));
-        Self { user, queue, name, key, submitted_at, started_at, asks, shelved, waiting, following, ..Self::default() }
+        Self {
+            user,
+            queue,
+            name,
+            key,
+            submitted_at,
+            started_at,
+            asks,
+            shelved,
+            waiting,
+            following,
+            schedule,
+            ..Self::default()
+        }
     }
 
     pub fn ready_at(&self) -> Option<Millis> {
@@ -188,6 +225,8 @@ impl JobRecord {
         job.finished_at = self.finished_at.map(Timestamp);
         job.reason = self.shown_reason().cloned();
         job.counts = self.counts();
+        job.after = self.sources.iter().map(|(job, on)| view::After { job: *job, on: *on }).collect();
+        (job.pipeline, job.schedule) = (self.pipeline, self.schedule.clone());
         job
     }
 

@@ -5,7 +5,7 @@ use fairq_common::time::Millis;
 use fairq_common::{JobId, State};
 
 use super::task::{Shelf, TaskRecord};
-use super::{Job, Jobs, TaskWrite};
+use super::{Job, Jobs, SPOILED_RANGES, TaskWrite};
 
 /// A job whose results take less than this is never held back for them.
 pub const LARGE_RESULT_BYTES: u64 = 64 << 10;
@@ -19,7 +19,8 @@ impl Jobs {
     }
 
     /// Counts a first attempt's success, which shares a record with the rest of its run.
-    pub fn count_success(&mut self, id: JobId) {
+    pub fn count_success(&mut self, id: JobId, position: u64) {
+        self.pairs.note(id, std::iter::once(position..position + 1), true);
         let job = self.edit_quietly(id);
         job.out -= 1;
         job.record.shelved[0] += 1;
@@ -44,7 +45,12 @@ impl Jobs {
 
     /// Stores a task that has reached its final state.
     pub fn shelve(&mut self, id: JobId, position: u64, task: TaskRecord) {
+        let has_succeeded = task.state == State::Succeeded;
+        self.pairs.note(id, std::iter::once(position..position + 1), has_succeeded);
         let (shelf, job) = (Shelf::of(task.state), self.edit(id));
+        if !has_succeeded && job.record.numbering.is_some() && job.record.spoiled.pieces() < SPOILED_RANGES {
+            job.record.spoiled.insert(position..position + 1);
+        }
         if let Some(slot) = shelf.slot() {
             job.record.shelved[slot] += 1;
         }
@@ -110,14 +116,14 @@ impl Jobs {
     }
 
     /// Puts one page of a retry back in line: tasks that never ran, and the records of those that did. The
-    /// job doesn't finish before `next_page_by`.
+    /// job doesn't finish before `next_page_by`. It gives the positions of those that never ran.
     pub fn unshelve(
         &mut self,
         id: JobId,
         positions: &Ranges,
         records: Vec<(u64, TaskRecord)>,
         next_page_by: Option<Millis>,
-    ) {
+    ) -> Ranges {
         let job = self.edit(id);
         job.reopening_until = next_page_by;
         let untried = job.record.dropped.remove_all(positions);
@@ -128,12 +134,15 @@ impl Jobs {
                 job.record.shelved[slot] = job.record.shelved[slot].saturating_sub(1);
             }
             job.record.result_bytes = job.record.result_bytes.saturating_sub(task.weight());
+            job.record.spoiled.remove(position..position + 1);
             job.due.insert(position);
             self.task_writes.insert((shelf, id, position), TaskWrite { replaces: true, record: None });
             self.keep_tried(id, position, TaskRecord { attempts: task.attempts, ..TaskRecord::default() });
         }
         let record = &mut self.edit_quietly(id).record;
         (record.has_given_up, record.earlier_failures) = (false, record.shelved[1]);
+        record.unmet.take_if(|_| record.dropped.is_empty());
+        untried
     }
 
     pub(super) fn keep_tried(&mut self, id: JobId, position: u64, task: TaskRecord) {

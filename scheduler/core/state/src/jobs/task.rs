@@ -81,6 +81,9 @@ pub struct TaskRecord {
     /// Attempts that a worker could not start by its own fault, likewise.
     #[serde(skip_serializing_if = "is_default")]
     pub host_faults: u32,
+    /// Counted against `max_requeues`, likewise.
+    #[serde(skip_serializing_if = "is_default")]
+    pub requeues: u32,
     #[serde(skip_serializing_if = "is_default")]
     pub not_before: Option<Millis>,
 }
@@ -221,7 +224,9 @@ pub enum Verdict {
     /// The worker could not start it, by the worker's own fault. It counts against neither.
     HostFault(Reason),
     Cancelled(Reason),
-    /// It counts against nothing.
+    /// It has reached its time limit, and goes on. It counts against `max_requeues`.
+    Continued(Reason),
+    /// It was preempted, or requeued on request. It counts against nothing.
     Preempted(Reason),
 }
 
@@ -233,6 +238,7 @@ impl Verdict {
             | Self::Lost(reason)
             | Self::HostFault(reason)
             | Self::Cancelled(reason)
+            | Self::Continued(reason)
             | Self::Preempted(reason) => Some(reason),
         }
     }
@@ -242,7 +248,7 @@ impl Verdict {
         match self {
             Self::Succeeded => State::Succeeded,
             Self::Failed(_) | Self::Lost(_) | Self::HostFault(_) => State::Failed,
-            Self::Cancelled(_) | Self::Preempted(_) => State::Cancelled,
+            Self::Cancelled(_) | Self::Continued(_) | Self::Preempted(_) => State::Cancelled,
         }
     }
 }

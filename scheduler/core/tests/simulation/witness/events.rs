@@ -29,7 +29,9 @@ impl Witness {
             self.note(event.kind);
             match event.kind {
                 "worker.lost" => lost.extend(event.worker),
-                "task.started" | "task.failed" | "task.preempted" | "task.finished" => self.check_task_event(&event),
+                "task.started" | "task.failed" | "task.preempted" | "task.requeued" | "task.finished" => {
+                    self.check_task_event(&event)
+                }
                 _ => {}
             }
         }

@@ -2,6 +2,7 @@
 //!
 //! It takes nothing from the leader's memory: what it knows was stored, or really happened.
 
+mod conditions;
 mod events;
 mod gangs;
 mod history;
@@ -9,6 +10,7 @@ mod preemption;
 mod processes;
 mod records;
 mod reload;
+mod schedules;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -17,6 +19,7 @@ use fairq_common::config::Config;
 use fairq_common::indices::Indices;
 use fairq_common::protocol::Token;
 use fairq_common::time::Millis;
+use fairq_common::view::Condition;
 use fairq_common::{JobId, State};
 use fairq_core::jobs::{Job, JobRecord};
 use fairq_core::store::{Commit, Entry, Set, Table};
@@ -55,6 +58,12 @@ pub struct Witness {
     preempted: BTreeSet<Token>,
     /// The jobs that have reached their `max_failures`.
     gave_up: BTreeSet<JobId>,
+    /// The jobs that clients have submitted, by name.
+    ids: BTreeMap<String, JobId>,
+    /// What each job has done at some time.
+    met: BTreeSet<(JobId, Condition)>,
+    /// When each of the schedule's firings was due, by its first job.
+    firings: BTreeMap<JobId, Millis>,
     expired: BTreeSet<JobId>,
     booked_in: BTreeMap<Token, u64>,
     /// Every one that has started, by pid.
@@ -77,6 +86,7 @@ impl Witness {
         self.cancels.extend(causes.cancels.into_iter().map(|cancel| (store.last_commit, commit.now, cancel)));
         self.check_records(commit, &removed.cleared, causes.retry.as_ref(), store);
         self.check_history(commit, &removed.swept, store, config);
+        self.check_firings(commit);
         self.check_preemptions(commit, config);
         let lost_workers = self.check_events(commit);
         for entry in &commit.ledger {
@@ -89,7 +99,8 @@ impl Witness {
     }
 
     pub fn check_end(&self, store: &Store, submitted: usize) {
-        assert_eq!(self.jobs.len(), submitted, "an accepted job is missing");
+        assert_eq!(self.ids.len(), submitted, "an accepted job is missing");
+        assert_eq!(self.jobs.len() - submitted, 2 * self.firings.len(), "a firing has too few jobs, or too many");
         assert!(self.running.is_empty(), "a process still runs");
         assert!(!store.ledger.has_ports(), "a port is still in the ledger");
         assert_eq!(store.table(Table::Allocations).count(), 0, "an allocation is still stored");
@@ -103,6 +114,10 @@ impl Witness {
                 .map(|job| job.id);
             assert_eq!(store.listed(state), ids.collect::<Vec<_>>(), "the list of {state} jobs is wrong");
         }
+    }
+
+    pub fn id_of(&self, name: &serde_json::Value) -> Option<JobId> {
+        self.ids.get(name.as_str()?).copied()
     }
 
     pub fn has_unfinished_jobs(&self) -> bool {

@@ -14,10 +14,12 @@ impl Witness {
         for (token, bytes) in commit.puts.get(&Table::Allocations).into_iter().flatten() {
             let (token, record) =
                 (Token(u64::from_str_radix(token, 16).unwrap()), serde_json::from_slice::<Value>(bytes).unwrap());
-            let is_preempted = record["stops"]
-                .as_object()
-                .is_some_and(|stops| stops.values().any(|stop| stop.get("preempt").is_some()));
-            if is_preempted && self.preempted.insert(token) {
+            let is_stopped = |why| {
+                record["stops"].as_object().is_some_and(|stops| stops.values().any(|stop| stop.get(why).is_some()))
+            };
+            if is_stopped("requeue") && self.preempted.insert(token) {
+                self.note("a task was requeued on request");
+            } else if is_stopped("preempt") && self.preempted.insert(token) {
                 let queue = |leg: &Value| &self.jobs[&leg[0].as_u64().unwrap()].record.queue;
                 let is_prey = record["legs"]
                     .as_array()

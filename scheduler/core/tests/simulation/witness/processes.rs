@@ -1,9 +1,8 @@
 //! What really runs: when it may start, where, and why it may be stopped.
 
+use fairq_common::JobId;
 use fairq_common::protocol::{Booking, Offer, Token};
-use fairq_common::spec::Dependency;
 use fairq_common::time::Millis;
-use fairq_common::{JobId, State};
 
 use super::{Witness, is_chosen};
 use crate::store::Store;
@@ -42,6 +41,9 @@ impl Witness {
                 self.check_member_start(&process, launch);
             }
             (None, None) => {}
+        }
+        if process.inside.is_none() {
+            self.check_conditions(process.job, process.index);
         }
         self.running.insert(process.token, pid);
         self.processes.push(process);
@@ -111,21 +113,10 @@ impl Witness {
         }
     }
 
-    /// The job's dependencies have succeeded, it is within `max_parallel`, and the ledger has booked
+    /// The job is within `max_parallel`, and the ledger has booked
     /// what it asked for.
     fn check_terms(&self, process: &Process, store: &Store) {
         let spec = &self.jobs[&process.job].spec;
-        for dependency in &spec.after {
-            let job = self.jobs.values().find(|job| match dependency {
-                Dependency::Id(id) => job.id == *id,
-                Dependency::Key(key) => job.record.key.as_ref() == Some(key),
-            });
-            assert_eq!(
-                job.unwrap().record.state,
-                State::Succeeded,
-                "a task started before its dependency: {process:?}"
-            );
-        }
         let Some(amounts) = store.ledger.bookings.get(&process.token) else { return };
         let fellows =
             self.live().filter(|other| other.job == process.job && store.ledger.bookings.contains_key(&other.token));

@@ -21,8 +21,9 @@ impl Witness {
         let mut finished = Vec::new();
         for (field, bytes) in commit.puts.get(&Table::Jobs).into_iter().flatten() {
             let (id, record): (JobId, JobRecord) = (field.parse().unwrap(), serde_json::from_slice(bytes).unwrap());
-            // Clients name their jobs in the order in which they submit them.
-            assert_eq!(record.name, format!("job-{id}"), "a job was admitted twice, or lost");
+            let first = record.schedule.is_none().then(|| *self.ids.entry(record.name.clone()).or_insert(id));
+            assert!(first.is_none_or(|first| first == id), "a job was admitted twice");
+            self.note_deeds(id, &record);
             if record.has_given_up && self.gave_up.insert(id) {
                 let most = store.job(id).unwrap().spec.max_failures.unwrap();
                 assert!(record.shelved[1] >= most, "job {id} gave up before its max_failures");
@@ -46,10 +47,10 @@ impl Witness {
         }
         let inserted = self.decode(commit.insertions.get(&Set::Tasks).map_or(&[], Vec::as_slice));
         for (task, record, _) in &inserted {
-            let failure = record
-                .attempts
-                .last()
-                .filter(|attempt| (attempt.state == State::Failed || is_preempted(attempt)) && !self.is_exec(*task));
+            let failure = record.attempts.last().filter(|attempt| {
+                (attempt.state == State::Failed || is_preempted(attempt) || is_continued(attempt))
+                    && !self.is_exec(*task)
+            });
             self.gangs.setbacks.extend(failure.map(|attempt| (task.0, attempt.number)));
         }
         for (task, record, is_final) in inserted {
@@ -108,6 +109,11 @@ impl Witness {
                         "task {task:?} is recorded as preempted, and was not"
                     )
                 }
+                State::Cancelled if is_continued(attempt) => {
+                    let most = self.jobs[&task.0].spec.max_requeues;
+                    assert!(most.is_some_and(|most| record.requeues <= most), "task {task:?} went on too often");
+                    self.note("a task went on after its time limit");
+                }
                 State::Cancelled if self.has_setback(task.0, number) || self.is_exec(task) => {}
                 State::Succeeded => assert!(has_succeeded, "task {task:?} is recorded as a success, and was none"),
                 State::Cancelled => self.check_cancelled(task),
@@ -151,5 +157,9 @@ impl Witness {
 }
 
 fn is_preempted(attempt: &AttemptRecord) -> bool {
-    attempt.reason.as_ref().is_some_and(|reason| reason.is(Code::Preempted))
+    attempt.reason.as_ref().is_some_and(|reason| reason.is(Code::Preempted) || reason.is(Code::Requeued))
+}
+
+fn is_continued(attempt: &AttemptRecord) -> bool {
+    attempt.state == State::Cancelled && attempt.reason.as_ref().is_some_and(|reason| reason.is(Code::TimeLimit))
 }

@@ -14,6 +14,7 @@ pub fn check_reload(live: &Cluster, store: &Store) {
     assert_eq!((ours.seq, &ours.config, &ours.workers), (theirs.seq, &theirs.config, &theirs.workers), "{DIFFERS}");
     assert_eq!(ours.jobs, theirs.jobs, "{DIFFERS}");
     assert_eq!(Summary { ignored_reports: 0, ..live.summary() }, loaded.summary(), "{DIFFERS}");
+    assert!(live.schedules(None, "").eq(loaded.schedules(None, "")), "{DIFFERS}, in its schedules");
     assert_eq!(busy_users(live), busy_users(loaded), "{DIFFERS}");
     for job in &ours.jobs {
         let tasks = |cluster: Query<'_>| cluster.peek(job.id, Window::STATUS).unwrap().tasks;

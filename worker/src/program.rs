@@ -1,0 +1,47 @@
+//! Finds a task's program among its processes, so that a signal reaches neither the shell around it nor its helpers.
+
+use std::collections::HashMap;
+
+use fairq_common::spec::{self, Signal};
+
+use crate::procs::{self, Stat};
+
+/// bash catches every signal that would end it once it has an EXIT trap. Nobody traps this one on purpose.
+const UNWANTED: i32 = libc::SIGVTALRM;
+
+/// Sends a signal to the program among the processes below `root`.
+pub fn signal(root: i32, signal: Signal) {
+    let mut children: HashMap<i32, Vec<Stat>> = HashMap::new();
+    for process in procs::descendants(root).into_iter().filter(|process| !process.is_dead) {
+        children.entry(process.parent).or_default().push(process);
+    }
+    let targets = match signal.is_for_all() {
+        true => children.values().flatten().collect(),
+        false => find(&children, root, signal.0),
+    };
+    let Some(signal) = rustix::process::Signal::from_named_raw(signal.0) else { return };
+    targets.into_iter().for_each(|process| process.signal(signal));
+}
+
+/// The outermost processes that handle the signal. If there is none, a shell that may have a trap for it, or else
+/// the outermost that are not shells around others.
+fn find(children: &HashMap<i32, Vec<Stat>>, root: i32, number: i32) -> Vec<&Stat> {
+    let is_shell = |process: &Stat| process.program().is_some_and(|path| spec::is_shell(&path));
+    let handles = |process: &Stat| match is_shell(process) {
+        true => process.catches(number) && number != libc::SIGINT && !process.catches(UNWANTED),
+        false => process.catches(number) || process.blocks(number),
+    };
+    let may_trap = |process: &Stat| process.catches(number) && number != libc::SIGINT;
+    let is_program = |process: &Stat| !is_shell(process) || !children.contains_key(&process.pid);
+    let rules: [&dyn Fn(&Stat) -> bool; 3] = [&handles, &may_trap, &is_program];
+    let outermost = |rule: &dyn Fn(&Stat) -> bool| {
+        let (mut found, mut unread) = (Vec::new(), vec![root]);
+        while let Some(parent) = unread.pop() {
+            for process in children.get(&parent).into_iter().flatten() {
+                if rule(process) { found.push(process) } else { unread.push(process.pid) }
+            }
+        }
+        found
+    };
+    rules.into_iter().map(outermost).find(|found| !found.is_empty()).unwrap_or_default()
+}
