@@ -9,6 +9,7 @@ mod figures;
 mod fleet;
 mod flood;
 mod floors;
+mod growth;
 mod pages;
 mod peers;
 mod rig;
@@ -67,6 +68,8 @@ enum Part {
     Flood,
     /// Memory during ten minutes of an endless job
     Endless,
+    /// Pipelines, schedules, results and bulk changes at two sizes
+    Growth,
     /// One user's small jobs while another does each of many harmful things
     Careless,
 }
@@ -79,7 +82,14 @@ async fn main() -> Result<()> {
     let (rig, mut figures) = (Rig::start(python, percent).await?, Figures::default());
     // The contenders take turns, so that a slow minute doesn't fall on one alone.
     let repeated = [Part::Speed, Part::Peers, Part::Floors].repeat(runs.into());
-    let all = repeated.into_iter().chain([Part::Scale, Part::Pages, Part::Flood, Part::Endless, Part::Careless]);
+    let all = repeated.into_iter().chain([
+        Part::Scale,
+        Part::Pages,
+        Part::Flood,
+        Part::Endless,
+        Part::Growth,
+        Part::Careless,
+    ]);
     let (mut others, mut is_other_first, mut tables) = (Figures::default(), false, Vec::new());
     for part in all.filter(|part| parts.is_empty() || parts.contains(part)) {
         let measured = match part {
@@ -103,6 +113,7 @@ async fn main() -> Result<()> {
             Part::Pages => pages::run(&rig, &mut figures).await,
             Part::Flood => flood::run(&rig, &mut figures).await,
             Part::Endless => endless::run(&rig, &mut figures).await,
+            Part::Growth => growth::run(&rig, &mut figures).await,
             Part::Careless => careless::run(&rig, &cases, &sizes).await.map(|table| tables.push(table)),
         };
         measured.with_context(|| format!("the part {part:?} failed"))?;

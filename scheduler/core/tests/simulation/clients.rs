@@ -17,7 +17,7 @@ use crate::leader::Schedulers;
 use crate::world::{Env, WORKER_TIMEOUT_MS};
 
 const USERS: [&str; 3] = ["ann", "bob", "cy"];
-pub const PERIOD_MS: u64 = 1500;
+pub const PERIOD_MS: u64 = 1000;
 const CONDITIONS: [&str; 5] = ["success", "success", "failure", "end", "start"];
 const QUEUES: [&str; 2] = ["default", "urgent"];
 
@@ -124,7 +124,9 @@ impl Clients {
                     queue: random.bool().then(|| QUEUES[random.usize(..2)].into()),
                     time_limit_ms: random.bool().then(|| random.bool().then(|| random.u64(1..4000))),
                     hold: (random.u32(..4) == 0).then(|| random.bool()),
-                    cpus: (random.u32(..4) == 0).then(|| random.u64(1..=2) * 500),
+                    // A gang with more cores might fit nowhere.
+                    cpus: (random.u32(..4) == 0 && env.witness.is_single_or_array(job))
+                        .then(|| random.u64(1..=2) * 500),
                     ..Update::default()
                 };
                 Request::Update(job, update)

@@ -120,6 +120,10 @@ impl Witness {
         self.ids.get(name.as_str()?).copied()
     }
 
+    pub fn is_single_or_array(&self, job: JobId) -> bool {
+        self.jobs.get(&job).is_some_and(|job| !job.spec.is_gang())
+    }
+
     pub fn has_unfinished_jobs(&self) -> bool {
         self.jobs.values().any(|job| !job.record.state.is_final())
     }

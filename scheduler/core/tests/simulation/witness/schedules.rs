@@ -19,7 +19,7 @@ impl Witness {
                     "a firing came twice, or early: {record}"
                 );
                 assert!(record["next_at"].as_u64().unwrap() > commit.now, "missed firings are made up for: {record}");
-                self.note(if commit.now > due_at + PERIOD_MS {
+                self.note(if commit.now >= due_at + PERIOD_MS {
                     "a schedule missed a firing"
                 } else {
                     "a schedule fired"
