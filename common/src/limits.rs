@@ -42,6 +42,7 @@ pub const PAIRED_JOBS: usize = 50;
 pub const SCHEDULES: usize = 10_000;
 pub const SCHEDULE_BYTES: usize = 256 * KIB;
 pub const ALL_SCHEDULES_BYTES: usize = 64 * MIB;
+pub const FIRINGS_PER_MINUTE: usize = 6000;
 pub const JOBS_IN_SCHEDULE: usize = 100;
 pub const GANG_TASKS: u64 = 1024;
 /// The named resources of a gang's members, added up. Each member books its own.

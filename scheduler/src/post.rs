@@ -59,7 +59,9 @@ fn post(url: &str, body: &str) -> Result<(), String> {
 }
 
 async fn mail(Letter { settings, subject, body, .. }: Letter) -> Result<(), String> {
-    let mailbox = |text: &str| text.parse::<Mailbox>().map_err(|error| format!("{text:?} is no mail address: {error}"));
+    let mailbox = |text: &str| {
+        text.parse::<Mailbox>().map_err(|error| format!("its from or its to has no mail address: {error}"))
+    };
     let mut message = Message::builder().from(mailbox(&settings.from.unwrap_or_default().0)?);
     for to in &settings.to.0 {
         message = message.to(mailbox(to)?);
@@ -67,5 +69,8 @@ async fn mail(Letter { settings, subject, body, .. }: Letter) -> Result<(), Stri
     let message = message.message_id(None).subject(subject).header(ContentType::TEXT_PLAIN).body(body);
     let server = AsyncSmtpTransport::<Tokio1Executor>::from_url(&settings.smtp.unwrap_or_default().0);
     let server = server.map_err(|_| "its smtp is not a valid URL")?.build::<Tokio1Executor>();
-    server.send(message.map_err(|error| error.to_string())?).await.map(drop).map_err(|error| error.to_string())
+    server.send(message.map_err(|error| error.to_string())?).await.map(drop).map_err(|error| {
+        // A server's own words may quote an address.
+        error.status().map_or_else(|| error.to_string(), |code| format!("it answered {code}"))
+    })
 }

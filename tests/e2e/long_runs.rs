@@ -34,6 +34,7 @@ fn a_signal_reaches_the_program_alone_however_it_is_wrapped() {
         json!({"command": ["python3", path, 0]}),
         json!({"command": line}),
         json!({"command": format!("python3 {} 0 | cat", path.display())}),
+        json!({"command": format!("echo 0 | xargs python3 {}", path.display())}),
         json!({"command": ["timeout", "600", "sh", "-c", line]}),
         json!({"script": format!("#!/bin/bash\ntrap 'true' EXIT\n{line}")}),
         json!({"script": format!("#!/bin/bash\n{trap}")}),
@@ -161,6 +162,20 @@ fn a_program_that_goes_on_after_its_warning_gets_term_after_the_notice() {
     cluster.request(json!({"op": "requeue", "job": id}));
     began(&cluster, id, 0, 2);
     assert_eq!(attempt_log(&cluster, id, 0, 1), "began 1\nwarned\nstopped\n");
+}
+
+#[test]
+fn a_limit_that_is_raised_after_the_warning_brings_another() {
+    let cluster = Cluster::start();
+    let line = "trap 'echo warned' USR1; echo began 1; while :; do sleep 0.02; done";
+    let id = cluster.submit(json!({"command": line, "signal": "USR1@1h", "time_limit": "2h"}));
+    began(&cluster, id, 0, 1);
+    for (more_ms, wanted) in [(8000, "began 1\nwarned\n"), (2000, "began 1\nwarned\nwarned\n")] {
+        cluster.request(
+            json!({"op": "update", "job": id, "time_limit": format!("{}ms", ran_ms(&cluster, id) * 2 + more_ms)}),
+        );
+        eventually("it is warned", || cluster.stdout(id), |log| log == wanted);
+    }
 }
 
 #[test]

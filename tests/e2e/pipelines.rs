@@ -131,3 +131,35 @@ fn run_follows_the_same_pipeline_file_again_and_again_and_ctrl_c_starts_no_handl
     assert!(cluster.status(9)["started_at"].is_null());
     cluster.run(&["run", "--after", "7:end", "--", "true"]).success();
 }
+
+#[test]
+fn what_is_not_needed_stays_so_through_each_and_one_bad_shard_blocks_no_other() {
+    let cluster = Cluster::start();
+    let array = |line: &str, fields| {
+        cluster.submit(with(json!({"command": line, "array": "0-2", "cwd": cluster.path("")}), fields))
+    };
+    let main = array(&until(&cluster, "start"), json!({"cpus": 0.1}));
+    let rescue = array("true", after(main, "failure"));
+    let early = array("true", after(rescue, "each"));
+    let alarm = array("true", after(early, "failure"));
+    cluster.write("start", "");
+    cluster.wait(rescue);
+    for id in [early, alarm, array("true", after(rescue, "each"))] {
+        assert_eq!(cluster.wait(id)["reason"]["code"], "not_needed", "job {id}");
+    }
+
+    let train = array("test $FAIRQ_TASK_INDEX = 2 -o -e mended$FAIRQ_TASK_INDEX", json!({}));
+    let judge = array(&format!("[ $FAIRQ_TASK_INDEX != 2 ] || {}", until(&cluster, "go")), after(train, "each"));
+    cluster.wait(train);
+    cluster.write("mended0", "");
+    assert_eq!(cluster.request(json!({"op": "retry", "job": train, "downstream": true}))["downstream"], json!([judge]));
+    cluster.write("go", "");
+    assert_eq!(
+        (cluster.wait(train)["counts"]["failed"].take(), cluster.wait(judge)["counts"]["succeeded"].take()),
+        (json!(1), json!(2))
+    );
+    cluster.write("mended1", "");
+    cluster.request(json!({"op": "retry", "job": train, "tasks": "1"}));
+    cluster.request(json!({"op": "retry", "job": judge, "tasks": "1"}));
+    all_end(&cluster, &[judge], "succeeded");
+}

@@ -78,6 +78,23 @@ fn a_schedule_that_cannot_work_is_refused_at_once() {
         assert_has(&add(&cluster, fields)["error"].to_string(), words);
     }
     assert!(cluster.list(json!({"op": "schedules"})).is_empty());
+    let large = |name| with(job(json!({"input": "x".repeat(250_000), "gpus": 9})), json!({"name": name}));
+    assert_eq!(add(&cluster, large("a"))["ok"], true);
+    assert_has(&add(&cluster, large("b"))["error"].to_string(), "6000 times a minute");
+}
+
+#[test]
+fn a_retried_job_counts_for_its_firing_again() {
+    let cluster = Cluster::start();
+    let line = format!("[ $FAIRQ_ATTEMPT = 2 ] && {}", until(&cluster, "go"));
+    add(&cluster, json!({"cron": "0 0 29 2 *", "jobs": {"command": line}}));
+    let run = || cluster.try_request(json!({"op": "run_schedule", "name": "s"}));
+    run();
+    firings(&cluster, |all| all[0]["state"] == "failed");
+    cluster.request(json!({"op": "retry", "job": 1}));
+    assert_eq!(run()["error"]["code"], "conflict");
+    cluster.write("go", "");
+    firings(&cluster, |all| all[0]["state"] == "succeeded");
 }
 
 #[test]

@@ -9,6 +9,16 @@ use crate::procs::{self, Stat};
 /// bash catches every signal that would end it once it has an EXIT trap. Nobody traps this one on purpose.
 const UNWANTED: i32 = libc::SIGVTALRM;
 
+/// These catch USR1 for their own use, and pass on nothing.
+const WRAPPERS: [&str; 3] = ["make", "gmake", "xargs"];
+
+#[derive(PartialEq)]
+enum Kind {
+    Shell,
+    Wrapper,
+    Program,
+}
+
 /// Sends a signal to the program among the processes below `root`.
 pub fn signal(root: i32, signal: Signal) {
     let mut children: HashMap<i32, Vec<Stat>> = HashMap::new();
@@ -26,13 +36,17 @@ pub fn signal(root: i32, signal: Signal) {
 /// The outermost processes that handle the signal. If there is none, a shell that may have a trap for it, or else
 /// the outermost that are not shells around others.
 fn find(children: &HashMap<i32, Vec<Stat>>, root: i32, number: i32) -> Vec<&Stat> {
-    let is_shell = |process: &Stat| process.program().is_some_and(|path| spec::is_shell(&path));
-    let handles = |process: &Stat| match is_shell(process) {
-        true => process.catches(number) && number != libc::SIGINT && !process.catches(UNWANTED),
-        false => process.catches(number) || process.blocks(number),
+    let kind = |process: &Stat| match process.program().unwrap_or_default() {
+        path if spec::is_shell(&path) => Kind::Shell,
+        path if WRAPPERS.contains(&spec::program_name(&path)) => Kind::Wrapper,
+        _ => Kind::Program,
     };
-    let may_trap = |process: &Stat| process.catches(number) && number != libc::SIGINT;
-    let is_program = |process: &Stat| !is_shell(process) || !children.contains_key(&process.pid);
+    let may_trap = |process: &Stat| kind(process) == Kind::Shell && process.catches(number) && number != libc::SIGINT;
+    let handles = |process: &Stat| match kind(process) {
+        Kind::Program => process.catches(number) || process.blocks(number),
+        _ => may_trap(process) && !process.catches(UNWANTED),
+    };
+    let is_program = |process: &Stat| kind(process) == Kind::Program || !children.contains_key(&process.pid);
     let rules: [&dyn Fn(&Stat) -> bool; 3] = [&handles, &may_trap, &is_program];
     let outermost = |rule: &dyn Fn(&Stat) -> bool| {
         let (mut found, mut unread) = (Vec::new(), vec![root]);

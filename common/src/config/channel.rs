@@ -43,8 +43,9 @@ impl Channel {
             url.split_once("://").is_some_and(|(scheme, rest)| schemes.contains(&scheme) && !rest.is_empty())
                 && url.bytes().all(|byte| byte.is_ascii_graphic())
         };
-        let is_address =
-            |text: &String| text.split_once('@').is_some_and(|(own, host)| !own.is_empty() && !host.is_empty());
+        let is_address = |text: &String| {
+            text.split_once('@').is_some_and(|(own, host)| !own.is_empty() && !host.is_empty() && !host.contains('@'))
+        };
         let (field, cause) = match (&self.webhook, &self.smtp) {
             (None, None) => ("webhook", "is missing; give it, or smtp with from and to"),
             (Some(_), Some(_)) => ("smtp", "and webhook exclude one another; make a channel for each"),
@@ -59,7 +60,7 @@ impl Channel {
                 ("from", "must be a mail address")
             }
             (_, Some(_)) if self.to.0.is_empty() || !self.to.0.iter().all(is_address) => {
-                ("to", "must be mail addresses")
+                ("to", "must be mail addresses, each in quotes of its own")
             }
             _ if self.interval_ms() < 1000 => ("interval", "must be at least 1s"),
             _ => match self.on.0.iter().find(|word| ![WORKER_LOST, GPU_WITHDRAWN].contains(&word.as_str())) {

@@ -222,7 +222,7 @@ pub struct Steer {
     pub stop: Vec<u32>,
     /// A task that has a `signal` gets that first, and its TERM after the notice.
     #[serde(default, skip_serializing_if = "is_default")]
-    pub warns: bool,
+    pub notice: Option<Notice>,
     /// The latest signals that were asked for, oldest first.
     #[serde(default, skip_serializing_if = "is_default")]
     pub signals: Vec<SignalOrder>,
@@ -240,4 +240,14 @@ pub struct SignalOrder {
     pub number: u64,
     pub place: u32,
     pub signal: Signal,
+}
+
+/// How long a task that is being stopped has between its warning and its TERM.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Notice {
+    /// Its [`notice_ms`](crate::spec::Warning::notice_ms).
+    Short,
+    /// All the time of its `signal`, since its gang is only reaching its time limit.
+    Whole,
 }

@@ -18,6 +18,7 @@ mod suspects;
 pub use fairq_journal::{Notice, Tally, Turn};
 pub use fairq_policy::Sender;
 pub use fairq_policy::notifications::Letter;
+pub use fairq_policy::scheduling::check_timing;
 pub use fairq_query::{Query, QueueView, Snapshot};
 pub use fairq_state::jobs::Caller;
 

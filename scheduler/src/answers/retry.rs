@@ -7,7 +7,7 @@ use fairq_common::reason::Code;
 use fairq_common::request::Update;
 use fairq_common::{JobId, Refusal, State, limits};
 use fairq_core::Sender;
-use fairq_core::jobs::downstream;
+use fairq_core::jobs::{JobRecord, downstream};
 use futures_util::{StreamExt, stream};
 use tokio::sync::oneshot;
 
@@ -63,12 +63,21 @@ async fn find_downstream(handle: &Handle, sender: &Sender, root: JobId) -> Resul
     while before > root.saturating_sub(limits::JOBS_IN_LIST as u64) {
         let ids = handle
             .store
-            .job_ids(&[State::Cancelled], Some(&user), before, RECORDS_AT_ONCE)
+            .job_ids(
+                &[State::Pending, State::Running, State::Failed, State::Cancelled],
+                Some(&user),
+                before,
+                RECORDS_AT_ONCE,
+            )
             .await
             .map_err(unreadable)?;
         let records = handle.store.job_records(&ids).await.map_err(unreadable)?;
         for (id, record) in ids.iter().zip(records) {
-            let record = record.filter(|record| record.reason.as_ref().is_some_and(|it| it.is(Code::DependencyFailed)));
+            // An array that waits by `each` may have lost only some of its tasks.
+            let has_lost = |record: &JobRecord| {
+                record.unmet.is_some() || record.reason.as_ref().is_some_and(|it| it.is(Code::DependencyFailed))
+            };
+            let record = record.filter(has_lost);
             cancelled.extend(record.map(|record| (*id, record.awaited())));
         }
         before = ids.last().copied().unwrap_or(0);

@@ -6,7 +6,7 @@ use fairq_common::request::{Page, ScheduleChange};
 use fairq_core::store::key_field;
 use fairq_core::{Command, Sender};
 
-use crate::handle::Handle;
+use crate::handle::{Handle, internal_error};
 
 /// They are copied on the loop.
 const PAGE_SCHEDULES: usize = 1000;
@@ -31,6 +31,13 @@ pub async fn change(
     name: String,
     change: ScheduleChange,
 ) -> Result<Vec<u8>, Refusal> {
+    if let ScheduleChange::Add { cron, timezone, .. } = &change {
+        let (cron, timezone, now) =
+            (cron.clone(), timezone.clone(), handle.inspect(|cluster| Ok(cluster.now())).await?);
+        tokio::task::spawn_blocking(move || fairq_core::check_timing(cron, timezone, now))
+            .await
+            .unwrap_or_else(internal_error)?;
+    }
     let command = Command::Schedule { sender: sender.clone(), user: user.clone(), name: name.clone(), change };
     let changed = handle.change_and_look(command, move |_, cluster| {
         Ok(cluster.schedule(sender.user(cluster.config(), user.as_deref())?, &name))

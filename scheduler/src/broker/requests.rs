@@ -84,6 +84,9 @@ impl Question {
     }
 
     pub fn cost(&self) -> Cost {
+        if matches!(self.request, Ok(Request::Schedule { .. })) {
+            return Cost::Alone;
+        }
         let Ok(Request::Job(job, op)) = &self.request else {
             return if matches!(self.request, Ok(Request::Ping) | Err(_)) { Cost::Small } else { Cost::Large };
         };

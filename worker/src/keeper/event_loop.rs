@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use fairq_common::protocol::{Assignment, End, Token};
+use fairq_common::protocol::{Assignment, End, Notice, Token};
 use fairq_common::reason::Code;
 use fairq_common::{Reason, units};
 use rustix::event::{PollFd, PollFlags, poll};
@@ -169,11 +169,11 @@ impl EventLoop {
                 (ToKeeper::Start(start), None) => (self.run, self.unstored) = (Some(Run::new(start)), None),
                 (ToKeeper::Steer(steer), Some(run)) => run.steer(steer),
                 (ToKeeper::Stop(end), Some(run)) => {
-                    let is_drained = run.warnings.is_draining && matches!(end, End::Interrupted(_));
+                    let is_drained = run.warnings.is_draining() && matches!(end, End::Interrupted(_));
                     run.stop_with(end);
-                    run.warnings.precedes_stop = is_drained;
+                    run.warnings.give_notice(is_drained.then_some(Notice::Short));
                 }
-                (ToKeeper::Warn, Some(run)) => run.warnings.is_draining = true,
+                (ToKeeper::Warn, Some(run)) => run.warnings.drain(),
                 (ToKeeper::Cards(update), Some(run)) => run.update_cards(update),
                 (ToKeeper::Leave, _) => self.dismissed = true,
                 _ => {}

@@ -209,7 +209,7 @@ impl Run {
         self.warnings.ask(steer.signals);
         if steer.stop.contains(&(self.report.outcomes.len() as u32)) {
             self.stop_with(End::Stopped);
-            self.warnings.precedes_stop = steer.warns;
+            self.warnings.give_notice(steer.notice);
         } else if !steer.stop.is_empty() {
             self.hand_back();
         }
@@ -230,7 +230,7 @@ impl Run {
     /// Stops the whole run. The first cause stands.
     pub fn stop_with(&mut self, end: End) {
         self.stop.get_or_insert(end);
-        self.warnings.precedes_stop = false;
+        self.warnings.notice = None;
         self.hand_back();
     }
 

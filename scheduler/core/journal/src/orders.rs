@@ -87,7 +87,7 @@ impl Journal {
             token: allocation.token,
             serial: allocation.serial,
             stop: allocation.stops.keys().copied().collect(),
-            warns: interrupting::gives_notice(state, allocation),
+            notice: interrupting::notice(state, allocation),
             signals: allocation.signals.clone(),
             start: state.awaits_start(allocation),
             time_limits_ms: retimed

@@ -2,7 +2,7 @@
 
 use fairq_common::Refusal;
 use fairq_common::indices::Indices;
-use fairq_common::protocol::{Capability, Token};
+use fairq_common::protocol::{Capability, Notice, Token};
 use fairq_common::reason::Code;
 use fairq_common::spec::Program;
 use fairq_state::ClusterState;
@@ -12,7 +12,7 @@ use fairq_state::jobs::Job;
 use crate::reopening;
 
 /// A gang that is stopped for one of these has nothing wrong with it, so its other members may still save.
-const ORDERLY: [Code; 5] = [Code::TimeLimit, Code::Preempted, Code::Requeued, Code::WorkerStopped, Code::GpuIdle];
+const ORDERLY: [Code; 4] = [Code::Preempted, Code::Requeued, Code::WorkerStopped, Code::GpuIdle];
 
 /// The allocations in which one of the chosen tasks is running.
 pub fn running(state: &ClusterState, job: &Job, tasks: Option<&Indices>) -> Result<Vec<Token>, Refusal> {
@@ -38,13 +38,15 @@ pub fn check_signal(state: &ClusterState, job: &Job, tokens: &[Token]) -> Result
     }
 }
 
-/// Whether the current task, if it is being stopped, first gets its `signal`.
-pub fn gives_notice(state: &ClusterState, allocation: &Allocation) -> bool {
-    let setback = || state.launch_of(allocation)?.setback.as_ref()?.reason();
-    match allocation.stops.get(&allocation.done) {
-        Some(Stop::Preempt(_) | Stop::Idle(_) | Stop::Requeue(_)) => true,
-        Some(Stop::Gang) => setback().is_some_and(|reason| ORDERLY.iter().any(|code| reason.is(*code))),
-        Some(Stop::Cancel | Stop::Host) | None => false,
+/// The notice that the current task gets, if it is being stopped.
+pub fn notice(state: &ClusterState, allocation: &Allocation) -> Option<Notice> {
+    match allocation.stops.get(&allocation.done)? {
+        Stop::Preempt(_) | Stop::Idle(_) | Stop::Requeue(_) => Some(Notice::Short),
+        Stop::Gang => match state.launch_of(allocation)?.setback.as_ref()?.reason()? {
+            reason if reason.is(Code::TimeLimit) => Some(Notice::Whole),
+            reason => ORDERLY.iter().any(|code| reason.is(*code)).then_some(Notice::Short),
+        },
+        Stop::Cancel | Stop::Host => None,
     }
 }
 

@@ -10,6 +10,7 @@ use fairq_common::{Reason, Refusal, State, text};
 use fairq_state::channels::{Digest, Note};
 use fairq_state::fleet::FleetChange;
 use fairq_state::jobs::Job;
+use fairq_state::schedules::ScheduleRecord;
 
 use crate::admission::invalid;
 
@@ -79,7 +80,14 @@ pub fn of_job(job: &Job) -> Option<(&str, Note)> {
 }
 
 /// Likewise for a schedule that could not submit this job.
-pub fn of_refused_firing<'a>(spec: &'a JobSpec, user: &str, name: &str, refusal: &Refusal) -> Option<(&'a str, Note)> {
+pub fn of_refused_firing<'a>(
+    config: &Config,
+    spec: &'a JobSpec,
+    record: &ScheduleRecord,
+    refusal: &Refusal,
+) -> Option<(&'a str, Note)> {
+    let ScheduleRecord { user, name, is_verified, .. } = record;
+    check(config, spec, user).ok().filter(|()| *is_verified || !config.require_identity.0)?;
     let notify =
         spec.notify.as_ref().filter(|it| it.on.iter().any(|on| [Occasion::Failure, Occasion::End].contains(on)))?;
     let what = format!("schedule {} of {} submitted nothing", quoted(name), quoted(user));

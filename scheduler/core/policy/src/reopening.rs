@@ -65,12 +65,16 @@ pub fn check(
     }
     admission::check_pending_cap(state, &record.user, 1)?;
     let has_own_failures = record.shelved[1] + record.shelved[2] > 0;
+    let has_freed = |dependency| {
+        let unsuccessful = recalled.record(&state.jobs, dependency).and_then(|other| other.unsuccessful());
+        unsuccessful.is_some_and(|them| record.dropped.clone().remove_all(&them).count() < record.dropped.count())
+    };
     for dependency in record.awaited() {
         let on = job.condition_on(dependency);
         let cause =
             match recalled.record(&state.jobs, dependency).map(|other| conditions::judge(on, dependency, other.fate()))
             {
-                _ if on == Condition::Each && has_own_failures => continue,
+                _ if on == Condition::Each && (has_own_failures || has_freed(dependency)) => continue,
                 Some(Standing::Broken(reason)) if reason.is(Code::NotNeeded) => {
                     return conflict(format!("job {id} is not needed: {reason}"));
                 }

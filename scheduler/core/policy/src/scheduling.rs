@@ -7,7 +7,7 @@ use fairq_common::view::Overlap;
 use fairq_common::{JobId, Json, Refusal, limits, text, units};
 use fairq_state::ClusterState;
 use fairq_state::jobs::Recalled;
-use fairq_state::schedules::{Schedule, ScheduleRecord};
+use fairq_state::schedules::{Load, Schedule, ScheduleRecord};
 use fairq_state::stored::key_field;
 use jiff::tz::TimeZoneDatabase;
 
@@ -52,22 +52,11 @@ pub fn next_after(record: &ScheduleRecord, due: Millis, now: Millis) -> Result<M
 /// Checks a new schedule. It takes over the history of one that it replaces, and that one's time if it has the same timing.
 pub fn accept(state: &ClusterState, mut record: ScheduleRecord, jobs: Json) -> Result<Schedule, Refusal> {
     let old = state.schedules.get(&key_field(&record.user, &record.name));
-    let (count, bytes) = state.schedules.tally_of(&record.user);
-    let bytes = bytes + jobs.text().len() - old.map_or(0, |old| old.jobs.text().len());
-    let limit = match jobs.text().len() {
-        own if own > limits::SCHEDULE_BYTES => {
-            Some(format!("a schedule's jobs may take {}", units::size(limits::SCHEDULE_BYTES as u64)))
-        }
-        _ if count >= limits::SCHEDULES && old.is_none() => {
-            Some(format!("a user may have {} schedules", limits::SCHEDULES))
-        }
-        _ if bytes > limits::ALL_SCHEDULES_BYTES => {
-            Some(format!("one user's scheduled jobs may take {}", units::size(limits::ALL_SCHEDULES_BYTES as u64)))
-        }
-        _ => None,
-    };
-    limit.map_or(Ok(()), |limit| Err(Refusal::new("too_large", format!("{limit} at most"))))?;
-    record.next_at = Some(next_after(&record, state.now, state.now)?);
+    let next = next_after(&record, state.now, state.now)?;
+    // A large firing counts as several.
+    let (gap, weight) =
+        (next_after(&record, next, next).map_or(Millis::MAX, |at| at - next), jobs.text().len().div_ceil(4096));
+    (record.next_at, record.firings_per_minute) = (Some(next), (60_000 * weight as u64 / gap) as usize);
     record.is_verified = state.config.require_identity.0;
     if let Some(Schedule { record: old, .. }) = old {
         record.firings.clone_from(&old.firings);
@@ -76,10 +65,38 @@ pub fn accept(state: &ClusterState, mut record: ScheduleRecord, jobs: Json) -> R
         }
     }
     let schedule = Schedule { record, jobs };
+    let load = old
+        .into_iter()
+        .fold(state.schedules.load_of(&schedule.record.user), |load, old| load.with(old, usize::saturating_sub));
+    check_load(&schedule, load.with(&schedule, usize::saturating_add))?;
     let (submission, sender) = submission(&schedule)?;
     check_owner(state, &schedule.record)?;
     admission::check(state, &Recalled::default(), submission, &sender)?;
     Ok(schedule)
+}
+
+fn check_load(schedule: &Schedule, load: Load) -> Result<(), Refusal> {
+    let size = |bytes: usize| units::size(bytes as u64);
+    let limit = if schedule.jobs.text().len() > limits::SCHEDULE_BYTES {
+        format!("a schedule's jobs may take {}", size(limits::SCHEDULE_BYTES))
+    } else if load.count > limits::SCHEDULES {
+        format!("a user may have {} schedules", limits::SCHEDULES)
+    } else if load.bytes > limits::ALL_SCHEDULES_BYTES {
+        format!("one user's scheduled jobs may take {}", size(limits::ALL_SCHEDULES_BYTES))
+    } else if load.firings_per_minute > limits::FIRINGS_PER_MINUTE {
+        format!(
+            "one user's schedules may fire {} times a minute, counted for each 4KiB of their jobs,",
+            limits::FIRINGS_PER_MINUTE
+        )
+    } else {
+        return Ok(());
+    };
+    Err(Refusal::new("too_large", format!("{limit} at most")))
+}
+
+/// Finding that a line is never due takes long, so the daemon asks this beside its loop first.
+pub fn check_timing(cron: String, timezone: String, now: Millis) -> Result<(), Refusal> {
+    next_after(&ScheduleRecord { cron, timezone, ..ScheduleRecord::default() }, now, now).map(drop)
 }
 
 /// What a schedule submits, and as whom. Each firing is new, so its jobs can name nothing outside it.

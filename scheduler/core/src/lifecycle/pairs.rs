@@ -1,9 +1,11 @@
 //! `on: each`: lets a task go, or cancels it, when the same task of the jobs before it has ended.
 
-use fairq_common::JobId;
 use fairq_common::ranges::Ranges;
+use fairq_common::view::Condition;
+use fairq_common::{JobId, State};
+use fairq_policy::conditions::{self, Standing};
 use fairq_state::ClusterState;
-use fairq_state::jobs::{Job, Recalled};
+use fairq_state::jobs::{Fate, Job, JobRecord, Recalled};
 
 /// Holds a job's untried tasks at these positions to what the jobs before it have done so far.
 pub(super) fn gate(state: &mut ClusterState, recalled: &Recalled, id: JobId, mut positions: Ranges) {
@@ -15,6 +17,7 @@ pub(super) fn gate(state: &mut ClusterState, recalled: &Recalled, id: JobId, mut
     for other in paired {
         let unsuccessful = recalled.record(&state.jobs, other).and_then(|record| record.unsuccessful());
         let open = state.jobs.get(other).map(|job| open_positions(state, job)).unwrap_or_default();
+        follow_if_needless(state, id, other, recalled.record(&state.jobs, other).map(JobRecord::fate));
         state.jobs.spoil(id, other, unsuccessful.as_ref().unwrap_or(&positions));
         positions.remove_all(&open);
     }
@@ -28,6 +31,7 @@ pub(super) fn pass_on(state: &mut ClusterState) -> bool {
         has_news = true;
         for id in Vec::from_iter(state.jobs.paired_dependents(ended)) {
             state.examine(Some(id));
+            follow_if_needless(state, id, ended, state.jobs.get(ended).map(|job| job.record.fate()));
             state.jobs.spoil(id, ended, &ends.others);
             let mut free = ends.succeeded.clone();
             for other in
@@ -45,6 +49,16 @@ pub(super) fn pass_on(state: &mut ClusterState) -> bool {
         }
     }
     has_news
+}
+
+/// A job that was not needed has run no task, so all of this one's are about to be cancelled.
+fn follow_if_needless(state: &mut ClusterState, id: JobId, other: JobId, fate: Option<Fate>) {
+    if let Some(fate) = fate.filter(|fate| fate.was_not_needed)
+        && let Standing::Broken(reason) =
+            conditions::judge(Condition::Each, other, Fate { state: State::Cancelled, ..fate })
+    {
+        state.jobs.mark_cancelled(id, reason);
+    }
 }
 
 fn open_positions(state: &ClusterState, job: &Job) -> Ranges {

@@ -45,6 +45,7 @@ pub(super) fn take_page(
             return Ok(());
         }
         state.jobs.reopen(job, state.now);
+        state.schedules.note_job(id, &state.jobs[id].record);
         waiting::welcome(state, id);
         journal.announce_arrival("job.retried", &state.jobs[id]);
     }

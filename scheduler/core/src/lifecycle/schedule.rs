@@ -1,9 +1,9 @@
 //! Schedules: what their owners do to them, and their firings. A firing's jobs and the schedule's next time are
 //! stored in one commit, so no takeover repeats or loses one.
 
+use fairq_common::Refusal;
 use fairq_common::request::ScheduleChange;
 use fairq_common::time::Millis;
-use fairq_common::{Refusal, State};
 use fairq_journal::store::{Table, key_field};
 use fairq_policy::{Sender, notifications, scheduling};
 use fairq_state::schedules::{Firing, ScheduleRecord};
@@ -81,16 +81,14 @@ pub(super) fn fire(context: &mut Context, key: &str, at: Millis) {
     let state = &mut context.state;
     if let Some(schedule) = state.schedules.get(key)
         && let Ok((submission, _)) = scheduling::submission(schedule)
-        && let ScheduleRecord { user, name, .. } = &schedule.record
-        && let Some((channel, note)) =
-            submission.jobs.iter().find_map(|(spec, _)| notifications::of_refused_firing(spec, user, name, &refusal))
+        && let Some((channel, note)) = submission
+            .jobs
+            .iter()
+            .find_map(|(spec, _)| notifications::of_refused_firing(&state.config, spec, &schedule.record, &refusal))
     {
         notify::add(state, channel, note);
     }
-    state.schedules.note_firing(
-        key,
-        Firing { at, setback: Some(State::Failed), refused: Some(refusal.code), ..Firing::default() },
-    );
+    state.schedules.note_firing(key, Firing { at, refused: Some(refusal.code), ..Firing::default() });
 }
 
 fn submit(context: &mut Context, key: &str, at: Millis) -> Result<(), Refusal> {

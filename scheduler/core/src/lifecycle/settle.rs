@@ -1,7 +1,6 @@
 //! Works out each touched job's state from its tasks, and what follows from a change of it.
 
-use fairq_common::{JobId, State};
-use fairq_journal::store::key_field;
+use fairq_common::JobId;
 use fairq_policy::conditions::{self, Standing};
 use fairq_state::jobs::DependencyNews;
 use fairq_state::timers::Timer;
@@ -50,11 +49,7 @@ fn refresh(Context { state, journal, .. }: &mut Context, id: JobId) {
         }
         state.accounts.charge(&record.user, state.now, &state.config);
         journal.count_finished(&record.user);
-        if let Some(name) = &record.schedule {
-            let setback =
-                Some(record.state).filter(|state| *state != State::Succeeded && !record.fate().was_not_needed);
-            state.schedules.note_end(&key_field(&record.user, name), id, setback);
-        }
+        state.schedules.note_job(id, record);
         notify::of_job(state, id);
     }
     waiting::relist(state, id);

@@ -8,6 +8,7 @@ use fairq_common::view::{self, Overlap};
 use fairq_common::{JobId, Json, State, Timestamp};
 use serde::{Deserialize, Serialize};
 
+use crate::jobs::JobRecord;
 use crate::stored::key_field;
 
 const FIRINGS_KEPT: usize = 10;
@@ -17,9 +18,16 @@ const FIRINGS_KEPT: usize = 10;
 pub struct Schedules {
     table: BTreeMap<String, Schedule>,
     due: BTreeSet<(Millis, String)>,
-    /// How many each user has, and the bytes of their jobs.
-    by_user: BTreeMap<String, (usize, usize)>,
+    by_user: BTreeMap<String, Load>,
     changed: BTreeSet<String>,
+}
+
+/// What a user's schedules take of the leader.
+#[derive(Clone, Copy, Default)]
+pub struct Load {
+    pub count: usize,
+    pub bytes: usize,
+    pub firings_per_minute: usize,
 }
 
 pub struct Schedule {
@@ -38,6 +46,8 @@ pub struct ScheduleRecord {
     pub overlap: Overlap,
     /// It was added under `require_identity`.
     pub is_verified: bool,
+    /// It is rounded down.
+    pub firings_per_minute: usize,
     /// A paused one has none.
     pub next_at: Option<Millis>,
     /// The newest is first.
@@ -51,8 +61,9 @@ pub struct Firing {
     pub jobs: Option<[JobId; 2]>,
     /// The ids of those that have not ended.
     pub open: Ranges,
-    /// `Failed` if one has failed, or else `Cancelled` if one was cancelled.
-    pub setback: Option<State>,
+    /// Those that have failed, and those that were cancelled though they were needed.
+    pub failed: Ranges,
+    pub cancelled: Ranges,
     pub refused: Option<String>,
     pub skipped: u64,
 }
@@ -69,8 +80,7 @@ impl Schedules {
         self.table.range(from).take_while(move |(key, _)| key.starts_with(&own))
     }
 
-    /// How many a user has, and the bytes of their jobs.
-    pub fn tally_of(&self, user: &str) -> (usize, usize) {
+    pub fn load_of(&self, user: &str) -> Load {
         self.by_user.get(user).copied().unwrap_or_default()
     }
 
@@ -82,8 +92,7 @@ impl Schedules {
     pub fn restore(&mut self, schedule: Schedule) {
         let (record, key) = (&schedule.record, key_field(&schedule.record.user, &schedule.record.name));
         self.due.extend(record.next_at.map(|at| (at, key.clone())));
-        let (count, bytes) = self.by_user.entry(record.user.clone()).or_default();
-        (*count, *bytes) = (*count + 1, *bytes + schedule.jobs.text().len());
+        self.by_user.insert(record.user.clone(), self.load_of(&record.user).with(&schedule, usize::saturating_add));
         self.table.insert(key, schedule);
     }
 
@@ -95,10 +104,10 @@ impl Schedules {
     pub fn remove(&mut self, key: &str) {
         self.changed.insert(key.into());
         self.set_next(key, None);
-        let Some(Schedule { record, jobs }) = self.table.remove(key) else { return };
-        match self.tally_of(&record.user) {
-            (1, _) => self.by_user.remove(&record.user),
-            (count, bytes) => self.by_user.insert(record.user, (count - 1, bytes - jobs.text().len())),
+        let Some(schedule) = self.table.remove(key) else { return };
+        match self.load_of(&schedule.record.user).with(&schedule, usize::saturating_sub) {
+            Load { count: 0, .. } => self.by_user.remove(&schedule.record.user),
+            load => self.by_user.insert(schedule.record.user, load),
         };
     }
 
@@ -121,12 +130,18 @@ impl Schedules {
         firing.into_iter().for_each(|firing| firing.skipped += 1);
     }
 
-    /// One of its jobs has ended, in a `setback` or well.
-    pub fn note_end(&mut self, key: &str, id: JobId, setback: Option<State>) {
-        let firings = self.edit(key).into_iter().flat_map(|record| &mut record.firings);
-        for firing in firings.filter(|firing| firing.open.contains(id)) {
-            firing.open.remove(id..id + 1);
-            firing.setback = firing.setback.into_iter().chain(setback).min();
+    /// One of its jobs has ended, or is pending again after a retry.
+    pub fn note_job(&mut self, id: JobId, job: &JobRecord) {
+        let Some(record) = job.schedule.as_ref().and_then(|name| self.edit(&key_field(&job.user, name))) else {
+            return;
+        };
+        let has_job = |firing: &&mut Firing| firing.jobs.is_some_and(|[first, last]| (first..=last).contains(&id));
+        let Some(Firing { open, failed, cancelled, .. }) = record.firings.iter_mut().find(has_job) else { return };
+        let is_cancelled = job.state == State::Cancelled && !job.fate().was_not_needed;
+        for (ids, has_it) in
+            [(open, !job.state.is_final()), (failed, job.state == State::Failed), (cancelled, is_cancelled)]
+        {
+            if has_it { ids.insert(id..id + 1) } else { _ = ids.remove(id..id + 1) }
         }
     }
 
@@ -138,6 +153,17 @@ impl Schedules {
         let schedule = self.table.get_mut(key)?;
         self.changed.insert(key.into());
         Some(&mut schedule.record)
+    }
+}
+
+impl Load {
+    /// Adds a schedule, or subtracts it.
+    pub fn with(self, schedule: &Schedule, operation: fn(usize, usize) -> usize) -> Self {
+        Self {
+            count: operation(self.count, 1),
+            bytes: operation(self.bytes, schedule.jobs.text().len()),
+            firings_per_minute: operation(self.firings_per_minute, schedule.record.firings_per_minute),
+        }
     }
 }
 
@@ -157,7 +183,12 @@ impl Firing {
         let mut shown = view::Firing::default();
         (shown.at, shown.jobs, shown.skipped, shown.refused) =
             (Timestamp(self.at), self.jobs, self.skipped, self.refused.clone());
-        shown.state = if self.open.is_empty() { self.setback.unwrap_or(State::Succeeded) } else { State::Running };
+        shown.state = match self {
+            _ if !self.open.is_empty() => State::Running,
+            _ if !self.failed.is_empty() || self.refused.is_some() => State::Failed,
+            _ if !self.cancelled.is_empty() => State::Cancelled,
+            _ => State::Succeeded,
+        };
         shown
     }
 }
