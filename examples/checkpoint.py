@@ -14,7 +14,7 @@ warned = threading.Event()
 # The handler comes before the slow import, since USR1 ends a program that has none.
 signal.signal(signal.SIGUSR1, lambda *_: warned.set())
 
-import torch  # type: ignore[import-not-found, unused-ignore]  # noqa: E402
+import torch  # type: ignore[import-not-found, unused-ignore]
 
 BATCH = 32
 path, steps = Path(sys.argv[1]), int(sys.argv[2]) if len(sys.argv) > 2 else 20_000

@@ -45,6 +45,8 @@ fn parse(text: &str) -> Result<Axis> {
         names.iter().any(|name| name.parse::<f64>().is_err()),
         "line {line} has only numbers; the first row must name the columns"
     );
+    let is_remark = names.len() == 1 && ["# ", "```"].iter().any(|mark| names[0].starts_with(mark));
+    ensure!(!is_remark, "line {line} is a remark; the first row must name the columns");
     if let Some(name) = names.iter().find(|name| !seen.insert(*name)) {
         bail!("line {line} has the heading {:?} twice", text::excerpt(name));
     }
@@ -137,5 +139,12 @@ mod tests {
         ] {
             assert_eq!(parse(saved).err().unwrap().to_string(), message);
         }
+    }
+}
+
+#[test]
+fn a_remark_above_the_headings_is_not_taken_for_a_column() {
+    for text in ["# Exported today\na,b\n1,2", "```csv\na,b\n1,2\n```"] {
+        assert!(parse(text).is_err_and(|error| error.to_string().starts_with("line 1 is a remark")));
     }
 }

@@ -3,6 +3,7 @@
 import ctypes
 import locale
 import os
+import pathlib
 import resource
 import signal
 import stat
@@ -29,7 +30,7 @@ facts = {
     "interrupt": signal.getsignal(signal.SIGINT).__name__,
     "new file": mode,
     "descriptors": descriptors,
-    "priority": (os.nice(0), os.sched_getscheduler(0), open("/proc/self/oom_score_adj").read()),
+    "priority": (os.nice(0), os.sched_getscheduler(0), pathlib.Path("/proc/self/oom_score_adj").read_text()),
     "stack": resource.getrlimit(resource.RLIMIT_STACK),
     "room": [resource.getrlimit(limit)[0] for limit in (resource.RLIMIT_FSIZE, resource.RLIMIT_CPU)],
     "files": resource.getrlimit(resource.RLIMIT_NOFILE)[0] >= 1024,

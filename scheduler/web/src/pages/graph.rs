@@ -82,8 +82,11 @@ impl Graph {
         }
         let edge = |(from_x, from_y): (usize, usize), (x, y): (usize, usize), on: Condition| {
             let (from_x, from_y, y, bend) = (from_x + BOX.0, from_y + BOX.1 / 2, y + BOX.1 / 2, x - (STEP.0 - BOX.0));
-            // It runs level behind the columns between, and turns in the last gap.
-            let path = format!("M{from_x} {from_y}H{bend}C{} {from_y} {bend} {y} {} {y}H{x}", bend + 36, bend + 36);
+            let turn = |x: usize, from, to| format!("C{0} {from} {x} {to} {0} {to}", x + 36);
+            // It passes the columns between in the gap below its own row, and turns to its end in the last.
+            let lane = if bend > from_x { from_y + STEP.1 / 2 } else { from_y };
+            let passage = if bend > from_x { turn(from_x, from_y, lane) } else { String::new() };
+            let path = format!("M{from_x} {from_y}{passage}H{bend}{}H{x}", turn(bend, lane, y));
             Edge {
                 path,
                 label: if on == Condition::Success { String::new() } else { on.to_string() },
@@ -97,7 +100,7 @@ impl Graph {
         let node = |job: Job| corners.get(&job.id).map(|(x, y)| Node { job, x: *x, y: *y });
         let nodes = Vec::from_iter(jobs.into_values().filter_map(node));
         let furthest = |side: fn(&Node) -> usize| nodes.iter().map(side).max().unwrap_or(0);
-        let (width, height) = (furthest(|node| node.x) + BOX.0, furthest(|node| node.y) + BOX.1);
+        let (width, height) = (furthest(|node| node.x) + BOX.0, furthest(|node| node.y) + STEP.1);
         Self { id, nodes, edges, width, height, is_whole }
     }
 

@@ -4,6 +4,7 @@ use fairq_common::protocol::{CardState, CardUse, Condition, End, Heartbeat, Outc
 use fairq_common::reason::Code;
 use fairq_common::units::GIB;
 use fairq_common::{Reason, State};
+use fairq_core::{Command, Notice};
 
 use super::{Lab, ending};
 
@@ -146,4 +147,25 @@ fn a_hosts_fault_costs_a_task_nothing_and_runs_no_member_of_a_gang_twice_against
         lab.pass(1);
         assert_eq!(lab.record(id).state, state, "{fields}");
     }
+}
+
+#[test]
+fn a_withdrawn_card_is_told_once_and_a_letter_that_never_arrives_is_given_up() {
+    let mut lab =
+        Lab::new("[channels.admins]\nwebhook = 'http://chat.example/x'\non = 'gpu_withdrawn'", &[(8, &[&[]])]);
+    let fault = Some(Reason::new(Code::GpuXid, "Xid 79"));
+    let cards = vec![CardState { condition: Condition { outside: 0, fault }, reading: None }];
+    let mut tries = Vec::new();
+    for _ in 0..20 {
+        lab.beat(0, Heartbeat { cards: cards.clone(), ..Heartbeat::default() });
+        lab.pass(600_000);
+        for notice in std::mem::take(&mut lab.notices) {
+            let Notice::Letter(letter) = notice else { continue };
+            lab.cluster.apply(Command::Sent { channel: letter.channel, error: Some("refused".into()) }).unwrap();
+            tries.push(letter.body);
+        }
+    }
+    assert_eq!(tries, ["fairq: card 0 of worker `w0` is withdrawn: `Xid 79`. See `fairq workers`"; 10]);
+    let channel = lab.cluster.query().channels().remove(0);
+    assert_eq!((channel.waiting, channel.sent, channel.dropped), (0, 0, 1));
 }
