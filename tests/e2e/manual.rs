@@ -40,14 +40,14 @@ fn commands() -> Vec<String> {
 fn lab() -> (Cluster, String) {
     let cluster = Cluster::new();
     fs::create_dir(cluster.path("bin")).unwrap();
-    for program in ["python", "python3", "nvidia-smi", "torchrun", "vllm", "curl", "rabbitmqctl"] {
+    for program in ["python", "python3", "nvidia-smi", "torchrun", "vllm", "curl", "rsync", "rabbitmqctl"] {
         std::os::unix::fs::symlink("/bin/true", cluster.path("bin").join(program)).unwrap();
     }
     let path =
         format!("{}:{}:/usr/bin:/bin", cluster.path("bin").display(), cluster.fairq().parent().unwrap().display());
     for (name, text) in [
-        ("sweep.sh train.sh report.sh", "true"),
-        ("pipeline.yaml", "- {key: first, command: python a.py}\n- {command: python b.py, after: [first]}"),
+        ("sweep.sh train.sh report.sh cleanup.sh", "true"),
+        ("pipeline.yaml", "- {name: a, command: python a.py}\n- {command: python b.py, after: {name: a}}"),
         ("urls.txt texts.jsonl", "\"one\"\n\"two\""),
         ("runs.csv", "model\nsmall"),
         ("new.toml", "[resources]\nmatlab = 4"),
@@ -57,7 +57,10 @@ fn lab() -> (Cluster, String) {
     ] {
         name.split(' ').for_each(|name| drop(cluster.write(name, text)));
     }
-    cluster.scheduler().config("[resources]\nmatlab = 4").start();
+    let endpoints = crate::examples::python(&cluster).args([source("tests/e2e/stand_ins/endpoints.py")]).spawn();
+    let port = serde_json::from_str::<Value>(&endpoints.wait_for_stdout("}\n")).unwrap()["http"].take();
+    let config = format!("[resources]\nmatlab = 4\n[channels.team]\nwebhook = 'http://127.0.0.1:{port}/team'");
+    cluster.scheduler().config(&config).start();
     let embed = format!(
         "embed=/usr/bin/env PATH={} python3 {}",
         std::env::var("PATH").unwrap(),

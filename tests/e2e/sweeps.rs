@@ -19,7 +19,7 @@ fn a_scripts_own_lines_are_flags_and_the_command_line_wins() {
     let submitted = cluster.run(&["submit", "job.sh", "--cpus", "3", "-e", "B=4", "--", "n{n}"]);
     assert_eq!(
         submitted.stderr,
-        "fairq: job.sh: line 8 is only a comment, since #FAIRQ lines end at the first command\n"
+        "fairq: job.sh: line 8 is only a comment, since #FAIRQ lines end at the first line that is no comment\n"
     );
     assert_eq!(column(&tasks(&cluster, 1), "stdout_tail"), json!(["1 4 n1\n", "1 4 n2\n"]));
     let job = cluster.status(1);

@@ -53,6 +53,7 @@ pub fn enter(
     let (paired, whole): (Vec<_>, Vec<_>) =
         after.iter().map(|(id, on)| (*id, *on)).partition(|(_, on)| *on == Condition::Each);
     record.sources = paired.iter().chain(&whole).take(limits::DEPENDENCIES_SHOWN).copied().collect();
+    record.paired = paired.iter().map(|(id, _)| *id).collect();
     let mut doom = None;
     for (id, on) in whole {
         match judge(on, id, recalled.record(&state.jobs, id).map(JobRecord::fate).unwrap_or_default()) {

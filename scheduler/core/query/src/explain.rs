@@ -24,9 +24,14 @@ impl Query<'_> {
     /// Fills in why the pending ones among these jobs wait.
     pub fn explain(&self, jobs: &mut [view::Job]) {
         let mut surveys = Surveys::default();
-        for view in jobs.iter_mut().filter(|view| view.state == State::Pending) {
-            if let Some(job) = self.job(view.id).filter(|job| job.record.state == State::Pending) {
-                *view = self.explained(job, &mut surveys);
+        for view in jobs {
+            match self.job(view.id) {
+                Some(job) if [view.state, job.record.state] == [State::Pending; 2] => {
+                    *view = self.explained(job, &mut surveys)
+                }
+                // A stored record may lack its long lists.
+                Some(job) if view.after.len() < job.record.sources.len() => view.after = job.record.view(job.id).after,
+                _ => {}
             }
         }
     }

@@ -110,7 +110,8 @@ impl Schedulers {
         };
         if !self.leaders[at].turn(&mut self.requests, machines, env) && self.leaders.remove(at).epoch == env.store.epoch
         {
-            self.takeover_at = self.takeover_at.min(env.now + env.random.u64(..LEASE_MS));
+            self.takeover_at =
+                self.takeover_at.min(env.now + env.random.u64(..LEASE_MS) * env.random.choice([1, 1, 1, 4]).unwrap());
         }
     }
 }

@@ -12,6 +12,7 @@ use fairq_common::JobId;
 use fairq_common::protocol::Peer;
 use fairq_common::ranges::Ranges;
 use fairq_common::spec::Program;
+use fairq_common::view::Condition;
 use serde::Serialize;
 use serde_json::from_slice;
 
@@ -29,6 +30,7 @@ pub struct Lists {
     dropped: Ranges,
     cancelling: Ranges,
     after: BTreeSet<JobId>,
+    sources: Vec<(JobId, Condition)>,
     waiting: Callers,
     following: Callers,
     exec_callers: BTreeMap<u64, Caller>,
@@ -66,6 +68,7 @@ impl Lists {
                 b'd' => lists.dropped.insert(number..from_slice(item).ok()?),
                 b'c' => lists.cancelling.insert(number..from_slice(item).ok()?),
                 b'a' => _ = lists.after.insert(number),
+                b'r' => lists.sources.push(from_slice(item).ok()?),
                 b'w' => lists.waiting.0.push((number, from_slice(item).ok()?)),
                 b'o' => lists.following.0.push((number, from_slice(item).ok()?)),
                 b'e' => _ = lists.exec_callers.insert(number, from_slice(item).ok()?),
@@ -82,7 +85,8 @@ impl Lists {
             [&record.fresh, &record.gated, &record.spoiled, &record.dropped, &record.cancelling].map(Ranges::pieces);
         let callers = record.waiting.0.len() + record.following.0.len() + record.exec_callers.len();
         let peers = record.launch.as_ref().map_or(0, |launch| launch.gang.peers.len());
-        ranges.iter().sum::<usize>() + callers + peers + record.after.len() >= LONG || !record.exec_commands.is_empty()
+        ranges.iter().sum::<usize>() + callers + peers + record.after.len().max(record.sources.len()) >= LONG
+            || !record.exec_commands.is_empty()
     }
 
     /// Notes that a job has left `after`, so that the list need not be compared.
@@ -97,6 +101,7 @@ impl Lists {
         swap(&mut self.dropped, &mut record.dropped);
         swap(&mut self.cancelling, &mut record.cancelling);
         swap(&mut self.after, &mut record.after);
+        swap(&mut self.sources, &mut record.sources);
         swap(&mut self.waiting, &mut record.waiting);
         swap(&mut self.following, &mut record.following);
         swap(&mut self.exec_callers, &mut record.exec_callers);
@@ -126,6 +131,7 @@ impl Lists {
         if self.after.len() != new.after.len() {
             compare!('a', after, ids);
         }
+        compare!('r', sources, ranks);
         compare!('w', waiting, callers);
         compare!('o', following, callers);
         compare!('e', exec_callers, entries);
@@ -175,6 +181,6 @@ fn entries<T>(map: &BTreeMap<u64, T>) -> impl Iterator<Item = (u64, &T)> {
     map.iter().map(|(number, item)| (*number, item))
 }
 
-fn ranks(peers: &[Peer]) -> impl Iterator<Item = (u64, &Peer)> {
-    (0..).zip(peers)
+fn ranks<T>(items: &[T]) -> impl Iterator<Item = (u64, &T)> {
+    (0..).zip(items)
 }

@@ -9,7 +9,6 @@ use std::ops::Range;
 use fairq_common::ranges::Ranges;
 use fairq_common::spec::JobSpec;
 use fairq_common::time::Millis;
-use fairq_common::view::Condition;
 use fairq_common::{JobId, limits, text};
 
 use super::{JobRecord, Jobs};
@@ -62,9 +61,8 @@ impl JobRecord {
         })
     }
 
-    /// The jobs that it waits for task by task.
     pub fn paired(&self) -> impl Iterator<Item = JobId> {
-        self.sources.iter().filter(|(_, on)| *on == Condition::Each).map(|(id, _)| *id)
+        self.paired.iter().copied()
     }
 
     /// The jobs that a retry of it depends on.

@@ -95,7 +95,10 @@ pub struct JobRecord {
     /// Tried tasks at these positions are still being cancelled.
     #[serde(default, skip_serializing_if = "is_default")]
     pub cancelling: Ranges,
-    /// The first of the jobs that it comes after. All that it waits for by `each` are among them.
+    /// The jobs that it waits for task by task.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub paired: Vec<JobId>,
+    /// The first of the jobs that it comes after, to be shown.
     #[serde(default, skip_serializing_if = "is_default")]
     pub sources: Vec<(JobId, Condition)>,
     #[serde(default, skip_serializing_if = "is_default")]
