@@ -15,7 +15,8 @@ pub fn reset() -> io::Result<()> {
     umask(Mode::from_raw_mode(DEFAULT_UMASK));
     let _ = setpriority_process(None, 0);
     let _ = fs::write("/proc/self/oom_score_adj", "0");
-    for resource in [Resource::As, Resource::Cpu, Resource::Data, Resource::Fsize, Resource::Memlock, Resource::Nproc] {
+    // The limit of processes stays too, since it guards the host against a task that forks without end.
+    for resource in [Resource::As, Resource::Cpu, Resource::Data, Resource::Fsize, Resource::Memlock] {
         set_soft_limit(resource, u64::MAX);
     }
     set_soft_limit(Resource::Nofile, MOST_FILES);
