@@ -19,6 +19,7 @@ mod session;
 mod simulate;
 mod spool;
 mod table;
+mod transfer;
 
 use std::process::ExitCode;
 
@@ -93,6 +94,12 @@ enum Command {
     Results(results::Args),
     /// Print a task's output
     Logs(logs::Args),
+    /// Download the files that a job has collected
+    Get(files::Get),
+    /// List or remove a job's files, or show your use of the file store
+    Files(files::Files),
+    /// Store, list and remove secrets, which tasks get as variables
+    Secret(secret::Args),
     /// Wait for jobs to end; exits 0 only if all succeed
     Wait(wait::Args),
     /// Stop jobs, or some of their tasks
@@ -205,6 +212,9 @@ async fn dispatch(command: Command, globals: &Globals) -> Result<ExitCode> {
         Command::Jobs(args) => done(jobs::run(args, &session).await),
         Command::Tasks(args) => done(tasks::run(args, &session).await),
         Command::Logs(args) => done(logs::run(args, &session).await),
+        Command::Get(args) => done(files::get(args, &session).await),
+        Command::Files(args) => done(files::files(args, &session).await),
+        Command::Secret(args) => done(secret::run(args, &session).await),
         Command::Wait(args) => wait::run(args, &session).await,
         Command::Cancel(args) => cancel::run(args, &session).await,
         Command::Retry(args) => update::retry(args, &session).await,

@@ -2,12 +2,14 @@
 
 use std::convert::Infallible;
 use std::str::FromStr;
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use anyhow::Result;
 use fairq_common::api::{Operation, Raw, answer, op};
 use fairq_common::request::JobRef;
-use fairq_common::{Client, Error, Job, JobId, Outage, limits, text};
+use fairq_common::{Client, Error, FileChannel, Job, JobId, Outage, limits, text};
+use futures_util::future::OptionFuture;
 use serde::de::DeserializeOwned;
 use tokio::sync::OnceCell;
 
@@ -15,10 +17,14 @@ use crate::Globals;
 use crate::job::login_name;
 use crate::output::{note, print_line};
 
+/// How long a transfer waits for a cluster that is away.
+const FILES_PATIENCE: Duration = Duration::from_secs(600);
+
 /// A session connects when it is first used, so that a bad job file is refused without a broker.
 pub struct Session<'a> {
     globals: &'a Globals,
     client: OnceCell<Client>,
+    files: OnceLock<Arc<FileChannel>>,
     login_name: OnceLock<Option<String>>,
 }
 
@@ -36,7 +42,7 @@ impl FromStr for JobName {
 
 impl<'a> Session<'a> {
     pub fn new(globals: &'a Globals) -> Self {
-        Self { globals, client: OnceCell::new(), login_name: OnceLock::new() }
+        Self { globals, client: OnceCell::new(), files: OnceLock::new(), login_name: OnceLock::new() }
     }
 
     pub fn wants_json(&self) -> bool {
@@ -46,6 +52,13 @@ impl<'a> Session<'a> {
     pub async fn client(&self) -> Result<&Client, Error> {
         let connect = async || Ok(Client::connect(&self.globals.endpoint()?).await?.reporting_outages(note_outage));
         self.client.get_or_try_init(connect).await
+    }
+
+    pub fn files(&self) -> Result<&Arc<FileChannel>, Error> {
+        let endpoint = self.globals.endpoint()?;
+        Ok(self
+            .files
+            .get_or_init(|| Arc::new(FileChannel::of_client(&endpoint, FILES_PATIENCE, |trouble| note(trouble)))))
     }
 
     pub async fn call<O: Operation>(&self, request: &O) -> Result<O::Answer, Error> {
@@ -143,9 +156,8 @@ impl<'a> Session<'a> {
     }
 
     pub async fn close(self) {
-        if let Some(client) = self.client.into_inner() {
-            client.close().await;
-        }
+        let files = OptionFuture::from(self.files.get().map(|files| files.close()));
+        tokio::join!(files, OptionFuture::from(self.client.into_inner().map(Client::close)));
     }
 }
 

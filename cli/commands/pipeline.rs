@@ -15,19 +15,20 @@ use crate::session::Session;
 /// Of a longer list, only each job's end is shown.
 const JOBS_WITH_OUTPUT: usize = 100;
 
-/// Shows each job's output and its end, and gives the code to exit with.
-pub async fn follow(session: &Session<'_>, ids: &[JobId], interrupted: &Notify) -> Result<u8> {
+/// Shows each job's output and its end, and gives the code to exit with and the jobs.
+pub async fn follow(session: &Session<'_>, ids: &[JobId], interrupted: &Notify) -> Result<(u8, Vec<Job>)> {
     let shows_output = ids.len() <= JOBS_WITH_OUTPUT && !session.wants_json();
     let mut all = std::pin::pin!(try_join_all(ids.iter().map(|id| follow_one(session, *id, shows_output))));
     tokio::select! {
         jobs = &mut all => {
             // A job that was there for a failure, and wasn't needed, is no setback.
             let is_setback = |job: &&Job| job.state != State::Succeeded && !job.reason.as_ref().is_some_and(|it| it.is(Code::NotNeeded));
-            Ok(jobs?.iter().filter(is_setback).min_by_key(|job| (job.state, job.finished_at)).map_or(0, exit_code))
+            let jobs = jobs?;
+            Ok((jobs.iter().filter(is_setback).min_by_key(|job| (job.state, job.finished_at)).map_or(0, exit_code), jobs))
         }
         () = interrupted.notified() => {
             note("cancelling the jobs; Ctrl-C again leaves without waiting");
-            tokio::try_join!(all, cancel(session, ids)).map(|_| INTERRUPTED)
+            tokio::try_join!(all, cancel(session, ids)).map(|(jobs, ())| (INTERRUPTED, jobs))
         }
     }
 }

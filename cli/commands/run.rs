@@ -1,5 +1,5 @@
 use std::process::ExitCode;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use anyhow::Result;
 use fairq_common::api::op;
@@ -22,7 +22,8 @@ const TASKS_PERIOD: Duration = Duration::from_millis(250);
 #[derive(clap::Args)]
 #[command(after_help = "Ctrl-C cancels the job. The tasks of an array are shown one after another, in index order, \
     and those of --nodes at once, with the rank before each line.\n\n\
-    Examples:\n  fairq run --gpu-memory 12GiB -- python train.py\n  fairq run pipeline.yaml")]
+    Examples:\n  fairq run --gpu-memory 12GiB -- python train.py\n  \
+    fairq run --upload --collect 'out/**' -- python train.py\n  fairq run pipeline.yaml")]
 pub struct Args {
     /// The program and its arguments; a single argument with spaces is a line for `sh -c`. Or a file of jobs
     #[arg(trailing_var_arg = true)]
@@ -32,7 +33,7 @@ pub struct Args {
 }
 
 pub async fn run(args: Args, session: &Session<'_>) -> Result<ExitCode> {
-    let submission = match &args.command[..] {
+    let mut submission = match &args.command[..] {
         [word] if is_job_file(word) && !args.flags.has("script") => {
             Submission::build(&[word.into()], &args.flags, &[])?
         }
@@ -40,7 +41,9 @@ pub async fn run(args: Args, session: &Session<'_>) -> Result<ExitCode> {
     };
     let is_many = submission.jobs[0].has("array") || submission.jobs[0].has("each");
     let nodes = submission.nodes();
-    let user = session.user().await?;
+    let (user, began_at) = (session.user().await?, SystemTime::now());
+    submission.upload(session, user.as_ref(), false).await?;
+    let folders = submission.uploads.clone();
 
     // From here a job may exist, so Ctrl-C must wait for its id.
     let mut interrupts = signal(SignalKind::interrupt())?;
@@ -53,12 +56,27 @@ pub async fn run(args: Args, session: &Session<'_>) -> Result<ExitCode> {
     let submit_and_show = async {
         let ids = submission.send(session, user).await?.ids;
         note_unread_stdin(true);
-        let [id] = ids[..] else { return super::pipeline::follow(session, &ids, &interrupted).await };
-        show_until_ended(session, id, is_many, nodes, &interrupted).await.inspect_err(|error| {
-            if error.is::<ClosedPipe>() {
-                note(format_args!("stdout was closed; job {id} goes on"));
+        let (code, jobs) = match ids[..] {
+            [id] => show_until_ended(session, id, is_many, nodes, &interrupted).await.inspect_err(|error| {
+                if error.is::<ClosedPipe>() {
+                    note(format_args!("stdout was closed; job {id} goes on"));
+                }
+            })?,
+            _ => super::pipeline::follow(session, &ids, &interrupted).await?,
+        };
+        let bring_back = async {
+            for (job, folder) in jobs.iter().zip(folders) {
+                super::files::bring_back(session, job, folder.unwrap_or_else(|| ".".into()), began_at).await?;
             }
-        })
+            Ok(code)
+        };
+        tokio::select! {
+            code = bring_back => code,
+            () = interrupted.notified() => {
+                note("not all files have come back; `fairq get JOB` brings them");
+                anyhow::Ok(INTERRUPTED)
+            }
+        }
     };
     tokio::select! {
         code = submit_and_show => code.map(ExitCode::from),
@@ -80,7 +98,7 @@ async fn show_until_ended(
     is_many: bool,
     nodes: Option<u64>,
     interrupted: &Notify,
-) -> Result<u8> {
+) -> Result<(u8, Vec<Job>)> {
     let progress = Progress::new();
     let output = async {
         match nodes {
@@ -111,7 +129,7 @@ async fn show_until_ended(
         note(job_line(&job));
     }
     note_hints(&job, !session.wants_json());
-    Ok(if was_interrupted { INTERRUPTED } else { exit_code(&job) })
+    Ok((if was_interrupted { INTERRUPTED } else { exit_code(&job) }, vec![job]))
 }
 
 /// 0 only on success: a task that was stopped may well exit 0.

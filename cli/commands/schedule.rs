@@ -76,7 +76,9 @@ pub async fn run(action: Action, session: &Session<'_>) -> Result<()> {
             let Add { schedule: name, cron, file, command, timezone, overlap, flags } = *add;
             let (user, overlap) =
                 (owner(flags.text("user")).await?, <Option<OverlapName>>::parse("overlap", &overlap)?);
-            let jobs = Submission::build(file.as_slice(), &flags, &command)?.into_message(None)?;
+            let mut submission = Submission::build(file.as_slice(), &flags, &command)?;
+            submission.upload(session, user.as_ref(), false).await?;
+            let jobs = submission.into_message(None)?;
             let timezone = timezone.or_else(|| jiff::tz::TimeZone::system().iana_name().map(Into::into));
             session.call_and_show(&op::AddSchedule { name, cron, timezone, overlap, jobs, user }, print_next).await
         }

@@ -35,9 +35,12 @@ pub struct Args {
     /// Redis, as the schedulers reach it, without a password
     #[arg(long, value_name = "URL", default_value = "redis://localhost", value_parser = redis_url)]
     redis: (String, String),
+    /// The file store, as the schedulers reach it
+    #[arg(long, value_name = "DIR|s3://BUCKET/PREFIX", default_value = "/var/lib/fairq-scheduler/files")]
+    files: String,
 }
 
-pub fn run(Args { dir, address, broker, redis }: Args, globals: &Globals) -> Result<()> {
+pub fn run(Args { dir, address, broker, redis, files }: Args, globals: &Globals) -> Result<()> {
     // Only the namespace matters, so no broker need be named.
     let endpoint = Endpoint::find(Some("amqp://localhost"), globals.namespace.as_deref())?;
     let namespace = endpoint.namespace();
@@ -65,10 +68,10 @@ pub fn run(Args { dir, address, broker, redis }: Args, globals: &Globals) -> Res
     };
     write(&dir.join("worker/worker.toml"), &toml::to_string(&settings_of("worker")?)?, 0o600)?;
     let redis = Some(format!("{}://:{password}@{}", redis.0, redis.1));
-    put(
-        "scheduler/scheduler.toml",
-        &toml::to_string(&Settings { redis: redis.clone(), ..settings_of("scheduler")? })?,
-    )?;
+    put("scheduler/secret.key", &vault.secret_key()?)?;
+    let (files, secret_key) = (Some(files), Some("secret.key".into()));
+    let scheduler = Settings { redis: redis.clone(), files, secret_key, ..settings_of("scheduler")? };
+    put("scheduler/scheduler.toml", &toml::to_string(&scheduler)?)?;
     let password = vault.password("admin")?;
     let api = |at: &Address| format!("http://admin:{password}@{}", Address { port: MANAGEMENT_PORT, ..at.clone() });
     let admin = Settings {

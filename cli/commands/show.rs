@@ -57,7 +57,8 @@ pub async fn rerun(Rerun { job, command, dry_run, flags }: Rerun, session: &Sess
     let mut first: Draft =
         read(&JobName(status.id.to_string()), flags.text("user"), session).await?.read()?.spec.parse()?;
     spec::NOT_FOR_A_RERUN.iter().for_each(|field| first.remove(field));
-    if status.started_at.is_some() {
+    // The condition on an input also says which of its tasks' files appear.
+    if status.started_at.is_some() && !first.has("inputs") {
         first.remove("after");
     }
     let hidden = hidden_variables(&first);

@@ -38,16 +38,18 @@ pub async fn run(args: Args, session: &Session<'_>) -> Result<()> {
 }
 
 /// Prints the ids, or what would become of the jobs.
-pub async fn send(submission: Submission, is_dry_run: bool, session: &Session<'_>) -> Result<()> {
+pub async fn send(mut submission: Submission, is_dry_run: bool, session: &Session<'_>) -> Result<()> {
+    let user = session.user().await?;
+    submission.upload(session, user.as_ref(), is_dry_run).await?;
     if is_dry_run {
-        return dry_run(submission, session).await;
+        return dry_run(submission, session, user).await;
     }
-    let accepted = submission.send(session, session.user().await?).await?;
+    let accepted = submission.send(session, user).await?;
     session.print(accepted.answer.text(), || accepted.ids.iter().try_for_each(print_line))
 }
 
-async fn dry_run(submission: Submission, session: &Session<'_>) -> Result<()> {
-    let answer = submission.dry_run(session, session.user().await?).await?;
+async fn dry_run(submission: Submission, session: &Session<'_>, user: Option<String>) -> Result<()> {
+    let answer = submission.dry_run(session, user).await?;
     session.show(&answer, |answer::DryRun { jobs }| {
         for (number, job) in (1..).zip(&jobs) {
             let name = if jobs.len() > 1 { format!("job {number} of the list") } else { "the job".into() };

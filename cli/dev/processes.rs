@@ -52,6 +52,7 @@ impl Processes {
             redis: Some(redis.url()),
             management: tls_port.as_ref().map(|_| broker.enable_management()),
             public_amqp: tls_port.as_ref().map(|tls_port| tls_port.url.clone()),
+            ..Settings::default()
         };
         let own_config = tls_port.map(|_| dir.join("cluster.toml")).filter(|_| args.config.is_none());
         let config = args.config.clone().or(own_config.clone().filter(|path| path.exists()));
@@ -66,6 +67,9 @@ impl Processes {
         };
         let mut scheduler = daemon("scheduler", "the scheduler".into(), "scheduler.log".into());
         scheduler.command.env("FAIRQ_REDIS", redis.url());
+        let secret_key = dir.join("secret.key");
+        crate::secrets::secret_key(&secret_key)?;
+        scheduler.command.arg("--files").arg(dir.join("files")).arg("--secret-key").arg(secret_key);
         scheduler.command.envs(args.http.map(|address| ("FAIRQ_HTTP", address.to_string())));
         scheduler.command.args(config.iter().flat_map(|file| [Path::new("--config"), file]));
         scheduler.command.args(crate::job::login_name().map(|name| format!("--owner={name}")));

@@ -1,4 +1,4 @@
-//! The leader, its clock, its workers and its channels.
+//! The leader, its clock, its workers, its channels and its file store.
 
 use std::time::Instant;
 
@@ -15,6 +15,7 @@ const LEADER: Topic = Topic("leader");
 const CLOCK: Topic = Topic("clock");
 const WORKERS: Topic = Topic("workers");
 const CHANNELS: Topic = Topic("channels");
+const FILES: Topic = Topic("files");
 const NO_LEADER: &str = "check the namespace, start `fairq scheduler`, or read in its log what it is waiting for";
 const TOLERATED_SKEW_MS: u64 = 2000;
 const WORKERS_NAMED: usize = 10;
@@ -48,8 +49,25 @@ pub async fn check(endpoint: &Endpoint, role: Role) -> Vec<Check> {
     checks.extend(workers(&client).await.unwrap_or_else(|error| vec![WORKERS.failed(error, NO_LEADER)]));
     // A leader of release 1 knows no channels.
     checks.extend(client.call(&op::Channels {}).await.into_iter().flat_map(|answer| answer.channels).map(channel));
+    checks.extend(files(&client).await);
     client.close().await;
     checks
+}
+
+async fn files(client: &Client) -> Vec<Check> {
+    match client.call(&op::Store { user: None }).await {
+        Ok(store) if store.warnings.is_empty() => {
+            vec![FILES.ok("the file store answers, and each standby has it and the secret key")]
+        }
+        Ok(store) => {
+            let check = |warning: &String| warning.split_once("; ").map(|(what, fix)| FILES.warning(what, fix));
+            store.warnings.iter().filter_map(check).collect()
+        }
+        Err(Error::Refused(refusal)) if ["no_store", "unknown_op"].contains(&refusal.code.as_str()) => {
+            vec![FILES.skipped("the leader has no --files, so jobs can't upload or collect")]
+        }
+        Err(error) => vec![FILES.failed(error, "check the schedulers' --files, and read their log")],
+    }
 }
 
 fn channel(Channel { name, waiting, sent, dropped, error, .. }: Channel) -> Check {

@@ -102,7 +102,9 @@ impl Draft {
 
 fn is_map(name: &str) -> bool {
     let flag = FIELDS.iter().find(|field| field.name == name).and_then(|field| field.flag.as_ref());
-    flag.is_some_and(|flag| matches!(flag.syntax, Syntax::Variables | Syntax::Amounts | Syntax::Labels))
+    flag.is_some_and(|flag| {
+        matches!(flag.syntax, Syntax::Variables | Syntax::Amounts | Syntax::Labels | Syntax::JobsByName)
+    })
 }
 
 /// Unlike a plain map, it refuses a field that is given twice.

@@ -100,7 +100,15 @@ impl Given {
             Syntax::Text | Syntax::Number | Syntax::ScriptFile => Json::of(&texts[0]),
             Syntax::Switch => Json::of(&true),
             Syntax::Json => json_or_string(flag, &texts[0])?,
-            Syntax::Names => Json::of(&texts),
+            Syntax::Names | Syntax::Repeated => Json::of(&texts),
+            Syntax::Upload => Json::of(&path.to_str().with_context(|| format!("{flag} is not UTF-8"))?),
+            Syntax::JobsByName => {
+                let pair = |text: &String| match text.split_once('=') {
+                    Some((folder, job)) => Ok((folder.to_owned(), id_or_key(job))),
+                    None => Err(anyhow!("{flag} {text} names no folder; write it like data={text}")),
+                };
+                Json::of(&texts.iter().map(pair).collect::<Result<BTreeMap<_, _>>>()?)
+            }
             Syntax::Jobs => Json::of(&texts.iter().map(|job| dependency(job)).collect::<Vec<_>>()),
             Syntax::Variables => pairs(flag, &texts, |name| std::env::var(name).context("is not set here"))?,
             Syntax::Amounts => pairs(flag, &texts, |_| Ok("1".into()))?,
@@ -130,10 +138,13 @@ fn argument(flag: &'static Flag) -> Arg {
         Syntax::Switch => argument.action(ArgAction::SetTrue),
         Syntax::Text => with_value(argument),
         Syntax::Number | Syntax::Json => with_value(argument).allow_negative_numbers(true),
-        Syntax::Names | Syntax::Jobs | Syntax::Amounts => {
+        Syntax::Names | Syntax::Jobs | Syntax::JobsByName | Syntax::Amounts => {
             with_value(argument).action(ArgAction::Append).value_delimiter(',')
         }
-        Syntax::Variables | Syntax::Labels => with_value(argument).action(ArgAction::Append),
+        Syntax::Variables | Syntax::Labels | Syntax::Repeated => with_value(argument).action(ArgAction::Append),
+        Syntax::Upload => {
+            with_value(argument).num_args(0..=1).default_missing_value(".").value_parser(value_parser!(PathBuf))
+        }
         Syntax::Directory | Syntax::ScriptFile | Syntax::ValuesFile => {
             with_value(argument).value_parser(value_parser!(PathBuf))
         }
@@ -245,7 +256,12 @@ mod tests {
 
     #[test]
     fn every_job_field_is_a_flag() {
-        let flags: Vec<_> = command().get_arguments().filter_map(|it| Some(it.get_long()?.replace('-', "_"))).collect();
+        let flags: Vec<_> = command()
+            .get_arguments()
+            .flat_map(|it| it.get_long_and_visible_aliases())
+            .flatten()
+            .map(|it| it.replace('-', "_"))
+            .collect();
         let fields = fields_of(Level::Job).map(|field| field.name);
         let without: Vec<_> = fields.filter(|field| !flags.iter().any(|flag| flag == field)).collect();
         assert_eq!(without, ["args", "script_path", "gang", "reply"]);

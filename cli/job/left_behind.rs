@@ -41,8 +41,12 @@ pub fn note(job: &JobSpec, is_export_chosen: bool) {
         words.iter().flat_map(|text| text.split_whitespace()).take(200).filter_map(|word| source_text(word.as_ref()));
     let sources = Vec::from_iter(words.iter().cloned().chain(files));
     let names = env::vars_os().filter_map(|(name, _)| name.into_string().ok());
-    let unsent = names
-        .filter(|name| !job.task.env.contains_key(name) && !is_local(name) && !NOT_MISSED.contains(&name.as_str()));
+    let unsent = names.filter(|name| {
+        !job.task.env.contains_key(name)
+            && !job.task.secrets.contains(name)
+            && !is_local(name)
+            && !NOT_MISSED.contains(&name.as_str())
+    });
     let missed = BTreeSet::from_iter(unsent.filter(|name| sources.iter().any(|source| reads(source, name))));
     if let Some(first) = missed.first() {
         let names = text::shorten(&Vec::from_iter(missed.iter().map(String::as_str)).join(", "), 200);

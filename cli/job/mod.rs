@@ -10,6 +10,7 @@ mod file;
 mod flags;
 mod left_behind;
 mod numbers;
+mod own_copy;
 mod rows;
 mod script;
 mod source;
@@ -18,7 +19,7 @@ mod sweep;
 mod toml;
 mod yaml;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, anyhow, bail};
@@ -42,6 +43,8 @@ pub struct Submission {
     pub jobs: Vec<Draft>,
     is_list: bool,
     warnings: BTreeSet<String>,
+    /// For each job, the folder that it runs in a copy of.
+    pub uploads: Vec<Option<PathBuf>>,
 }
 
 impl Submission {
@@ -65,6 +68,7 @@ impl Submission {
             };
             let one = read().with_context(|| source::label(path))?;
             all.jobs.extend(one.jobs);
+            all.uploads.extend(one.uploads);
             all.warnings.extend(one.warnings);
             all.is_list |= one.is_list;
         }
@@ -100,7 +104,7 @@ impl Submission {
     }
 
     fn of(jobs: Vec<Draft>, is_list: bool) -> Self {
-        Self { jobs, is_list, warnings: BTreeSet::new() }
+        Self { jobs, is_list, warnings: BTreeSet::new(), uploads: Vec::new() }
     }
 
     /// Adds the flags and the surroundings to each job, and checks the result.
@@ -124,6 +128,7 @@ impl Submission {
                 job.remove("expand");
             }
             add(job);
+            self.uploads.push(own_copy::prepare(job)?);
             bytes += job.bytes();
             // Each job of a list gets its own copy of a --script, so the whole could take gigabytes.
             if is_list && bytes > limits::MESSAGE_BYTES {
@@ -146,6 +151,20 @@ impl Submission {
             }));
         }
         Ok(self)
+    }
+
+    /// Stores each folder once for each user who needs it. Call it before the jobs are sent.
+    pub async fn upload(&mut self, session: &Session<'_>, user: Option<&String>, is_dry_run: bool) -> Result<()> {
+        let mut trees = BTreeMap::new();
+        for (job, root) in self.jobs.iter_mut().zip(&self.uploads).filter_map(|(job, root)| Some((job, root.as_ref()?)))
+        {
+            let key = (root, job.get::<String>("user").or(user.cloned()));
+            if !trees.contains_key(&key) {
+                trees.insert(key.clone(), crate::transfer::upload(session, root, key.1.clone(), is_dry_run).await?);
+            }
+            job.set("files", &trees[&key]);
+        }
+        Ok(())
     }
 
     /// Sends the jobs, as `user`'s unless they name another, and passes on any warnings.

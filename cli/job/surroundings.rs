@@ -45,7 +45,7 @@ pub fn add(job: &mut Draft) {
 
 fn add_directory(job: &mut Draft) {
     match env::current_dir().map(|dir| dir.into_os_string().into_string()) {
-        _ if job.has("cwd") => {}
+        _ if job.has("cwd") || super::own_copy::has_one(job) => {}
         Ok(Ok(dir)) => {
             job.set("cwd", &dir);
             job.set("cwd_optional", &true);
@@ -88,6 +88,12 @@ pub fn add_exported(job: &mut Draft) {
         None if !job.has("function") => USUAL.clone(),
         _ => BTreeMap::new(),
     };
+    // A secret takes the place of this shell's variable of the same name, which others could come to read.
+    let gang = job.get::<Vec<Draft>>("gang").unwrap_or_default();
+    for task in gang.iter().chain([&*job]) {
+        let names = task.get::<Vec<String>>("secrets").unwrap_or_else(|| task.get("secrets").into_iter().collect());
+        variables.retain(|name, _| !names.contains(name));
+    }
     if has_image(job) {
         let of_this_host = variables.extract_if(.., |name, _| is_of_the_host(name) || name == "HOME").collect();
         give_to_members_without_image(job, of_this_host);

@@ -31,19 +31,31 @@ impl Vault {
         Ok(self.keep(&format!("{name}.password"), new_password)?.trim().into())
     }
 
-    /// What was stored under this name, or else what `make` gives.
+    pub fn secret_key(&self) -> Result<String> {
+        secret_key(&self.0.join("secret.key"))
+    }
+
     fn keep(&self, name: &str, make: impl FnOnce() -> Result<String>) -> Result<String> {
-        let path = self.0.join(name);
-        match fs::read_to_string(&path) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => {
-                let text = make()?;
-                write(&path, &text, 0o600).map(|()| text)
-            }
-            stored => {
-                let text = stored.with_context(|| format!("can't read {}", path.display()))?;
-                ensure!(!text.trim().is_empty(), "{} is empty; delete it to have a new one made", path.display());
-                Ok(text)
-            }
+        keep(&self.0.join(name), make)
+    }
+}
+
+/// The key that seals users' secrets, which is made if the file is not there.
+pub fn secret_key(path: &Path) -> Result<String> {
+    keep(path, || Ok(format!("{}{}\n", new_password()?, new_password()?)))
+}
+
+/// What the file holds, or else what `make` gives, which it holds from then on.
+fn keep(path: &Path, make: impl FnOnce() -> Result<String>) -> Result<String> {
+    match fs::read_to_string(path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => {
+            let text = make()?;
+            write(path, &text, 0o600).map(|()| text)
+        }
+        stored => {
+            let text = stored.with_context(|| format!("can't read {}", path.display()))?;
+            ensure!(!text.trim().is_empty(), "{} is empty; delete it to have a new one made", path.display());
+            Ok(text)
         }
     }
 }

@@ -50,6 +50,9 @@ pub struct Settings {
     pub management: Option<String>,
     /// The brokers as other hosts reach them, for `fairq accounts`.
     pub public_amqp: Option<String>,
+    /// A scheduler's `--files` and `--secret-key`. A relative path starts at the config file's folder.
+    pub files: Option<String>,
+    pub secret_key: Option<String>,
 }
 
 impl Endpoint {
@@ -211,6 +214,8 @@ impl Settings {
         self.redis = self.redis.take().or(other.redis);
         self.management = self.management.take().or(other.management);
         self.public_amqp = self.public_amqp.take().or(other.public_amqp);
+        self.files = self.files.take().or(other.files);
+        self.secret_key = self.secret_key.take().or(other.secret_key);
     }
 
     fn read(path: &Path, must_exist: bool) -> Result<Self, Error> {

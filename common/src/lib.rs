@@ -30,6 +30,8 @@ pub mod endpoint;
 #[doc(hidden)]
 pub mod fields;
 #[doc(hidden)]
+pub mod files;
+#[doc(hidden)]
 pub mod indices;
 #[doc(hidden)]
 pub mod json;
@@ -66,7 +68,7 @@ pub mod view;
 pub use client::{Accepted, Client, Error, Events};
 #[cfg(feature = "client")]
 #[doc(hidden)]
-pub use client::{List, Outage, logs};
+pub use client::{FileChannel, List, Outage, logs};
 #[cfg(feature = "client")]
 pub use endpoint::Endpoint;
 pub use json::Json;

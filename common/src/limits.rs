@@ -62,3 +62,21 @@ pub const TAIL_BYTES: usize = 2 * KIB;
 
 /// A broker account whose login starts with this may be only the worker that the rest names.
 pub const HOST_ACCOUNT_PREFIX: &str = "host.";
+
+/// The most that one blob of the file store holds.
+pub const BLOB_BYTES: usize = MIB;
+/// The files, links and folders of one tree, and the blobs that its manifest may take.
+pub const TREE_ENTRIES: usize = 200_000;
+pub const MANIFEST_PARTS: usize = 64;
+/// What one user may have in the store: blobs, and the trees that tasks have left.
+pub const STORED_OBJECTS: usize = 2_000_000;
+/// The digests in one `missing`.
+pub const DIGESTS_ASKED: usize = 10_000;
+/// The patterns of `collect`, and the folders of `inputs`.
+pub const FILE_LISTS: usize = 100;
+/// The tasks whose files one task's `inputs` may bring.
+pub const INPUT_TREES: usize = 20_000;
+/// One user's secrets, and their values: for one, and for all.
+pub const SECRETS: usize = 100;
+pub const SECRET_BYTES: usize = 32 * KIB;
+pub const ALL_SECRETS_BYTES: usize = 128 * KIB;

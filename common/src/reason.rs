@@ -105,6 +105,8 @@ codes! {
     TasksFailed = "tasks_failed", Private;
     WorkerLost = "worker_lost", Public;
     // How an attempt ended on its worker.
+    CheckpointFailed = "checkpoint_failed", Private;
+    CollectFailed = "collect_failed", Private;
     ContainerEngine = "container_engine", Private;
     ContainerImage = "container_image", Private;
     ContainerLost = "container_lost", Private;
@@ -112,6 +114,7 @@ codes! {
     ContainerStart = "container_start", Private;
     CwdMissing = "cwd_missing", Private;
     ExitCode = "exit_code", Public;
+    FetchFailed = "fetch_failed", Private;
     FunctionCrashed = "function_crashed", Private;
     FunctionError = "function_error", Private;
     FunctionProtocol = "function_protocol", Private;
@@ -125,6 +128,7 @@ codes! {
     RunAsFailed = "run_as_failed", Private;
     RunAsRefused = "run_as_refused", Public;
     ScratchFailed = "scratch_failed", Private;
+    SecretMissing = "secret_missing", Private;
     Signal = "signal", Public;
     SpawnFailed = "spawn_failed", Private;
     TimeLimit = "time_limit", Public;
@@ -150,8 +154,10 @@ codes! {
     WorkerStopping = "worker_stopping", Public;
     // What a task's owner should know.
     Buffered = "buffered", Public;
+    LeftOut = "left_out", Private;
     Leftovers = "leftovers", Private;
     NotBash = "not_bash", Public;
+    NotCollected = "not_collected", Private;
     Replaced = "replaced", Private;
     Retry = "retry", Public;
     ScriptCopy = "script_copy", Private;

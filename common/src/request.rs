@@ -3,7 +3,7 @@
 
 pub use crate::api::parse;
 use crate::indices::Indices;
-use crate::protocol::Stream;
+use crate::protocol::{Secret, Stream};
 use crate::spec::{Program, Signal, Submission};
 use crate::view::Overlap;
 use crate::{JobId, Json, Refusal, State};
@@ -64,6 +64,18 @@ pub enum Request {
         change: ScheduleChange,
     },
     Channels,
+    Store {
+        user: Option<String>,
+    },
+    Secrets {
+        user: Option<String>,
+    },
+    /// Without a value, the secret is removed.
+    Secret {
+        name: String,
+        user: Option<String>,
+        value: Option<Secret>,
+    },
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -115,6 +127,8 @@ pub enum JobOp {
     Spec,
     Tasks { state: Option<State>, page: Page },
     Logs(LogQuery),
+    Files { is_checkpoint: bool, page: Page },
+    RemoveFiles,
     Cancel(Option<Indices>),
     Retry { tasks: Option<Indices>, update: Update, downstream: bool },
     Update(Update),

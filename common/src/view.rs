@@ -111,6 +111,9 @@ pub struct Job {
     /// The name of the schedule that submitted it.
     #[serde(skip_serializing_if = "is_default")]
     pub schedule: Option<String>,
+    /// Its tasks store files when they end, which `files` lists.
+    #[serde(skip_serializing_if = "is_default")]
+    pub collects: bool,
     pub submitted_at: Timestamp,
     /// When its `not_before` and its dependencies let it start, if it has either. Only in `status`.
     #[serde(skip_serializing_if = "is_default")]

@@ -11,9 +11,12 @@ use fairq_core::{Applied, Command, Query, Sender};
 use tokio::sync::{mpsc, oneshot, watch};
 
 use crate::broker::{Heard, Outbox, Probe};
+use crate::files::Files;
 use crate::log_reads::LogReads;
 use crate::monitor::Monitor;
+use crate::secret_key::SecretKey;
 use crate::store::{Store, Vitals};
+use crate::term::Site;
 
 /// Runs once the turn's commit is stored.
 pub type Afterwards = Box<dyn FnOnce(Query<'_>) + Send>;
@@ -64,6 +67,8 @@ pub struct Shared {
     pub leader: String,
     pub epoch: u64,
     pub monitor: Monitor,
+    pub files: Files,
+    pub secret_key: Option<Arc<SecretKey>>,
     watchers: Mutex<HashMap<JobId, watch::Sender<()>>>,
     pub log_reads: Mutex<LogReads>,
 }
@@ -87,21 +92,21 @@ pub fn term_ended<E>(_: E) -> Refusal {
 impl Handle {
     pub fn new(
         work: mpsc::UnboundedSender<Work>,
-        store: Store,
+        site: &Site,
         vitals: Arc<Vitals>,
         outbox: Outbox,
-        leader: String,
         epoch: u64,
-        monitor: Monitor,
     ) -> Self {
         Self(Arc::new(Shared {
             work,
-            store,
+            store: Store::pooled(&site.redis, site.endpoint.namespace()),
             vitals,
             outbox,
-            leader,
+            leader: site.name.clone(),
             epoch,
-            monitor,
+            monitor: site.monitor.clone(),
+            files: Files::new(site.objects.clone()),
+            secret_key: site.secret_key.clone(),
             watchers: Mutex::default(),
             log_reads: Mutex::default(),
         }))

@@ -8,12 +8,14 @@ mod answers;
 mod broker;
 mod clock;
 mod fair_queue;
+mod files;
 mod handle;
 mod leader;
 mod log_reads;
 mod monitor;
 #[doc(hidden)]
 mod post;
+mod secret_key;
 pub mod store;
 mod term;
 
@@ -39,6 +41,10 @@ pub struct Options {
     /// The user of the messages that name none, and come with the scheduler's own broker account or with none.
     pub owner: Option<String>,
     pub monitor: Monitor,
+    /// The file store: a folder, or the URL of a bucket.
+    pub files: Option<String>,
+    /// The file whose text seals secrets.
+    pub secret_key: Option<PathBuf>,
 }
 
 /// Leads or stands by until SIGTERM or SIGINT.
@@ -49,6 +55,9 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
     let site = Site {
         redis: Address::parse(&options.redis)?,
+        objects: options.files.map(|place| files::Objects::open(&place, options.endpoint.namespace())).transpose()?,
+        secret_key: options.secret_key.as_deref().map(secret_key::SecretKey::read).transpose()?.map(Into::into),
+        files_runtime: start_files_runtime()?,
         endpoint: options.endpoint,
         config: options.config,
         owner: options.owner,
@@ -68,6 +77,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
                 tokio::select! {
                     lease = store::campaign(&store, &holder) => break anyhow::Ok((links, lease?)),
                     () = links.failed() => {}
+                    () = files::announce(&site, &links.out) => {}
                 }
             }
         };
@@ -87,6 +97,18 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
         }
         backoff.wait().await;
     }
+}
+
+/// Gives the file store a thread, which takes none of scheduling's time when the machine is short of cores.
+fn start_files_runtime() -> std::io::Result<tokio::runtime::Handle> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let handle = runtime.handle().clone();
+    let serve = move || {
+        // On Linux, `nice` changes only the calling thread, and the threads that it starts.
+        rustix::process::nice(5).ok();
+        runtime.block_on(std::future::pending::<()>());
+    };
+    std::thread::Builder::new().name("files".into()).spawn(serve).map(|_| handle)
 }
 
 fn read_config(path: &std::path::Path) -> anyhow::Result<Config> {

@@ -8,15 +8,17 @@ use std::time::{Duration, Instant};
 use anyhow::anyhow;
 use fairq_common::Endpoint;
 use fairq_common::amqp::Names;
-use fairq_core::{Applied, Command};
+use fairq_core::{Applied, Command, Facilities};
 use tokio::sync::{mpsc, watch};
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
 use crate::broker::{self, Links};
 use crate::clock::Clock;
+use crate::files::{self, Objects};
 use crate::handle::Handle;
 use crate::leader::Leader;
+use crate::secret_key::SecretKey;
 use crate::store::{self, Address, Lease, Store};
 
 const CONFIG_CHECK: Duration = Duration::from_secs(1);
@@ -31,6 +33,10 @@ pub struct Site {
     pub name: String,
     pub owner: Option<String>,
     pub monitor: crate::Monitor,
+    pub objects: Option<Objects>,
+    pub secret_key: Option<Arc<SecretKey>>,
+    /// Where the file store is served.
+    pub files_runtime: tokio::runtime::Handle,
 }
 
 /// Ends well only on `stop`.
@@ -60,16 +66,18 @@ pub async fn lead(
             crate::read_config(path).and_then(|config| Ok(cluster.apply(Command::ApplyConfigFile(Box::new(config)))?)),
         );
     }
+    let facilities = Facilities { has_file_store: site.objects.is_some(), has_secret_key: site.secret_key.is_some() };
+    cluster.apply(Command::Equip(facilities)).ok();
     let names = Arc::new(Names::new(site.endpoint.namespace()));
     let (work, inbox) = mpsc::unbounded_channel();
     let (submit, submissions) = mpsc::unbounded_channel();
     let (outbox, mut publisher) = broker::Outbox::start(links.out.clone(), site.endpoint.clone(), names.clone());
-    let reads = Store::pooled(&site.redis, site.endpoint.namespace());
-    let handle = Handle::new(work, reads, vitals, outbox, site.name.clone(), lease.epoch, site.monitor.clone());
+    let handle = Handle::new(work, site, vitals, outbox, lease.epoch);
     site.monitor.begin_term(&handle);
     // Reports are listened for before the first turn asks the workers for them.
     duties.spawn(broker::hear_workers(&links, &names, handle.clone()).await?);
     let senders = broker::Senders { names, login: site.endpoint.login().into(), owner: site.owner.clone() };
+    duties.spawn_on(files::serve(site.endpoint.clone(), senders.clone(), handle.clone()), &site.files_runtime);
     duties.spawn(broker::take_clients_messages(&links, senders.clone(), handle.clone(), submit.clone()).await?);
     duties.spawn(broker::take_submissions(&links, senders, submit, lease.epoch).await?);
     if let Some(path) = site.config.clone() {

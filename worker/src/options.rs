@@ -81,6 +81,9 @@ pub struct Options {
     /// Most to keep of all scratch directories; the oldest of ended tasks go first
     #[arg(long, value_name = "SIZE", default_value = "50GiB", value_parser = size)]
     pub(crate) max_scratch: u64,
+    /// Most to keep of the files that tasks were given, so that the next task needn't fetch them again
+    #[arg(long, value_name = "SIZE", default_value = "10GiB", value_parser = size)]
+    pub(crate) max_cache: u64,
     /// How long to keep the logs and scratch of an ended task
     #[arg(long, value_name = "DURATION", default_value = "7d", value_parser = duration)]
     pub(crate) retention: u64,

@@ -7,6 +7,8 @@
 //! runs/TOKEN    an allocation's records, until the scheduler has stored its result
 //! files/        running tasks' scripts, large inputs, host files and container orders; spare records;
 //!               links to the keepers' temporary folders
+//! transfers/    the socket by which keepers reach the file store
+//! cache/        blobs of the file store, under a digest of their user and their own digest
 //! logs/         JOB.TASK.ATTEMPT.TOKEN.stdout, and .stderr
 //! scratch/      JOB.TASK.ATTEMPT.TOKEN
 //! ```
@@ -179,6 +181,20 @@ impl StateDir {
     pub fn with_socket<T>(&self, keeper: Token, act: impl FnOnce(&str) -> io::Result<T>) -> io::Result<T> {
         let folder = File::open(self.keepers())?;
         act(&format!("/proc/self/fd/{}/{keeper}", folder.as_raw_fd()))
+    }
+
+    pub fn transfers(&self) -> PathBuf {
+        self.0.join("transfers")
+    }
+
+    pub fn cache(&self) -> PathBuf {
+        self.0.join("cache")
+    }
+
+    /// Like [`Self::with_socket`], for the daemon's socket to the file store.
+    pub fn with_store_socket<T>(&self, act: impl FnOnce(&Path) -> io::Result<T>) -> io::Result<T> {
+        let folder = in_folder(&self.transfers().join("store"), || File::open(self.transfers()))?;
+        act(format!("/proc/self/fd/{}/store", folder.as_raw_fd()).as_ref())
     }
 
     pub fn script_file(&self, keeper: Token) -> PathBuf {

@@ -8,7 +8,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use fairq_common::protocol::{Assignment, Booking, CardUse, End, Leg, Report, Serial, Steer, Token};
+use fairq_common::protocol::{Assignment, Booking, CardUse, End, Leg, Report, Secret, Serial, Steer, Token};
 use fairq_common::shared::{SharedMap, parts};
 use fairq_common::spec::TaskSpec;
 use fairq_common::time::Millis;
@@ -178,19 +178,33 @@ pub struct Shape {
     user: String,
     vars: SharedMap<String>,
     spec: Arc<TaskSpec>,
+    /// A process that has an older value of a secret serves no further call.
+    #[serde(default, skip_serializing_if = "json::is_default")]
+    secrets: Vec<Option<Secret>>,
     pub booking: Booking,
 }
 
 impl Shape {
     pub fn of(assignment: &Assignment, leg: &Leg) -> Self {
         let Assignment { user, vars, booking, .. } = assignment;
-        Self { user: user.clone(), vars: vars.clone(), spec: leg.spec.clone(), booking: booking.clone() }
+        Self {
+            user: user.clone(),
+            vars: vars.clone(),
+            spec: leg.spec.clone(),
+            secrets: secrets_of(assignment, leg),
+            booking: booking.clone(),
+        }
     }
 
     pub fn serves(&self, assignment: &Assignment, leg: &Leg) -> bool {
         (&self.user, &self.vars, &self.booking) == (&assignment.user, &assignment.vars, &assignment.booking)
             && self.spec == leg.spec
+            && self.secrets == secrets_of(assignment, leg)
     }
+}
+
+fn secrets_of(assignment: &Assignment, leg: &Leg) -> Vec<Option<Secret>> {
+    leg.spec.secrets.iter().map(|name| assignment.secrets.get(name).cloned()).collect()
 }
 
 pub fn line(message: &impl Serialize) -> Vec<u8> {

@@ -9,6 +9,8 @@ pub const EXPRESS_SUBMIT_KEY: &str = "express.submit";
 pub const EXPRESS_REQUEST_KEY: &str = "express.request";
 /// With this key a follower sends `{"seq": N}`, to say that it has read its events up to that one.
 pub const EXPRESS_READ_KEY: &str = "express.read";
+/// The file store's routing key: of `NS` for clients, and of `NS.reports` for workers.
+pub const FILES_KEY: &str = "files";
 /// Routing key of `NS.orders` for every worker. Each also binds its incarnation's id.
 pub const ALL_WORKERS_KEY: &str = "all";
 /// Routing keys of `NS.reports`: for `FromWorker`, and for `LogChunk`.

@@ -11,6 +11,7 @@ use super::Raw;
 use super::event::Event;
 use super::schema::any_object;
 use crate::config::{self, Policy};
+use crate::files::Digest;
 use crate::json::is_default;
 use crate::view::{Booking, Channel, Job, Rejected, Resource, Schedule, Task, User, Worker};
 pub use crate::view::{Log, Summary, Why};
@@ -30,6 +31,7 @@ macro_rules! pages {
 
 pages! {
     Bookings { bookings: Booking }
+    Files { files: Tree }
     Jobs { jobs: Job }
     Rejections { rejected: Rejected }
     Schedules { schedules: Schedule }
@@ -49,6 +51,44 @@ pub struct OneSchedule {
 #[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Channels {
     pub channels: Vec<Channel>,
+}
+
+/// What one task has left in the file store.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct Tree {
+    /// The task's index.
+    pub task: u64,
+    pub attempt: u32,
+    /// The digest of the tree's manifest, among the blobs of the job's user.
+    #[schemars(with = "String")]
+    pub digest: Digest,
+}
+
+/// Sizes are in bytes.
+#[derive(Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct Store {
+    pub user: String,
+    pub used: u64,
+    pub quota: u64,
+    /// The largest snapshot.
+    pub max_upload: u64,
+    /// What the store has received of this user's files, and has sent of them, since this leader began.
+    pub received: u64,
+    pub sent: u64,
+    /// What an admin should mend.
+    pub warnings: Vec<String>,
+}
+
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
+pub struct Secrets {
+    pub secrets: Vec<SecretInfo>,
+}
+
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
+pub struct SecretInfo {
+    pub name: String,
+    pub set_at: Timestamp,
 }
 
 /// A job gets `id`, and a list gets `ids`. With `reply: finished` the answer is the `job` itself.

@@ -8,7 +8,7 @@ use serde_json::value::RawValue;
 
 use crate::fields::{self, Fields};
 use crate::indices::Indices;
-use crate::protocol::Stream;
+use crate::protocol::{Secret, Stream};
 use crate::request::CODE;
 use crate::spec::{self, Program};
 use crate::time::DAY_MS;
@@ -201,6 +201,22 @@ kinds! {
         find: |fields, name| fields.parsed(name, str::parse),
         write: spec::Signal::to_string,
         schema: |_| json_schema!({"type": "string", "examples": ["USR1"]}),
+    }
+    /// A refusal doesn't quote it, since it may be `NAME=VALUE`.
+    SecretName(String) {
+        find: |fields, name| fields.raw(name).map(spec::secret_name).transpose().map_err(|cause| fields.refuse(name, &cause)),
+        schema: |_| json_schema!({"type": "string", "pattern": spec::SECRET_NAME}),
+    }
+    SecretValue(Secret) {
+        find: |fields, name| match fields.raw(name).map(fields::string).transpose().map_err(|cause| fields.refuse(name, &cause))? {
+            Some(value) if value.is_empty() => Err(fields.refuse(name, "is empty")),
+            Some(value) if value.contains('\0') => Err(fields.refuse(name, "holds a NUL character, which no variable can")),
+            Some(value) if value.len() > limits::SECRET_BYTES => {
+                Err(fields.refuse(name, &format!("is over the limit of {}", units::size(limits::SECRET_BYTES as u64))))
+            }
+            value => Ok(value.map(Secret)),
+        },
+        schema: |_| json_schema!({"type": "string", "pattern": r"^[^\u0000]+$", "maxLength": limits::SECRET_BYTES}),
     }
     OverlapName(Overlap) {
         find: |fields, name| fields.choice(name, &[("skip", Overlap::Skip), ("allow", Overlap::Allow)]),

@@ -11,8 +11,8 @@ use serde::ser::{Serialize, SerializeMap, Serializer};
 
 use super::argument::{
     Amount, Argument, AttemptNumber, ByGroup, Cards, Command, Cores, Day, Duration, Flag, IdRange, Label, Limit, Name,
-    Names, Number, OverlapName, Parameter, Priority, SignalName, Size, StateName, StateNames, StreamName, Submission,
-    TaskIndices, Text, TimeLimit,
+    Names, Number, OverlapName, Parameter, Priority, SecretName, SecretValue, SignalName, Size, StateName, StateNames,
+    StreamName, Submission, TaskIndices, Text, TimeLimit,
 };
 use super::event::Event;
 use super::{AnswerSchema, Description, Operation, Paged, Timing, answer};
@@ -121,6 +121,19 @@ operations! {
         offset: offset.unwrap_or(0),
         wait_ms: wait.unwrap_or(0).min(LONGEST_LOG_WAIT_MS),
     }));
+
+    /// List the trees that a job's tasks have left in the file store
+    #[derive(Default)]
+    Files = "files" on job -> Files, AtOnce {
+        /// The next of the page before, or the index to start at
+        cursor: Option<Label>,
+        limit: Option<Limit>,
+        /// List checkpoints, and not collected files
+        checkpoint: Option<Flag>,
+    } => Request::Job(job, JobOp::Files { is_checkpoint: checkpoint.unwrap_or(false), page: Page { cursor, limit } });
+
+    /// Delete the collected files and the checkpoints of a job that has ended
+    RemoveFiles = "remove_files" on job -> Done, AtOnce {} => Request::Job(job, JobOp::RemoveFiles);
 
     /// Stop a job, or some of its tasks
     Cancel = "cancel" on job -> Status, AtOnce {
@@ -360,6 +373,31 @@ operations! {
         user: Option<Name>,
     } => Request::Schedule { name, user, change: ScheduleChange::Remove };
 
+    /// Say what a user has in the file store, and may have
+    Store = "store" -> Store, AtOnce {
+        user: Option<Name>,
+    } => Request::Store { user };
+
+    /// List the names of a user's secrets
+    Secrets = "secrets" -> Secrets, AtOnce {
+        user: Option<Name>,
+    } => Request::Secrets { user };
+
+    /// Store a secret, or replace the one of that name
+    SetSecret = "set_secret" -> Done, AtOnce {
+        name: SecretName,
+        value: SecretValue,
+        /// Whose it is
+        user: Option<Name>,
+    } => Request::Secret { name, user, value: Some(value) };
+
+    /// Remove a secret
+    RemoveSecret = "remove_secret" -> Done, AtOnce {
+        name: SecretName,
+        /// Whose it is
+        user: Option<Name>,
+    } => Request::Secret { name, user, value: None };
+
     /// List the channels for notifications, and how they fare
     Channels = "channels" -> Channels, AtOnce {} => Request::Channels;
 }
@@ -379,6 +417,7 @@ macro_rules! paged {
 paged! {
     Bookings of view::Booking,
     Events of Event,
+    Files of answer::Tree,
     Jobs of view::Job,
     Rejected of view::Rejected,
     Schedules of view::Schedule,

@@ -1,6 +1,7 @@
 //! The Rust client.
 
 mod calls;
+mod files;
 mod lists;
 pub mod logs;
 mod outage;
@@ -15,6 +16,7 @@ use serde::de::DeserializeOwned;
 use tokio::sync::Mutex;
 use tokio::time::timeout;
 
+pub use self::files::FileChannel;
 pub use self::lists::List;
 pub use self::outage::Outage;
 use self::outage::Reporter;
@@ -27,6 +29,7 @@ use crate::{Endpoint, Job, JobId, Json, Refusal};
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(6);
 /// How long to wait for a scheduler that has just been heard from, and so is merely slow.
 const SLOW_TIMEOUT: Duration = Duration::from_secs(60);
+const FILES_TIMEOUT: Duration = Duration::from_secs(20);
 
 /// A connection to a cluster. It is cheap to clone, and reconnects when it is next used.
 #[derive(Clone)]
@@ -35,6 +38,7 @@ pub struct Client {
     is_anonymous: bool,
     session: Arc<Mutex<Arc<Session>>>,
     outages: Option<Arc<Reporter>>,
+    files: Arc<FileChannel>,
 }
 
 #[derive(Clone, Debug, thiserror::Error)]
@@ -98,7 +102,14 @@ impl Client {
 
     async fn open(endpoint: &Endpoint, is_anonymous: bool) -> Result<Self, Error> {
         let session = Arc::new(Session::open(endpoint, is_anonymous).await?);
-        Ok(Self { endpoint: endpoint.clone(), is_anonymous, session: Arc::new(Mutex::new(session)), outages: None })
+        let files = Arc::new(FileChannel::of_client(endpoint, FILES_TIMEOUT, |_| {}));
+        Ok(Self {
+            endpoint: endpoint.clone(),
+            is_anonymous,
+            session: Arc::new(Mutex::new(session)),
+            outages: None,
+            files,
+        })
     }
 
     /// Submits a job or a list of jobs, whose `reply` is `accepted` or left out.
@@ -152,6 +163,11 @@ impl Client {
         &self.endpoint
     }
 
+    #[doc(hidden)]
+    pub fn files(&self) -> &Arc<FileChannel> {
+        &self.files
+    }
+
     /// Sends a message that is not safe to repeat, and waits for its first answer.
     async fn send_once(&self, key: &str, body: &[u8], patience: Duration) -> Result<(Vec<u8>, Events), Error> {
         self.find_scheduler().await?;
@@ -188,6 +204,7 @@ impl Client {
 
     /// Closes the connection in good order. Dropping every clone closes it too.
     pub async fn close(self) {
+        self.files.close().await;
         self.session.lock().await.close().await;
     }
 }

@@ -20,7 +20,7 @@ use crate::amqp::{
 };
 use crate::{Endpoint, Error};
 
-const DIRECT_REPLY_TO: &str = "amq.rabbitmq.reply-to";
+pub(super) const DIRECT_REPLY_TO: &str = "amq.rabbitmq.reply-to";
 /// How much of a session's may be on its way to the scheduler, by [`express_weight`].
 const WINDOW: u64 = EXPRESS_BACKLOG as u64 / 8;
 /// The correlation id of a ping that is sent to move the window is this, and its position.

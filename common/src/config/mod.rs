@@ -41,6 +41,15 @@ pub struct Config {
     /// The cap on the pending jobs of a user who has none of their own.
     #[serde(skip_serializing_if = "is_default")]
     pub max_pending: Option<Count>,
+    /// What a user who has no quota of their own may keep in the file store.
+    #[serde(skip_serializing_if = "is_default")]
+    pub files_quota: Option<Size>,
+    /// The largest snapshot.
+    #[serde(skip_serializing_if = "is_default")]
+    pub max_upload: Option<Size>,
+    /// How long an upload that no job names is kept.
+    #[serde(skip_serializing_if = "is_default")]
+    pub files_delay: Option<Duration>,
     #[serde(skip_serializing_if = "is_default")]
     pub vars: BTreeMap<String, Text>,
     #[serde(skip_serializing_if = "is_default")]
@@ -79,6 +88,9 @@ impl Default for Config {
             require_identity: Flag(false),
             admins: Names::default(),
             max_pending: None,
+            files_quota: None,
+            max_upload: None,
+            files_delay: None,
             vars: BTreeMap::new(),
             users: BTreeMap::new(),
             user_groups: BTreeMap::new(),
@@ -100,6 +112,8 @@ pub struct User {
     /// Most jobs that may wait to start.
     #[serde(skip_serializing_if = "is_default")]
     pub max_pending: Option<Count>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub files_quota: Option<Size>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -22,6 +22,9 @@ pub enum Capability {
     ResultFile,
     /// It knows the field `signal`, and the operation.
     Signals,
+    /// It knows `files`, `collect`, `inputs` and `checkpoint`.
+    Files,
+    Secrets,
     /// A capability of a later release, by its name.
     #[serde(untagged)]
     Other(String),
@@ -29,8 +32,16 @@ pub enum Capability {
 
 impl Capability {
     /// What every worker of this release offers.
-    pub const KNOWN: [Self; 6] =
-        [Self::SharedParts, Self::Arguments, Self::ProcessSettings, Self::OutputFiles, Self::ResultFile, Self::Signals];
+    pub const KNOWN: [Self; 8] = [
+        Self::SharedParts,
+        Self::Arguments,
+        Self::ProcessSettings,
+        Self::OutputFiles,
+        Self::ResultFile,
+        Self::Signals,
+        Self::Files,
+        Self::Secrets,
+    ];
 }
 
 pub type Capabilities = BTreeSet<Capability>;

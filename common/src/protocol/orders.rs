@@ -100,6 +100,20 @@ pub struct Assignment {
     /// The worker's total of each resource in `booking`, which `set_resource` may have changed.
     #[serde(default, skip_serializing_if = "is_default")]
     pub totals: BTreeMap<String, u64>,
+    /// The user's secrets that its tasks name. The core gives them sealed, and the leader opens them as it sends
+    /// the order. One that is gone, or can't be opened, is left out.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub secrets: BTreeMap<String, Secret>,
+}
+
+/// A value that no log may show.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct Secret(pub String);
+
+impl std::fmt::Debug for Secret {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("(secret)")
+    }
 }
 
 impl Assignment {
@@ -180,6 +194,8 @@ pub struct Leg {
     /// The job has `max_failures`, so after a failure the rest of the run is handed back.
     #[serde(default, skip_serializing_if = "is_default")]
     pub counts_failures: bool,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub has_inputs: bool,
 }
 
 /// A task's index, the number of this attempt, and its input.

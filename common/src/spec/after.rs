@@ -55,7 +55,7 @@ impl After {
     }
 }
 
-fn any_job(raw: &RawValue) -> Result<Dependency, String> {
+pub(super) fn any_job(raw: &RawValue) -> Result<Dependency, String> {
     match fields::entries(raw).as_deref() {
         Ok([(field, name)]) if field == "name" => fields::string(name).map(Dependency::Name),
         _ => id_or_key(raw),

@@ -68,6 +68,12 @@ pub enum Syntax {
     Names,
     /// Like `Names`, but a number is a job's id.
     Jobs,
+    /// A list, only from repeating the flag.
+    Repeated,
+    /// `NAME=JOB`, where a number is a job's id.
+    JobsByName,
+    /// A folder to upload, which is the current one unless it is named.
+    Upload,
     /// `NAME=VALUE`, or a `NAME` whose value is the caller's variable.
     Variables,
     /// `NAME=N`, or a `NAME` that means one.
@@ -190,6 +196,12 @@ impl Field {
 
     pub fn alias(self, alias: &'static str) -> Self {
         self.with_flag(|flag| flag.alias = Some(alias))
+    }
+
+    /// Gives the flag another name, and keeps the field's as its alias.
+    pub fn called(self, name: &str) -> Self {
+        let field = self.name;
+        self.with_flag(|flag| (flag.name, flag.alias) = (name.into(), Some(field)))
     }
 
     pub fn requires(self, other_flag: &'static str) -> Self {

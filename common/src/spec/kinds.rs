@@ -143,12 +143,25 @@ pub fn output_path() -> Kind<String> {
 
 pub fn absolute_path() -> Kind<String> {
     let schema = json!({"type": "string", "pattern": "^/", "maxLength": PATH_BYTES});
+    from_json(schema, Syntax::Directory, |raw| read_absolute_path(fields::string(raw)?))
+}
+
+/// An absolute path, or one inside a snapshot.
+pub fn script_path() -> Kind<String> {
+    let schema = json!({"type": "string", "minLength": 1, "maxLength": PATH_BYTES});
     from_json(schema, Syntax::Directory, |raw| match fields::string(raw)? {
+        path if crate::files::check_path(path.as_ref()).is_ok() => Ok(path),
+        path => read_absolute_path(path),
+    })
+}
+
+fn read_absolute_path(path: String) -> Result<String, String> {
+    match path {
         path if !path.starts_with('/') => Err("is not an absolute path".into()),
         path if path.contains('\0') => Err("holds a NUL character".into()),
         path if path.len() > PATH_BYTES => Err(format!("is longer than the {PATH_BYTES} bytes that Linux allows")),
         path => Ok(path),
-    })
+    }
 }
 
 pub fn command() -> Kind<Program> {

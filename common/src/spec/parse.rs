@@ -7,6 +7,7 @@ use std::sync::{Arc, LazyLock};
 use serde_json::value::RawValue;
 
 use super::field::{Field, Level, Parsed};
+use super::files;
 use super::output_path::suits_many_tasks;
 use super::table::{self, fields_of};
 use super::template::Template;
@@ -34,7 +35,9 @@ pub fn parse(body: &[u8]) -> Result<Submission, Refusal> {
             return Err(Refusal::new(CODE, message));
         }
         let jobs = list.into_iter().enumerate().map(|(at, raw)| job(raw).map_err(|refusal| refusal.in_list(Some(at))));
-        Ok(Submission { jobs: jobs.collect::<Result<_, _>>()?, is_list: true })
+        let mut jobs = jobs.collect::<Result<Vec<_>, _>>()?;
+        files::prefer_names(&mut jobs);
+        Ok(Submission { jobs, is_list: true })
     })
 }
 
@@ -52,6 +55,7 @@ fn job(raw: &RawValue) -> Result<(JobSpec, Reply), Refusal> {
     check_limits(&fields, &job, &task)?;
     job.input = input;
     *Arc::make_mut(&mut job.task) = task;
+    files::check(&fields, &job)?;
     if job.task.expand && job.members().is_empty() {
         check_values(&fields, &job)?;
     }

@@ -9,14 +9,15 @@ use std::sync::LazyLock;
 use serde_json::json;
 
 use super::field::{Field, Kind, Level, Parsed};
-use super::kinds;
 use super::types::{Program, Reply, Tasks};
+use super::{files, kinds};
 use crate::limits;
 use crate::protocol::Capability;
 
 pub static FIELDS: LazyLock<Vec<Field>> = LazyLock::new(|| {
     let sections = [
         ("What to run", what_to_run()),
+        ("Files and secrets", files_and_secrets()),
         ("Needs", needs()),
         ("Many tasks", many_tasks()),
         ("When", when()),
@@ -62,8 +63,8 @@ fn what_to_run() -> Vec<Field> {
             .excludes(&["command"])
             .needs(Capability::Arguments)
             .private(),
-        task("script_path", kinds::absolute_path(), |it, path| it.task.script_path = path.into())
-            .means("where the script is, so that it [finds the files beside it](shell.md#scripts)")
+        task("script_path", kinds::script_path(), |it, path| it.task.script_path = path.into())
+            .means("where the script is, so that it [finds the files beside it](shell.md#scripts); with `files` it may be relative")
             .examples(json!(["/data/train.sh"]))
             .excludes(&["command"]),
         task("function", kinds::name(), |it, name| it.task.program = Program::Function(name))
@@ -129,6 +130,46 @@ fn what_to_run() -> Vec<Field> {
             .means("run the command or script in this [container image](containers.md)")
             .examples(json!(["python:3.13"]))
             .flag("IMAGE", "Run the command in this container image"),
+    ]
+}
+
+fn files_and_secrets() -> Vec<Field> {
+    vec![
+        job("files", files::snapshot(), |it, tree| it.task.files = Some(tree))
+            .means("the digest of a [snapshot](files.md); each attempt starts in a copy of it")
+            .examples(json!(["af1349b9f5f9a1a6a0404dea36dcc9499bcb25c9adc112b7cc9a93cae41f3262"]))
+            .needs(Capability::Files)
+            .flag("DIR", "Send this folder as it is now, and run in a copy of it [default without a value: .]")
+            .called("--upload"),
+        task("collect", files::patterns(), |it, patterns| it.task.collect = patterns.into())
+            .means("patterns of the files to [store](files.md#collecting) when an attempt ends")
+            .examples(json!([["out/**", "*.png"], "model.pt"]))
+            .needs(Capability::Files)
+            .flag("GLOB", "Store these files when the task ends, as in 'out/**'; `run` and `get` bring them back"),
+        job("inputs", files::inputs(), |it, inputs| it.job.inputs = inputs)
+            .means(
+                r#"folders, each with the job whose collected files [appear there](files.md#inputs): `{"data": 17}`"#,
+            )
+            .examples(json!([{"data": 17, "model": "prepare"}]))
+            .needs(Capability::Files)
+            .flag("DIR=JOB", "Wait for that job, and put its collected files in this folder"),
+        task("checkpoint", files::folder(), |it, folder| it.task.checkpoint = folder.into())
+            .means("a folder that [follows the task](files.md#checkpoints) to its next attempt, on any worker")
+            .examples(json!(["ckpt"]))
+            .needs(Capability::Files)
+            .flag("DIR", "Save this folder when an attempt is stopped, and restore it before the next"),
+        task("checkpoint_every", kinds::positive_duration(), |it, ms| it.task.checkpoint_every_ms = Some(ms))
+            .means("also save it this often, in case the worker is lost")
+            .by_default("never")
+            .examples(json!(["10m"]))
+            .flag("DURATION", "Also save the checkpoint this often, in case the worker is lost"),
+        task("secrets", files::secrets(), |it, names| it.task.secrets = names.into())
+            .means("names of the user's [secrets](secrets.md), which become variables")
+            .examples(json!([["HF_TOKEN"]]))
+            .private()
+            .needs(Capability::Secrets)
+            .flag("NAME", "Give the task this secret of yours as a variable")
+            .called("--secret"),
     ]
 }
 

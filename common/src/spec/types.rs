@@ -6,10 +6,11 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::{After, Notify, Warning};
+use super::{After, Input, Notify, Warning};
+use crate::files::Digest;
 use crate::indices::Indices;
 use crate::json::{Json, Values, is_default};
-use crate::protocol::Capabilities;
+use crate::protocol::{Capabilities, Capability};
 use crate::shared::{Shared, SharedMap};
 use crate::time::Millis;
 use crate::units::CORE;
@@ -62,6 +63,8 @@ pub struct JobSpec {
     pub max_failures: Option<u64>,
     #[serde(skip_serializing_if = "is_default")]
     pub after: Vec<After>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub inputs: Vec<Input>,
     #[serde(skip_serializing_if = "is_default")]
     pub not_before: Option<NotBefore>,
     #[serde(skip_serializing_if = "is_default")]
@@ -128,6 +131,16 @@ pub struct TaskSpec {
     pub stderr: Shared<String>,
     #[serde(skip_serializing_if = "is_default")]
     pub signal: Option<Warning>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub files: Option<Digest>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub collect: Shared<Vec<String>>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub checkpoint: Shared<String>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub checkpoint_every_ms: Option<u64>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub secrets: Shared<Vec<String>>,
     /// What the fields that the job gave need of a worker.
     #[serde(skip_serializing_if = "is_default")]
     pub needs: Capabilities,
@@ -150,6 +163,11 @@ impl TaskSpec {
         self.needs.clone()
     }
 
+    /// Whether its job gave one of the fields that need the file store.
+    pub fn uses_files(&self) -> bool {
+        self.needs.contains(&Capability::Files)
+    }
+
     /// What belongs to the program before it, such as a script's arguments, goes with that.
     pub fn set_program(&mut self, program: Program) {
         (self.program, self.args, self.script_path) = (program, Shared::default(), Shared::default());
@@ -168,6 +186,7 @@ impl TaskSpec {
         100 + program
             + self.args.weight()
             + paths
+            + (self.collect.weight() + self.checkpoint.weight() + self.secrets.weight())
             + demand
             + self.env.weight()
             + self.cwd.as_ref().map_or(0, Shared::weight)

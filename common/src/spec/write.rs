@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 
 use serde::ser::{Serialize, SerializeMap, Serializer};
 
-use super::After;
 use super::types::{Demand, JobSpec, Member, NotBefore, Program, TaskSpec, Tasks};
+use super::{After, Input};
 use crate::{Json, Timestamp, units};
 
 /// An object whose fields keep their order.
@@ -28,6 +28,7 @@ impl JobSpec {
             max_parallel,
             max_failures,
             after,
+            inputs,
             not_before,
             time_limit_ms,
             grace_ms,
@@ -58,6 +59,7 @@ impl JobSpec {
         job.add("max_parallel", *max_parallel);
         job.add("max_failures", *max_failures);
         job.add("after", (!after.is_empty()).then(|| Vec::from_iter(after.iter().map(After::written))));
+        job.add_map("inputs", inputs.iter().map(Input::written));
         job.add("queue", queue.as_ref());
         job.add("priority", *priority);
         job.add(
@@ -116,6 +118,11 @@ impl Object {
             stdout,
             stderr,
             signal,
+            files,
+            collect,
+            checkpoint,
+            checkpoint_every_ms: every,
+            secrets,
             needs: _,
         } = task;
         let Demand { cpus, memory, gpus, gpu_memory, gpu_model, resources, hosts, labels } = demand;
@@ -146,6 +153,14 @@ impl Object {
         self.add("stdout", own(stdout, &inherited.stdout).map(|path| path.as_str()));
         self.add("stderr", own(stderr, &inherited.stderr).map(|path| path.as_str()));
         self.add("signal", signal.filter(|_| *signal != inherited.signal).map(|warning| warning.to_string()));
+        self.add("files", files.filter(|_| *files != inherited.files));
+        self.add("collect", own(collect, &inherited.collect).map(|patterns| patterns.as_slice()));
+        self.add("checkpoint", own(checkpoint, &inherited.checkpoint).map(|folder| folder.as_str()));
+        self.add(
+            "checkpoint_every",
+            every.filter(|_| *every != inherited.checkpoint_every_ms).map(units::exact_duration),
+        );
+        self.add("secrets", own(secrets, &inherited.secrets).map(|names| names.as_slice()));
         self.add("image", image.as_ref().filter(|_| *image != inherited.image).map(|image| image.as_str()));
         let cores = |cpus: u64| serde_json::from_str::<Json>(&units::cores(cpus).to_string()).ok();
         self.add("cpus", cpus.filter(|_| *cpus != asked.cpus).and_then(cores));
@@ -188,7 +203,10 @@ fn every_example_of_every_field_is_written_as_it_was_read() {
                 let gang = json!([{"name": "a", field.name: example}, {"name": "b", "gpus": 0, "resources": {"r": 0}}]);
                 jobs.push(json!({"script": ":", "args": [1], "gpus": 1, "env": {"A": 1}, "resources": {"r": 1}, "gang": gang}));
             }
-            for job in jobs {
+            for mut job in jobs {
+                if field.name == "checkpoint_every" {
+                    job["checkpoint"] = json!("ckpt");
+                }
                 let first = parse(job.to_string().as_bytes()).unwrap();
                 assert_eq!(parse(first.jobs[0].0.as_submitted(true).text().as_bytes()).unwrap(), first, "{job}");
             }

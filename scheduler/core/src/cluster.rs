@@ -212,6 +212,8 @@ fn suspect_behind(command: &Command) -> Suspect {
             format!("a change to {name}")
         }
         Command::Schedule { sender, name, .. } => format!("a change to schedule {name} by {:?}", sender.login),
+        Command::Secret { user, .. } => format!("a change to a secret of {user}"),
+        Command::Equip(_) => "starting to lead".into(),
         Command::Fire { key, .. } => format!("schedule {}", key.replace('\n', "'s ")),
         Command::Sent { channel, .. } => format!("a message to {channel}"),
         Command::Recall(_) => "recalling jobs".into(),

@@ -2,12 +2,13 @@
 
 use fairq_common::config::Config;
 use fairq_common::indices::Indices;
-use fairq_common::protocol::FromWorker;
+use fairq_common::protocol::{FromWorker, Secret};
 use fairq_common::request::{ScheduleChange, Update};
 use fairq_common::spec::{Program, Reply, Signal, Submission};
 use fairq_common::time::Millis;
 use fairq_common::{JobId, Refusal};
 use fairq_policy::Sender;
+use fairq_state::Facilities;
 use fairq_state::jobs::task::TaskRecord;
 use fairq_state::jobs::{Job, JobRecord, Recalled};
 
@@ -52,6 +53,15 @@ pub enum Command {
         name: String,
         change: ScheduleChange,
     },
+    /// Without a value, the secret is removed.
+    Secret {
+        sender: Sender,
+        user: String,
+        name: String,
+        sealed: Option<Secret>,
+    },
+    /// Says what this leader was started with.
+    Equip(Facilities),
     /// A schedule is due. The cluster gives itself this command.
     Fire {
         key: String,

@@ -9,7 +9,7 @@ use fairq_core::jobs::peek::{FIRST_TASKS, From, Peek, Window};
 use fairq_core::store::key_field;
 use fairq_core::{Applied, Caller, Command, JobChange, Sender};
 
-use super::{job_answer, logs, retry, unreadable};
+use super::{files, job_answer, logs, retry, unreadable};
 use crate::handle::{Handle, RetryPage};
 use crate::store::persist;
 
@@ -43,6 +43,10 @@ pub async fn answer(handle: &Handle, sender: &Sender, job: JobRef, asked: JobOp)
             return Ok(Some(op::Tasks::reply(&answer::Tasks { tasks, next: next.map(|index| index.to_string()) })));
         }
         JobOp::Logs(query) => return Ok(Some(op::Logs::reply(&logs::read(handle, sender, id, query).await?))),
+        JobOp::Files { is_checkpoint, page } => {
+            return files::list(handle, sender, id, is_checkpoint, &page).await.map(Some);
+        }
+        JobOp::RemoveFiles => return files::remove(handle, sender, id).await.map(Some),
         JobOp::Cancel(tasks) => _ = handle.change(change(JobChange::Cancel(tasks))).await?,
         JobOp::Retry { tasks, update, downstream } => {
             return Ok(Some(op::Retry::reply(

@@ -1,11 +1,13 @@
 //! Carries out requests, off the loop. Each gives the body of its answer.
 
 mod cluster;
+mod files;
 mod job;
 mod lists;
 mod logs;
 mod retry;
 mod schedules;
+mod secrets;
 
 pub use fairq_common::api::failure as refusal;
 use fairq_common::api::{self, Operation, answer, op};
@@ -30,6 +32,11 @@ pub async fn answer(handle: &Handle, sender: &Sender, request: Request) -> Resul
         Request::Schedule { name, user, change } => {
             schedules::change(handle, sender.clone(), user, name, change).await.map(Some)
         }
+        Request::Store { user } => files::store(handle, sender.clone(), user).await.map(Some),
+        Request::Secrets { user } => secrets::list(handle, sender.clone(), user).await.map(Some),
+        Request::Secret { name, user, value } => {
+            secrets::change(handle, sender.clone(), user, name, value).await.map(Some)
+        }
         request => cluster::answer(handle, sender.clone(), request).await.map(Some),
     }
 }
@@ -50,7 +57,7 @@ pub fn acceptance(admission: &Admission) -> Vec<u8> {
     })
 }
 
-fn unreadable(error: redis::RedisError) -> Refusal {
+pub fn unreadable(error: redis::RedisError) -> Refusal {
     Refusal::new("unavailable", format!("Redis could not be read ({error}); send it again"))
 }
 

@@ -6,7 +6,7 @@ use lapin::message::Delivery;
 const VALUE_SECTION: &[u8] = b"\x00\x53\x77";
 
 /// Takes a string or bytes out of their section. No JSON starts like one.
-pub(super) fn unwrap(delivery: &mut Delivery) {
+pub fn unwrap(delivery: &mut Delivery) {
     let header = match delivery.data.strip_prefix(VALUE_SECTION) {
         Some([0xa0 | 0xa1, length, rest @ ..]) if usize::from(*length) == rest.len() => 2,
         Some([0xb0 | 0xb1, a, b, c, d, rest @ ..]) if u32::from_be_bytes([*a, *b, *c, *d]) as usize == rest.len() => 5,

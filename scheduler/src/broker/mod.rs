@@ -21,8 +21,10 @@ use std::time::Duration;
 use fairq_common::amqp::{Backoff, Exposure, Link, Names};
 use fairq_common::{Endpoint, Error};
 
+pub use self::bodies::unwrap as unwrap_body;
 pub use self::intake::{take_clients_messages, take_submissions};
 pub use self::outbox::{Batch, Outbox, Reply};
+pub use self::replier::Replier;
 pub use self::senders::Senders;
 pub use self::submission::Intake;
 pub use self::workers::{Heard, Probe, hear_workers};

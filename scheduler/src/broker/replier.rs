@@ -23,12 +23,9 @@ impl Replier {
     }
 
     /// Nothing follows a doubtful answer until the link is known to have outlived it.
-    pub async fn send(&mut self, mut replies: &[Outgoing]) -> Result<(), Error> {
+    pub(super) async fn send(&mut self, mut replies: &[Outgoing]) -> Result<(), Error> {
         while !replies.is_empty() {
-            if !self.link.is_open() {
-                // The node of a proven address may be down by now.
-                (self.link, self.proven) = (open_link(&self.endpoint).await?, Proven::default());
-            }
+            self.reopen_if_closed().await?;
             let doubtful = replies.iter().position(|reply| !self.proven.covers(&reply.caller.reply_to));
             let (now, later) = replies.split_at(doubtful.map_or(replies.len(), |at| at + 1));
             let sends = now
@@ -39,6 +36,23 @@ impl Replier {
                 self.prove(&now[at].caller.reply_to).await?;
             }
             replies = later;
+        }
+        Ok(())
+    }
+
+    /// Sends an answer of the file store, which is not all JSON.
+    pub async fn send_one(&mut self, caller: &Caller, body: &[u8]) -> Result<(), Error> {
+        self.reopen_if_closed().await?;
+        self.link
+            .send("", &caller.reply_to, body, properties(caller).with_content_type(short("application/octet-stream")))
+            .await?;
+        if self.proven.covers(&caller.reply_to) { Ok(()) } else { self.prove(&caller.reply_to).await }
+    }
+
+    async fn reopen_if_closed(&mut self) -> Result<(), Error> {
+        if !self.link.is_open() {
+            // The node of a proven address may be down by now.
+            (self.link, self.proven) = (open_link(&self.endpoint).await?, Proven::default());
         }
         Ok(())
     }

@@ -84,7 +84,7 @@ impl Question {
     }
 
     pub fn cost(&self) -> Cost {
-        if matches!(self.request, Ok(Request::Schedule { .. })) {
+        if matches!(self.request, Ok(Request::Schedule { .. } | Request::Secret { .. })) {
             return Cost::Alone;
         }
         let Ok(Request::Job(job, op)) = &self.request else {
@@ -92,8 +92,8 @@ impl Question {
         };
         match op {
             JobOp::Status | JobOp::Wait | JobOp::Logs(_) => Cost::Small,
-            JobOp::Why | JobOp::Spec | JobOp::Tasks { .. } => Cost::Large,
-            JobOp::Retry { .. } => Cost::Alone,
+            JobOp::Why | JobOp::Spec | JobOp::Tasks { .. } | JobOp::Files { .. } => Cost::Large,
+            JobOp::Retry { .. } | JobOp::RemoveFiles => Cost::Alone,
             _ if matches!(job, JobRef::Key { .. }) => Cost::Alone,
             JobOp::Cancel(_) | JobOp::Update(_) | JobOp::Signal(..) | JobOp::Requeue(_) => Cost::Small,
             JobOp::Exec { .. } | JobOp::Place { .. } => Cost::Large,

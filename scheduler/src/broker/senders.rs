@@ -21,7 +21,7 @@ pub struct Senders {
 
 impl Senders {
     /// Also gives a refusal if `reply_to` names one of our own queues, which the broker allows.
-    pub(super) fn of(&self, delivery: &Delivery) -> (Sender, Result<(), Refusal>) {
+    pub fn of(&self, delivery: &Delivery) -> (Sender, Result<(), Refusal>) {
         let properties = &delivery.properties;
         let reply_to = properties.reply_to().as_ref().map(|queue| queue.as_str());
         let reply_to =

@@ -120,7 +120,7 @@ impl Leader {
         if let Some(memory) = self.handle.vitals.take_reading() {
             self.cluster.apply(Command::MeasureStore { used: memory.used, most: memory.most.map(u64::from) }).ok();
         }
-        let Turn { commit, orders, notices, jobs, tally } = match self.cluster.finish_turn() {
+        let Turn { commit, mut orders, notices, jobs, tally } = match self.cluster.finish_turn() {
             Ok(turn) => turn,
             Err(crash) => return Err(self.store.record_crash(self.handle.epoch, self.last_commit, *crash).await),
         };
@@ -130,6 +130,7 @@ impl Leader {
             self.handle.monitor.note_turn(planned - began, planned.elapsed(), &tally);
         }
 
+        crate::secret_key::open_secrets(self.handle.secret_key.as_deref(), &mut orders);
         (batch.orders, batch.events) = (orders, commit.events);
         let mut unread = Vec::new();
         for notice in notices {

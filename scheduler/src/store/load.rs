@@ -57,6 +57,7 @@ impl Store {
             loader.schedule(&key, &record, scheduled.get(&key).map(Vec::as_slice));
         }
         self.whole_hash(table_name(Table::Channels)).await?.iter().for_each(|(name, line)| loader.channel(name, line));
+        self.whole_hash(table_name(Table::Secrets)).await?.iter().for_each(|(key, record)| loader.secret(key, record));
         let awaited = loader.finished_dependencies();
         for (id, record) in awaited.iter().zip(self.job_records(&awaited).await?) {
             loader.finished_dependency(*id, record.as_ref());

@@ -87,6 +87,7 @@ fn table_name(table: Table) -> &'static str {
         Table::Schedules => "schedules",
         Table::ScheduledJobs => "scheduled_jobs",
         Table::Channels => "channels",
+        Table::Secrets => "secrets",
         Table::Damaged => "damaged",
     }
 }

@@ -20,6 +20,8 @@ const BODY_TIMEOUT: Duration = Duration::from_secs(60);
 pub struct Bounds {
     /// Live streams, downloads and waits. They leave a fifth of the connections to other calls.
     pub long_calls: Quota,
+    /// Each holds a few blobs, and a manifest.
+    pub downloads: Quota,
     large_bodies: Quota,
 }
 
@@ -41,6 +43,7 @@ impl Bounds {
     pub fn new() -> Self {
         Self {
             long_calls: Quota::new("live streams and waits", 200, 400),
+            downloads: Quota::new("downloads of files", 16, 48),
             large_bodies: Quota::new("calls with a body above 64KiB", 8, 32),
         }
     }

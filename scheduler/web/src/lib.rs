@@ -14,6 +14,7 @@ mod login;
 mod pages;
 mod privacy;
 mod probes;
+mod stored_file;
 mod text;
 
 use std::sync::Arc;

@@ -52,7 +52,10 @@ struct Helper<'a> {
 
 pub fn serve() -> anyhow::Result<()> {
     let path = PathBuf::from(env::args_os().nth(1).context("a container's helper is started by its keeper")?);
-    let order = Order::read(&path).with_context(|| format!("can't read {}", path.display()))?;
+    let mut order = Order::read(&path).with_context(|| format!("can't read {}", path.display()))?;
+    order.variables.extend(env::vars_os().filter_map(|(name, value)| {
+        Some((name.to_str()?.strip_prefix(super::SECRET_PREFIX)?.to_owned(), value.into_string().ok()?))
+    }));
     let _ = rustix::thread::set_name(c"fairq-container");
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let ending = runtime.block_on(async {

@@ -24,6 +24,9 @@ use self::network::Network;
 /// The label that holds the token of the allocation that made a container or a network.
 const TOKEN_LABEL: &str = "fairq.token";
 
+/// A secret must not be in the order's file, so the helper gets it as a variable, with this before its name.
+pub const SECRET_PREFIX: &str = "FAIRQ_SECRET_";
+
 /// What a worker's operator allows.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]

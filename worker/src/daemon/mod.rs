@@ -6,6 +6,7 @@
 
 mod adoption;
 mod broker;
+mod cache;
 mod cards;
 mod commands;
 mod containers;
@@ -20,6 +21,7 @@ mod probe;
 mod retention;
 mod shared_scripts;
 mod spans;
+mod store_relay;
 mod sweep;
 
 use std::collections::HashSet;
@@ -42,6 +44,7 @@ use self::log_requests::LogRequests;
 use self::pool::Pool;
 use self::probe::Finding;
 use self::spans::Spans;
+use self::store_relay::StoreRelay;
 pub use self::sweep::sweep;
 use crate::account::RunAs;
 use crate::cards::sampler::Round;
@@ -104,6 +107,7 @@ struct Daemon {
     health: Health,
     run_as: Option<RunAs>,
     log_requests: LogRequests,
+    store_relay: StoreRelay,
     deleter: Deleter,
     spans: Spans,
     events: Events,
@@ -184,12 +188,17 @@ async fn start(
     let (mut cards, first) =
         Cards::start(&name, reconciler.offer().cards.clone(), host, &options, events.clone()).await?;
     cards.take(first, &mut pool, &mut reconciler);
+    let store_relay = StoreRelay::start(&endpoint, state.clone(), options.max_cache);
+    if reconciler.running().next().is_some() {
+        store_relay.expect_keepers();
+    }
     let broker = Broker::start(endpoint, &name, incarnation.id, events.clone());
     let daemon = Daemon {
         log_requests: LogRequests::new(state.clone(), live.subscribe(), broker.logs()),
         health: Health::default(),
         spans: Spans::new(name),
         run_as,
+        store_relay,
         deleter,
         events,
         state,
@@ -288,6 +297,9 @@ impl Daemon {
         match action {
             Action::Start { assignment, sent_at } => {
                 self.live.send_modify(|live| live.extend([assignment.token]));
+                if assignment.legs.iter().any(|leg| leg.spec.uses_files()) {
+                    self.store_relay.expect_keepers();
+                }
                 let booked_cards = self.cards.booked_cards(&assignment.booking);
                 self.pool.queue(Start::new(assignment, sent_at, booked_cards));
             }

@@ -16,7 +16,8 @@ pub struct Ended {
 
 impl Keeper {
     pub(super) fn collect(&mut self, Ended { outcome, old_logs }: Ended) {
-        let outcome = self.check_for_card_fault(outcome);
+        let mut outcome = self.check_for_card_fault(outcome);
+        self.store_files(&mut outcome);
         // The outcome is noted first, so that it stands if the disk hangs.
         self.main.run().end_task(outcome);
         let is_warm = self.warm.is_some();

@@ -24,6 +24,7 @@ mod result_file;
 mod run;
 mod stages;
 mod standby;
+mod transfers;
 mod tree;
 mod warnings;
 mod workspace;
@@ -41,6 +42,7 @@ use self::drivers::WarmFunction;
 use self::event_loop::{EventLoop, Woken};
 pub use self::meter::{CorePeak, out_of_memory};
 use self::standby::{Blocker, MainThread};
+use self::transfers::TaskFiles;
 use self::tree::Watched;
 use self::workspace::Workspace;
 pub use self::workspace::inherited_variables;
@@ -58,6 +60,7 @@ struct Keeper {
     workspace: Workspace,
     /// The function's process that the event loop's `warm` describes, while it is between calls.
     warm: Option<WarmFunction>,
+    files: Option<TaskFiles>,
     /// An empty file for the next final record.
     spare_record: Option<File>,
     buffer: Vec<u8>,
@@ -78,7 +81,7 @@ pub fn serve() -> anyhow::Result<()> {
     match main.wait_for_setup() {
         Some(setup) => {
             let workspace = Workspace::new(state, id, setup, null);
-            Keeper { main, workspace, warm: None, spare_record: None, buffer: vec![0; 64 << 10] }.serve();
+            Keeper { main, workspace, warm: None, files: None, spare_record: None, buffer: vec![0; 64 << 10] }.serve();
         }
         None => state.remove_keeper(id),
     }

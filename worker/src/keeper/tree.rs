@@ -6,6 +6,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Command, ExitStatus};
+use std::sync::Arc;
 use std::time::Duration;
 
 use fairq_common::protocol::Stream;
@@ -16,6 +17,7 @@ use rustix::process::{Pid, Signal, getpgrp, kill_process_group};
 
 use super::card_budget::CardBudget;
 use super::meter::Meter;
+use super::transfers::Writers;
 use crate::account::Account;
 use crate::clock::{self, Moment, ms};
 use crate::{procs, program};
@@ -37,6 +39,8 @@ pub struct Tree {
     pub relay: Option<UnixStream>,
     /// Names what the main process left running, if that had to be stopped.
     pub leftovers: Option<Reason>,
+    /// It is told of each signal, if the task has a checkpoint.
+    pub writers: Option<Arc<Writers>>,
     phase: Phase,
 }
 
@@ -87,6 +91,7 @@ impl Tree {
             last_signal: Signal::KILL,
             relay: None,
             leftovers: None,
+            writers: None,
             phase: Phase::Running,
         };
         Ok((tree, Output { pipes: [stdout, stderr], _command: command }))
@@ -125,6 +130,7 @@ impl Tree {
     /// TERM now, and KILL after the grace.
     pub fn stop(&mut self, grace: Duration) {
         if matches!(self.phase, Phase::Running | Phase::Lingering { .. }) {
+            self.note_signal(libc::SIGTERM);
             // A process that was suspended handles TERM only once it continues.
             signal_all(&[Signal::TERM, Signal::CONT]);
             self.phase = Phase::Terminated { until: clock::now() + grace };
@@ -145,8 +151,15 @@ impl Tree {
             Phase::Killed { pause, .. } => (pause * 2).min(ms(2000)),
             _ => ms(10),
         };
+        self.note_signal(libc::SIGKILL);
         signal_all(&[self.last_signal]);
         self.phase = Phase::Killed { again: clock::now() + pause, pause };
+    }
+
+    fn note_signal(&self, signal: i32) {
+        if let Some(writers) = &self.writers {
+            writers.note_signal(signal, self.status.is_some());
+        }
     }
 
     pub fn next_step(&self) -> Option<Moment> {

@@ -1,6 +1,6 @@
 //! The orders that go to workers once the turn is stored.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use fairq_common::JobId;
@@ -47,6 +47,12 @@ impl Journal {
                     let mut task = TaskSpec::clone(job.spec.task_at(rank));
                     task.set_program(program);
                     (task.expand, task.stdout, task.stderr, task.signal) = Default::default();
+                    (task.collect, task.checkpoint, task.checkpoint_every_ms) = Default::default();
+                    // It works on its host's copy of the files, or on one of its own if that is not there yet.
+                    let directory = host.current.as_ref().and_then(|started| started.cwd.clone());
+                    if task.uses_files() && task.cwd.is_none() && directory.is_some() {
+                        (task.files, task.cwd) = (None, directory.filter(|_| task.image.is_none()).map(Into::into));
+                    }
                     (Arc::new(task), None)
                 }
                 _ => (job.spec.task_at(*start).clone(), job.record.time_limit_ms),
@@ -59,10 +65,15 @@ impl Journal {
                 grace_ms: job.grace_ms(),
                 calls: (*start..*end).map(call).collect(),
                 counts_failures: job.spec.max_failures.is_some(),
+                has_inputs: !job.spec.inputs.is_empty() && allocation.host().is_none(),
             }
         };
         let total = |name: &String| Some((name.clone(), state.fleet.find(&allocation.worker)?.total_of(name)?));
+        let legs: Vec<Leg> = allocation.legs.iter().map(leg).collect();
+        let sealed = |name: &String| Some((name.clone(), state.secrets.get(&allocation.user, name)?.sealed.clone()));
+        let secrets = BTreeSet::from_iter(legs.iter().flat_map(|leg| leg.spec.secrets.iter()));
         let assignment = Assignment {
+            secrets: secrets.into_iter().filter_map(sealed).collect(),
             token: allocation.token,
             totals: allocation.booking.resources.keys().filter_map(total).collect(),
             serial: allocation.serial,
@@ -73,7 +84,7 @@ impl Journal {
             gang: state.launch_of(host).map(|launch| Gang { rank: rank as u32, ..launch.gang.clone() }),
             inside: allocation.host(),
             vars,
-            legs: allocation.legs.iter().map(leg).collect(),
+            legs,
         };
         self.order_for(state, allocation, Order::Assign(Box::new(assignment)));
     }

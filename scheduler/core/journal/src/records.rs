@@ -98,3 +98,13 @@ pub(crate) fn write_schedules_and_channels(
         }
     }
 }
+
+pub(crate) fn write_secrets(commit: &mut Commit, ClusterState { secrets, .. }: &mut ClusterState) {
+    for (user, name) in secrets.take_changed() {
+        let field = crate::store::key_field(&user, &name);
+        match secrets.get(&user, &name) {
+            Some(record) => commit.put(Table::Secrets, field, to_bytes(record)),
+            None => commit.delete(Table::Secrets, field),
+        }
+    }
+}

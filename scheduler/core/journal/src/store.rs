@@ -42,6 +42,8 @@ pub enum Table {
     ScheduledJobs,
     /// By name: what each has yet to be told.
     Channels,
+    /// By the [`key_field`] of the user and the name. Each is sealed.
+    Secrets,
     /// Records that could not be read, as they were.
     Damaged,
 }

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
-use fairq_common::spec::{DEFAULT_QUEUE, Dependency, JobSpec, Reply, Submission};
+use fairq_common::spec::{After, DEFAULT_QUEUE, Dependency, JobSpec, Reply, Submission};
 use fairq_common::view::Condition;
 use fairq_common::{JobId, Refusal, limits, text, units};
 use fairq_state::ClusterState;
@@ -10,7 +10,7 @@ use fairq_state::backlog::Shape;
 use fairq_state::jobs::{JobRecord, KeyRecord, Recalled};
 use fairq_state::stored::key_field;
 
-use crate::{Sender, notifications, pipelines, queues, store_room};
+use crate::{Sender, files, notifications, pipelines, queues, secrets, store_room};
 
 /// What must be fetched from the store before submissions can be judged.
 #[derive(Clone, Debug, Default)]
@@ -42,12 +42,14 @@ struct Checker<'a> {
 
 impl Lookups {
     pub fn add(&mut self, state: &ClusterState, submission: &Submission, sender: &Sender) {
-        for (spec, _) in submission.jobs.iter().filter(|(spec, _)| spec.key.is_some() || !spec.after.is_empty()) {
+        for (spec, _) in
+            submission.jobs.iter().filter(|(spec, _)| spec.key.is_some() || spec.dependencies().next().is_some())
+        {
             // A configuration that is applied in this turn can change which of the names counts.
             for user in BTreeSet::from([false, true].map(|is_checked| sender.name(is_checked, spec.user.as_deref()))) {
                 self.keys.extend(spec.key.iter().map(|key| key_field(user, key)));
-                for after in &spec.after {
-                    match &after.job {
+                for dependency in spec.dependencies() {
+                    match dependency {
                         Dependency::Key(key) => _ = self.keys.insert(key_field(user, key)),
                         Dependency::Id(id) if state.jobs.get(*id).is_none() => {
                             self.jobs.insert(*id);
@@ -94,6 +96,7 @@ pub fn check(
         candidate.after = after.map_err(|refusal| refusal.in_list(place(at)))?;
     }
     pipelines::check_cycles(&candidates)?;
+    files::check_inputs(state, recalled, &candidates).map_err(|(at, refusal)| refusal.in_list(place(at)))?;
     pipelines::check_pairs(state, recalled, &candidates).map_err(|(at, refusal)| refusal.in_list(place(at)))?;
     let pipeline = pipelines::span(&candidates);
     candidates.iter_mut().for_each(|candidate| candidate.pipeline = pipeline);
@@ -148,6 +151,8 @@ impl Checker<'_> {
         let queue = queues::open_to(config, &name, &user)?;
         check_constraints(&name, &spec)?;
         notifications::check(config, &spec, &user)?;
+        files::check_job(self.state, &spec)?;
+        secrets::check_job(self.state, &spec, &user)?;
         queues::fill_in(&mut spec, &name, queue).map_err(|message| invalid("time_limit", message))?;
         Ok(Candidate { id, spec: Some(spec), fingerprint, after: BTreeMap::new(), pipeline: None, reply })
     }
@@ -167,6 +172,20 @@ impl Checker<'_> {
             if let Some(other) = all.insert(id, after.on).filter(|other| *other != after.on) {
                 return Err(invalid("after", format!("after names one job with both {other} and {}", after.on)));
             }
+        }
+        for input in &mut spec.inputs {
+            let id = self.resolve(&input.job, user, &named).map_err(|refusal| {
+                match refusal.message.strip_prefix("after") {
+                    Some(rest) => invalid("inputs", format!("inputs{rest}")),
+                    None => refusal.at("inputs"),
+                }
+            })?;
+            input.job = Dependency::Id(id);
+            if all.get(&id) == Some(&Condition::Start) {
+                return Err(invalid("inputs", "inputs names a job that after waits for only to start".into()));
+            }
+            all.entry(id)
+                .or_insert_with(|| spec.after.push_mut(After { job: Dependency::Id(id), on: Condition::Success }).on);
         }
         Ok(all)
     }

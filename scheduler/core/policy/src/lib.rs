@@ -11,6 +11,7 @@ pub mod conditions;
 pub mod eligibility;
 pub mod exec;
 pub mod fair_share;
+pub mod files;
 pub mod forecast;
 pub mod health;
 pub mod interrupting;
@@ -22,6 +23,7 @@ pub mod plan;
 pub mod queues;
 pub mod reopening;
 pub mod scheduling;
+pub mod secrets;
 pub mod store_room;
 
 pub use access::Sender;

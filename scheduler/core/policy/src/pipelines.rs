@@ -16,7 +16,7 @@ pub struct Names(HashMap<String, Option<usize>>);
 impl Names {
     pub fn of(submission: &Submission) -> Self {
         let mut names = HashMap::new();
-        if submission.jobs.iter().any(|(spec, _)| !spec.after.is_empty()) {
+        if submission.jobs.iter().any(|(spec, _)| spec.dependencies().next().is_some()) {
             for (at, name) in
                 submission.jobs.iter().enumerate().filter_map(|(at, (spec, _))| Some((at, spec.name.clone()?)))
             {

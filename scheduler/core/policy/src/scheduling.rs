@@ -64,13 +64,14 @@ pub fn accept(state: &ClusterState, mut record: ScheduleRecord, jobs: Json) -> R
             record.next_at = old.next_at;
         }
     }
-    let schedule = Schedule { record, jobs };
+    let mut schedule = Schedule { record, jobs };
     let load = old
         .into_iter()
         .fold(state.schedules.load_of(&schedule.record.user), |load, old| load.with(old, usize::saturating_sub));
     check_load(&schedule, load.with(&schedule, usize::saturating_add))?;
     let (submission, sender) = submission(&schedule)?;
     check_owner(state, &schedule.record)?;
+    schedule.record.snapshots = submission.jobs.iter().filter_map(|(spec, _)| spec.task.files).collect();
     admission::check(state, &Recalled::default(), submission, &sender)?;
     Ok(schedule)
 }
@@ -113,6 +114,8 @@ pub fn submission(Schedule { record, jobs }: &Schedule) -> Result<(Submission, S
             ("key", "would make every firing a repeat of the first; leave it out".into())
         } else if spec.after.iter().any(|after| !matches!(after.job, Dependency::Name(_))) {
             ("after", r#"may name only jobs of the same schedule, as in {"name": "prepare"}"#.into())
+        } else if spec.inputs.iter().any(|input| !matches!(input.job, Dependency::Name(_))) {
+            ("inputs", "may name only jobs of the same schedule".into())
         } else if *spec.user.get_or_insert_with(|| record.user.clone()) != record.user {
             ("user", format!("is not {}, whose schedule it is", record.user))
         } else {

@@ -1,6 +1,8 @@
-//! Schedules and channels.
+//! Schedules, channels and secrets.
 
-use fairq_common::view;
+use fairq_common::api::answer::SecretInfo;
+use fairq_common::files::Digest;
+use fairq_common::{Timestamp, view};
 use fairq_state::stored::key_field;
 
 use crate::Query;
@@ -13,6 +15,20 @@ impl Query<'_> {
     /// Those whose user and name, joined by a line break, come after `after`.
     pub fn schedules(&self, user: Option<&str>, after: &str) -> impl Iterator<Item = view::Schedule> {
         self.state.schedules.list(user, after).map(|(_, schedule)| schedule.record.view())
+    }
+
+    /// The snapshots that a user's schedules name.
+    pub fn scheduled_snapshots(&self, user: &str) -> Vec<Digest> {
+        let schedules = self.state.schedules.list(Some(user), "");
+        schedules.flat_map(|(_, schedule)| schedule.record.snapshots.iter().copied()).collect()
+    }
+
+    pub fn secrets(&self, user: &str) -> Vec<SecretInfo> {
+        self.state
+            .secrets
+            .of(user)
+            .map(|it| SecretInfo { name: it.name.clone(), set_at: Timestamp(it.set_at) })
+            .collect()
     }
 
     pub fn channels(&self) -> Vec<view::Channel> {

@@ -3,7 +3,7 @@
 //!
 //! Each module uses only those above it in this list:
 //!
-//! 1. `notify`, `pairs`, which take only the state, and `context`: what the others work on
+//! 1. `notify`, `pairs`, `secret`, which take only the state, and `context`: what the others work on
 //! 2. `attempt`: what becomes of a task when an attempt ends
 //! 3. `allocation`: booking, steering and releasing
 //! 4. `cancel`, `card_use`, `exec`, `health`, `history`, `update`, `waiting`
@@ -29,6 +29,7 @@ mod pairs;
 mod reports;
 mod retry;
 pub(crate) mod schedule;
+mod secret;
 mod settle;
 mod start;
 mod update;
@@ -58,6 +59,11 @@ pub(crate) fn apply(context: &mut Context, command: Command) -> Result<Applied, 
         Command::Schedule { sender, user, name, change } => {
             schedule::change(context, &sender, user.as_deref(), name, change)?
         }
+        Command::Secret { sender, user, name, sealed } => {
+            sender.user(&context.state.config, Some(&user))?;
+            secret::change(&mut context.state, user, name, sealed)?
+        }
+        Command::Equip(facilities) => context.state.facilities = facilities,
         Command::Fire { key, due_at } => schedule::fire(context, &key, due_at),
         Command::Sent { channel, error } => notify::note_try(&mut context.state, &channel, error),
         Command::Reject { sender, error, body } => admit::reject(context, sender, error, &body),

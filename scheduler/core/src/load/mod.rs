@@ -199,6 +199,14 @@ impl Loader {
         });
     }
 
+    pub fn secret(&mut self, key: &str, bytes: &[u8]) {
+        let name = format!("secret {}", key.replace('\n', "'s "));
+        self.take_record(Table::Secrets, key, name, bytes, |Context { state, .. }, record| {
+            state.secrets.restore(record);
+            Ok(())
+        });
+    }
+
     /// Takes a member of [`Set::Receipts`].
     pub fn receipt(&mut self, member: &[u8]) {
         self.cluster.context.receipts.inherit(member);

@@ -13,6 +13,7 @@ pub mod hashing;
 pub mod jobs;
 pub mod learned;
 pub mod schedules;
+pub mod secrets;
 pub mod stored;
 pub mod timers;
 
@@ -31,6 +32,7 @@ use self::fleet::Fleet;
 use self::jobs::{Job, Jobs, Launch};
 use self::learned::{Mix, RunTimes};
 use self::schedules::Schedules;
+use self::secrets::Secrets;
 use self::timers::Timers;
 
 #[derive(Default)]
@@ -44,12 +46,21 @@ pub struct ClusterState {
     pub backlog: Backlog,
     pub schedules: Schedules,
     pub channels: Channels,
+    pub secrets: Secrets,
+    pub facilities: Facilities,
     pub mix: Mix,
     pub run_times: RunTimes,
     pub timers: Timers,
     pub store: StoreUse,
     /// See [`ClusterState::examine`].
     examined: AtomicU64,
+}
+
+/// What the leader was started with.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Facilities {
+    pub has_file_store: bool,
+    pub has_secret_key: bool,
 }
 
 /// How full Redis is.

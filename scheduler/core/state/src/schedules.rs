@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
+use fairq_common::files::Digest;
 use fairq_common::ranges::Ranges;
 use fairq_common::time::Millis;
 use fairq_common::view::{self, Overlap};
@@ -50,6 +51,9 @@ pub struct ScheduleRecord {
     pub firings_per_minute: usize,
     /// A paused one has none.
     pub next_at: Option<Millis>,
+    /// The snapshots that its jobs name.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub snapshots: Vec<Digest>,
     /// The newest is first.
     pub firings: VecDeque<Firing>,
 }

@@ -1,6 +1,7 @@
 //! The HTTP API. A call becomes the message that an AMQP client would send, and the leader's answer
 //! is the body, byte for byte, unless private text has to be hidden. This module adds only the status.
 
+mod files;
 mod openapi;
 mod routes;
 
@@ -35,7 +36,7 @@ const DEFAULT_WAIT_MS: u64 = 30_000;
 pub type Arguments = Vec<(String, String)>;
 
 pub fn routes() -> Router<Arc<App>> {
-    let mut api = Router::new()
+    let mut api = files::routes()
         .route("/openapi.json", get(async || json_body(openapi::document().to_string())))
         .route("/job.schema.json", get(async || json_body(spec::SCHEMA.as_str())));
     for route in ROUTES {

@@ -39,6 +39,7 @@ pub fn document() -> Value {
         define_answer(&mut generator, route.answer, true);
         paths[route.path][route.method.as_str().to_lowercase()] = describe(route, &mut generator);
     }
+    super::files::paths().into_iter().for_each(|(path, entry)| paths[path] = entry);
     let mut schemas = generator.take_definitions(true);
     let mut job: Value = serde_json::from_str(&spec::SCHEMA.replace("#/$defs/", SCHEMAS)).expect("a test reads it");
     schemas.extend(job["$defs"].as_object_mut().map(std::mem::take).unwrap_or_default());

@@ -37,6 +37,8 @@ pub static ROUTES: &[Route] = &[
     route::<op::Spec>(Method::GET, "/jobs/{job}/spec"),
     route::<op::Tasks>(Method::GET, "/jobs/{job}/tasks"),
     route::<op::Logs>(Method::GET, "/jobs/{job}/logs"),
+    route::<op::Files>(Method::GET, "/jobs/{job}/files"),
+    route::<op::RemoveFiles>(Method::DELETE, "/jobs/{job}/files"),
     route::<op::Cancel>(Method::POST, "/jobs/{job}/cancel"),
     route::<op::Retry>(Method::POST, "/jobs/{job}/retry"),
     route::<op::Exec>(Method::POST, "/jobs/{job}/exec"),
@@ -49,6 +51,10 @@ pub static ROUTES: &[Route] = &[
     route::<op::PauseSchedule>(Method::POST, "/schedules/{name}/pause"),
     route::<op::ResumeSchedule>(Method::POST, "/schedules/{name}/resume"),
     route::<op::RunSchedule>(Method::POST, "/schedules/{name}/run"),
+    route::<op::Store>(Method::GET, "/store"),
+    route::<op::Secrets>(Method::GET, "/secrets"),
+    route::<op::SetSecret>(Method::PUT, "/secrets/{name}"),
+    route::<op::RemoveSecret>(Method::DELETE, "/secrets/{name}"),
     route::<op::Channels>(Method::GET, "/channels"),
     route::<op::DryRun>(Method::POST, "/dry-run"),
     route::<op::Rejected>(Method::GET, "/rejected"),
@@ -82,8 +88,10 @@ impl Route {
         self.operation.map_or("submit", |operation| operation.name)
     }
 
-    /// Changes need a login, and so does the configuration, whose `vars` may be secrets.
+    /// Changes need a login, and so do files, secrets and the configuration, whose `vars` may be secrets.
     pub fn needs_login(&self) -> bool {
-        self.method != Method::GET || self.name() == op::Config::DESCRIPTION.name
+        let private =
+            [op::Config::DESCRIPTION, op::Files::DESCRIPTION, op::Store::DESCRIPTION, op::Secrets::DESCRIPTION];
+        self.method != Method::GET || private.iter().any(|operation| operation.name == self.name())
     }
 }

@@ -4,6 +4,7 @@
 mod act;
 mod assets;
 mod chart;
+mod files;
 mod frame;
 mod graph;
 mod job;
@@ -46,6 +47,7 @@ pub fn routes(app: Arc<App>) -> Router<Arc<App>> {
         .route("/jobs", get(jobs::list))
         .route("/jobs/{id}", get(job::show))
         .route("/jobs/{id}/spec", get(spec::show))
+        .route("/jobs/{id}/files", get(files::show))
         .route("/jobs/{id}/graph", get(graph::show))
         .route("/jobs/{id}/results", get(results::show))
         .route("/jobs/{id}/results.csv", get(results::download))

@@ -14,7 +14,7 @@ use nix::unistd::{getgid, getgroups, getuid};
 
 use crate::clock::{self, ms};
 use crate::container::network::Network;
-use crate::container::{Ending, Mount, Order, helper};
+use crate::container::{Ending, Mount, Order, SECRET_PREFIX, helper};
 use crate::keeper::attempt::Attempt;
 use crate::keeper::collection::Ended;
 use crate::keeper::meter::Meter;
@@ -74,17 +74,23 @@ impl Keeper {
         launch.container = Some((settings, launch.assignment.gang.as_ref().map(Network::of).unwrap_or_default()));
         self.stage(&mut launch, attempt)?;
         let result_file = launch.result_file.clone();
+        let names = launch.leg.spec.secrets.iter();
+        let secrets = Vec::from_iter(
+            names.filter_map(|name| Some((format!("{SECRET_PREFIX}{name}"), launch.variables.remove(name)?))),
+        );
         let order = order(&self.workspace, launch, &attempt.name, image);
         let path = self.workspace.state.order_file(self.workspace.id);
         self.main.blocking(Blocker::StateDir, || write_own_file(&mut self.workspace, &path, &wire::line(&order)))?;
         self.main.run().check_not_stopped()?;
-        self.start_helper(order.cwd, None).map(|(tree, helper)| (tree, helper, result_file))
+        self.start_helper(order.cwd, None, secrets).map(|(tree, helper)| (tree, helper, result_file))
     }
 
     /// Has another helper remove what one that was killed has left. No stop or limit applies to it, so
     /// the event loop doesn't get its tree.
     fn clear_container(&mut self, attempt: &mut Attempt) -> bool {
-        let Ok((mut tree, helper)) = self.start_helper(String::new(), Some(helper::CLEAR)) else { return false };
+        let Ok((mut tree, helper)) = self.start_helper(String::new(), Some(helper::CLEAR), Vec::new()) else {
+            return false;
+        };
         while !tree.is_gone() {
             let woken = self.wait(&helper.output.watched(), None);
             self.main
@@ -97,13 +103,18 @@ impl Keeper {
     }
 
     /// A helper has the keeper's environment. The task's is in the order, and so can't affect it.
-    fn start_helper(&mut self, cwd: String, mode: Option<&str>) -> Result<(Tree, Helper), End> {
+    fn start_helper(
+        &mut self,
+        cwd: String,
+        mode: Option<&str>,
+        secrets: Vec<(String, String)>,
+    ) -> Result<(Tree, Helper), End> {
         let Workspace { state, id, .. } = &self.workspace;
         let (socket, stdin) = UnixStream::pair().map_err(host_fault::process)?;
         socket.set_nonblocking(true).map_err(host_fault::process)?;
         let mut command = Command::new("/proc/self/exe");
         command.arg0(helper::PROGRAM).arg(state.order_file(*id)).args(mode);
-        command.env(TAG, id.to_string()).stdin(OwnedFd::from(stdin));
+        command.env(TAG, id.to_string()).envs(secrets).stdin(OwnedFd::from(stdin));
         let spawn = || Tree::spawn(command, cwd, Meter::new(None, None), None);
         let (mut tree, output) = self.main.blocking(Blocker::Spawn, spawn).map_err(host_fault::process)?;
         (tree.last_signal, tree.relay) = (helper::KILL_CONTAINER, socket.try_clone().ok());

@@ -39,12 +39,15 @@ type Stage = fn(&mut Workspace, &mut Launch) -> Result<(), End>;
 
 const ACCOUNT: Blocker = Blocker::Lookup("its account");
 pub const OUTPUT_FILES: Blocker = Blocker::Lookup("its output files");
-/// The stages in their order, each with what it may hang in.
-const STAGES: [(Stage, Blocker); 10] = [
+/// The stages in their order, each with what it may hang in. The task's files are fetched between the two lists.
+const BEFORE_FILES: [(Stage, Blocker); 5] = [
+    (variables::check_secrets, Blocker::StateDir),
     (|workspace, launch| account::look_up(workspace, launch.assignment), ACCOUNT),
     (directory::choose, Blocker::Lookup("its directory")),
     (room::check, Blocker::StateDir),
     (scratch::make, Blocker::StateDir),
+];
+const AFTER_FILES: [(Stage, Blocker); 6] = [
     (temporary::make, Blocker::StateDir),
     (files::write, Blocker::StateDir),
     (script::place, Blocker::Lookup("its script's folder")),
@@ -58,7 +61,7 @@ pub struct Launch<'a> {
     pub assignment: &'a Assignment,
     pub leg: &'a Leg,
     /// A function's process has none, since it serves many.
-    call: Option<&'a Call>,
+    pub call: Option<&'a Call>,
     /// Where its scratch directory is, if it gets one.
     pub scratch: PathBuf,
     /// The operator's settings and the network, if it runs in a container.
@@ -111,7 +114,8 @@ impl<'a> Launch<'a> {
 
     /// Where the worker has what the task sees at `path`. What is only in a container's image has no such place.
     fn on_host(&self, path: &Path) -> Option<PathBuf> {
-        self.container.as_ref().map_or_else(|| Some(path.into()), |(settings, _)| settings.on_host(path))
+        let container = self.container.as_ref().filter(|_| !path.starts_with(&self.scratch));
+        container.map_or_else(|| Some(path.into()), |(settings, _)| settings.on_host(path))
     }
 
     /// How the task finds its gang. A function's process is in none.
@@ -126,15 +130,27 @@ impl Keeper {
     pub(super) fn stage(&mut self, launch: &mut Launch, attempt: &mut Attempt) -> Result<(), End> {
         let left = self.main.run().time_limit_at().map(|at| at.saturating_sub(crate::clock::now()));
         launch.deadline = left.and_then(|left| Some((std::time::UNIX_EPOCH.elapsed().ok()? + left).as_secs()));
-        for (stage, blocker) in STAGES {
+        self.run_stages(&BEFORE_FILES, launch, attempt)?;
+        self.fetch_files(launch)?;
+        self.run_stages(&AFTER_FILES, launch, attempt)?;
+        attempt.copy_to(std::mem::take(&mut launch.output_files));
+        attempt.log_fault().map_or(Ok(()), Err)
+    }
+
+    fn run_stages(
+        &mut self,
+        stages: &[(Stage, Blocker)],
+        launch: &mut Launch,
+        attempt: &mut Attempt,
+    ) -> Result<(), End> {
+        for (stage, blocker) in stages {
             self.main.run().check_not_stopped()?;
-            self.main.blocking(blocker, || stage(&mut self.workspace, launch))?;
+            self.main.blocking(*blocker, || stage(&mut self.workspace, launch))?;
             for note in launch.notes.drain(..) {
                 self.main.blocking(Blocker::StateDir, || attempt.hint(note));
             }
         }
-        attempt.copy_to(std::mem::take(&mut launch.output_files));
-        attempt.log_fault().map_or(Ok(()), Err)
+        Ok(())
     }
 
     /// For a call to a warm process: the account must still be one that may be used.

@@ -32,7 +32,9 @@ pub fn place(workspace: &mut Workspace, launch: &mut Launch) -> Result<(), End> 
     if spec.script_path.is_empty() || !matches!(spec.program, Program::Script(_)) {
         return Ok(());
     }
-    let (own, copy) = (spec.script_path.as_str(), launch.argv.pop().unwrap_or_default());
+    // A relative path is one in the task's copy of its snapshot.
+    let own = launch.cwd.join(spec.script_path.as_str()).to_string_lossy().into_owned();
+    let (own, copy) = (own.as_str(), launch.argv.pop().unwrap_or_default());
     match words(workspace, launch, own, &copy) {
         Ok(words) => launch.argv.extend(words),
         Err(error) => {

@@ -23,9 +23,23 @@ const FACTS: [&str; 7] = [
     "FAIRQ_ATTEMPT",
 ];
 
+/// The leader leaves out a secret that it can't give.
+pub fn check_secrets(_: &mut Workspace, launch: &mut Launch) -> Result<(), End> {
+    let Some(name) = launch.leg.spec.secrets.iter().find(|name| !launch.assignment.secrets.contains_key(*name)) else {
+        return Ok(());
+    };
+    let message =
+        format!("the secret {name} was removed, or sealed with another key; `fairq secret set {name}` stores it again");
+    Err(End::Failed(Reason::new(Code::SecretMissing, message)))
+}
+
 pub fn gather(workspace: &mut Workspace, launch: &mut Launch) -> Result<(), End> {
     let (assignment, leg) = (launch.assignment, launch.leg);
-    let has_own = |name: &str| leg.spec.env.contains_key(name) || assignment.vars.contains_key(name);
+    let has_own = |name: &str| {
+        leg.spec.env.contains_key(name)
+            || assignment.vars.contains_key(name)
+            || leg.spec.secrets.iter().any(|it| it == name)
+    };
     let mut facts = vec![(TAG, workspace.id.to_string()), ("FAIRQ_WORKER", workspace.setup.worker.clone())];
     facts.push(("FAIRQ_CPUS", units::cores(assignment.booking.cpus).to_string()));
     facts.extend(card_variables::of(&workspace.cards, &assignment.booking, &leg.spec, has_own));
@@ -45,7 +59,8 @@ pub fn gather(workspace: &mut Workspace, launch: &mut Launch) -> Result<(), End>
     let is_fact = |name: &str| {
         FACTS.contains(&name) || rendezvous::FACTS.contains(&name) || card_variables::FACTS.contains(&name)
     };
-    let given = assignment.vars.iter().chain(&leg.spec.env).filter(|(name, _)| !is_fact(name));
+    let secrets = leg.spec.secrets.iter().filter_map(|name| Some((name, &assignment.secrets.get(name)?.0)));
+    let given = assignment.vars.iter().chain(&leg.spec.env).chain(secrets).filter(|(name, _)| !is_fact(name));
     let given = given.map(|(name, value)| (name.clone(), value.clone()));
     let temporary = workspace.temporary.iter().filter(|_| launch.container.is_none());
     let temporary = temporary.map(|folder| ("TMPDIR", folder.path.to_string_lossy().into_owned()));
@@ -71,7 +86,7 @@ fn note_differences(workspace: &Workspace, launch: &mut Launch) {
     let mut note = |message: String| launch.notes.push(Reason::new(Code::Replaced, message));
     // A job that is submitted from a task may have exported that task's FAIRQ_ variables without meaning them.
     let is_replaced = |name: &str, value| !name.starts_with("FAIRQ_") && launch.variables.get(name) != Some(value);
-    for (name, _) in spec.env.iter().filter(|(name, value)| is_replaced(name, *value)) {
+    for (name, _) in spec.env.iter().filter(|(name, value)| is_replaced(name, *value) && !spec.secrets.contains(name)) {
         note(format!("the job's {name} is not used, since fairq sets that to suit what was booked"));
     }
     if launch.container.is_some() && (spec.umask.is_some() || spec.stack_size.is_some()) {

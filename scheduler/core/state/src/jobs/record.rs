@@ -3,9 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::hash::{DefaultHasher, Hash, Hasher};
 
+use fairq_common::files::Digest;
 use fairq_common::json::is_default;
 use fairq_common::ranges::Ranges;
-use fairq_common::spec::{DEFAULT_QUEUE, JobSpec, NotBefore, Program};
+use fairq_common::spec::{DEFAULT_QUEUE, Dependency, Input, JobSpec, NotBefore, Program, TaskSpec};
 use fairq_common::time::Millis;
 use fairq_common::view::Condition;
 use fairq_common::{Counts, JobId, Reason, State, Timestamp, units, view};
@@ -106,6 +107,8 @@ pub struct JobRecord {
     /// The name of its user's schedule that submitted it.
     #[serde(default, skip_serializing_if = "is_default")]
     pub schedule: Option<String>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub files: Option<Box<JobFiles>>,
     /// The jobs that have yet to meet their conditions, `each` aside.
     #[serde(default, skip_serializing_if = "is_default")]
     pub after: BTreeSet<JobId>,
@@ -137,6 +140,26 @@ pub struct JobRecord {
     pub following: Callers,
 }
 
+/// What a job needs of the file store, for as long as it is retained.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct JobFiles {
+    pub snapshot: Option<Digest>,
+    /// The jobs whose collected files it takes.
+    pub inputs: Vec<JobId>,
+    pub collects: bool,
+}
+
+impl JobFiles {
+    fn of(spec: &JobSpec) -> Option<Box<Self>> {
+        let id = |input: &Input| if let Dependency::Id(id) = input.job { Some(id) } else { None };
+        spec.all_tasks().any(TaskSpec::uses_files).then(|| {
+            let collects = spec.all_tasks().any(|task| !task.collect.is_empty());
+            Box::new(Self { snapshot: spec.task.files, inputs: spec.inputs.iter().filter_map(id).collect(), collects })
+        })
+    }
+}
+
 /// How much of an endless job's task records is stored.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Kept {
@@ -157,6 +180,7 @@ impl JobRecord {
             submitted_at: now,
             asks: Self::asks_of(spec),
             key: spec.key.clone(),
+            files: JobFiles::of(spec),
             numbering: Self::numbering_of(spec),
             priority: spec.priority.unwrap_or(0),
             endless: spec.is_endless(),
@@ -178,7 +202,19 @@ impl JobRecord {
     /// What can safely be kept of a job that is given up: what it was, and who waits for it.
     pub fn remains(self) -> Self {
         let Self {
-            user, queue, name, key, submitted_at, started_at, asks, shelved, waiting, following, schedule, ..
+            user,
+            queue,
+            name,
+            key,
+            submitted_at,
+            started_at,
+            asks,
+            shelved,
+            waiting,
+            following,
+            schedule,
+            files,
+            ..
         } = self;
         let shelved = shelved.map(|count| count.min(fairq_common::limits::INDEX));
         Self {
@@ -193,6 +229,7 @@ impl JobRecord {
             waiting,
             following,
             schedule,
+            files,
             ..Self::default()
         }
     }
@@ -227,10 +264,14 @@ impl JobRecord {
         job.started_at = self.started_at.map(Timestamp);
         job.finished_at = self.finished_at.map(Timestamp);
         job.reason = self.shown_reason().cloned();
-        job.counts = self.counts();
+        (job.counts, job.collects) = (self.counts(), self.collects());
         job.after = self.sources.iter().map(|(job, on)| view::After { job: *job, on: *on }).collect();
         (job.pipeline, job.schedule) = (self.pipeline, self.schedule.clone());
         job
+    }
+
+    pub fn collects(&self) -> bool {
+        self.files.as_ref().is_some_and(|files| files.collects)
     }
 
     pub fn shown_reason(&self) -> Option<&Reason> {

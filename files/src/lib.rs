@@ -1,0 +1,42 @@
+//! Moves folders to and from fairq's file store, for the command line and for workers. It has no stable API.
+//!
+//! Up: a [`Listing`] of a [`Folder`] is cut into an [`Upload`], which sends what the [`Store`] lacks.
+//! Down: [`Unpacking`] writes a tree into a folder.
+//!
+//! Everything here blocks. Only the calling thread touches files, so it may have taken a task's rights.
+
+mod folder;
+mod listing;
+mod patterns;
+mod remembered;
+mod snapshot;
+mod store;
+mod unpack;
+mod upload;
+
+use std::path::Path;
+
+use fairq_common::{Refusal, text};
+
+pub use self::folder::Folder;
+pub use self::listing::Listing;
+pub use self::patterns::Patterns;
+pub use self::remembered::Remembered;
+pub use self::snapshot::snapshot;
+pub use self::store::{Control, Store};
+pub use self::unpack::{Keep, Unpacking};
+pub use self::upload::{CHANGED, Upload};
+
+/// The start of the names of fairq's own files in a task's directory, which are never collected.
+const OWN_FILES: &str = ".fairq-";
+
+/// A path as a message quotes it.
+pub fn quoted(path: &Path) -> String {
+    text::shorten(&path.to_string_lossy(), 300)
+}
+
+/// `verb` continues "can't".
+fn fault(verb: &str, path: &Path, error: impl Into<std::io::Error>) -> Refusal {
+    let path = if path.as_os_str().is_empty() { "the folder".into() } else { quoted(path) };
+    Refusal::new("file_error", format!("can't {verb} {path}: {}", error.into()))
+}

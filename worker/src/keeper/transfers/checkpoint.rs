@@ -1,0 +1,135 @@
+//! Saves a task's checkpoint. A new one counts only once all of it is stored, so the last whole one stands until then.
+
+use std::sync::{Arc, Mutex, PoisonError, mpsc};
+use std::thread;
+use std::time::Duration;
+
+use fairq_common::Refusal;
+use fairq_common::files::{Digest, Kind, Op};
+use fairq_common::protocol::End;
+use fairq_files::{CHANGED, Control, Listing, Remembered, Upload, quoted};
+
+use super::{Site, Writers};
+use crate::clock::{self, ms};
+
+const STOP_CHECK: Duration = ms(20);
+/// How soon a checkpoint that is being written is looked at again, at first and at the latest.
+const FIRST_PAUSE: Duration = ms(30);
+const LONGEST_PAUSE: Duration = ms(5000);
+/// The owner is told when it has been unfit to save for this long, and for a whole period.
+const NOTABLE_WAIT: Duration = ms(5000);
+
+pub struct Checkpoint {
+    site: Arc<Site>,
+    folder: String,
+    pub every: Option<Duration>,
+    is_in_gang: bool,
+    pub writers: Arc<Writers>,
+    saved: Mutex<Saved>,
+}
+
+#[derive(Default)]
+struct Saved {
+    /// The one that the store has. A member that has only been given rank 0's must not make that its own.
+    tree: Option<Digest>,
+    /// How the folder looked then, if this attempt saved it.
+    listing: Option<Listing>,
+    serial: u64,
+}
+
+impl Checkpoint {
+    pub fn new(
+        site: Arc<Site>,
+        folder: String,
+        restored: Option<Digest>,
+        every: Option<Duration>,
+        is_in_gang: bool,
+    ) -> Self {
+        let writers = Arc::new(Writers::new(site.path.join(&folder), site.is_in_container));
+        Self {
+            site,
+            folder,
+            every,
+            is_in_gang,
+            writers,
+            saved: Mutex::new(Saved { tree: restored, ..Saved::default() }),
+        }
+    }
+
+    /// A member that has succeeded runs again if its gang does.
+    pub fn is_wanted_after(&self, end: &End) -> bool {
+        *end != End::Succeeded || self.is_in_gang
+    }
+
+    pub fn save_at_end(&self, control: &Arc<Control>) -> Result<(), Refusal> {
+        self.save(control, false)
+    }
+
+    /// Ends only when it is stopped.
+    pub fn save_periodically(&self, control: &Arc<Control>, notes: &mpsc::Sender<String>) -> Result<(), Refusal> {
+        let (every, mut said) = (self.every.unwrap_or(Duration::MAX), None);
+        loop {
+            pause(control, every)?;
+            let (due_at, mut wait) = (clock::now(), FIRST_PAUSE);
+            let fault = loop {
+                match self.save(control, true) {
+                    Err(fault) if fault.code == CHANGED && clock::now() < due_at + every.max(NOTABLE_WAIT) => {
+                        pause(control, wait)?
+                    }
+                    saved => break saved.err(),
+                }
+                wait = (wait * 3 / 2).min(LONGEST_PAUSE);
+            };
+            control.check()?;
+            if let Some(fault) = fault.as_ref().filter(|fault| said.as_ref() != Some(&fault.code)) {
+                let _ = notes.send(format!("the checkpoint is not being saved: {fault}"));
+            }
+            said = fault.map(|fault| fault.code);
+        }
+    }
+
+    /// While the task `is_running`, the folder is copied first. The copy counts only if nothing was open for writing
+    /// and nothing changed meanwhile.
+    fn save(&self, control: &Arc<Control>, is_running: bool) -> Result<(), Refusal> {
+        let (site, mut saved) = (&self.site, self.saved.lock().unwrap_or_else(PoisonError::into_inner));
+        let mut folder = match site.as_task(|| site.folder(&self.folder, false)) {
+            Err(fault) if fault.code == "not_found" => return Ok(()),
+            folder => folder?,
+        };
+        let listing = site.as_task(|| Listing::of_all(&mut folder))?;
+        listing.faults.first().map_or(Ok(()), |fault| Err(fault.clone()))?;
+        if listing.files() == 0 || (is_running && saved.listing.as_ref() == Some(&listing)) {
+            return Ok(());
+        }
+        let check_writers = || match is_running.then(|| self.writers.open_file()).flatten() {
+            Some(file) => Err(Refusal::new(CHANGED, format!("{} is open for writing", quoted(&file)))),
+            None => Ok(()),
+        };
+        check_writers()?;
+        let (store, copy) = (site.store(control)?, is_running.then(|| site.spare_file()).transpose()?);
+        let mut upload =
+            site.as_task(|| Upload::prepare(&store, &mut folder, &listing, &mut Remembered::default(), copy))?;
+        check_writers()?;
+        if is_running && site.as_task(|| Listing::of_all(&mut site.folder(&self.folder, false)?))? != listing {
+            return Err(Refusal::new(CHANGED, "its folder keeps changing"));
+        }
+        let tree = upload.tree;
+        if saved.tree != Some(tree) {
+            site.as_task(|| upload.send(&store))?;
+            // If this is stopped, either tree may stand.
+            (saved.serial, saved.tree, saved.listing) = (saved.serial + 1, None, None);
+            store.ask(Op::Keep { kind: Kind::Checkpoint, tree, serial: saved.serial })?;
+        }
+        (saved.tree, saved.listing) = (Some(tree), Some(listing));
+        Ok(())
+    }
+}
+
+fn pause(control: &Control, length: Duration) -> Result<(), Refusal> {
+    let began_at = clock::now();
+    while clock::now() - began_at < length {
+        control.check()?;
+        thread::sleep(STOP_CHECK.max(length / 100).min(ms(250)));
+    }
+    control.check()
+}
