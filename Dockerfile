@@ -21,7 +21,8 @@ WORKDIR /work
 ENTRYPOINT ["fairq"]
 
 FROM ${BASE_IMAGE} AS scheduler
-RUN useradd --system --user-group --create-home fairq && install -d -m 1777 /work
+RUN useradd --system --user-group --create-home fairq && install -d -m 1777 /work \
+    && install -d -m 700 -o fairq /var/lib/fairq-scheduler
 COPY --from=build /etc/ssl/certs/ca-certificates.crt /etc/ssl/certs/
 COPY --from=build /out/bin/fairq /usr/local/bin/
 USER fairq

@@ -1,5 +1,6 @@
-# compose.yaml with nothing that may not fail: three RabbitMQ nodes, Redis with a replica and three
-# Sentinels, and two schedulers. It needs Compose 2.24.4 or later. See docs/operations.md.
+# compose.yaml in which any one container may fail: three RabbitMQ nodes, Redis with a replica and
+# three Sentinels, two schedulers, and their files in S3. It needs Compose 2.24.4 or later. See
+# docs/operations.md.
 #
 #   docker compose -f compose.ha.yaml up --detach
 #   docker compose -f compose.ha.yaml exec scheduler fairq doctor
@@ -38,6 +39,7 @@ services:
       - --address=${FAIRQ_ADDRESS:-localhost}:${FAIRQ_TLS_PORT_3:-5691}
       - --broker=rabbitmq-1,rabbitmq-2,rabbitmq-3
       - --redis=redis+sentinel://${FAIRQ_STATE_NET:-172.30.247}.21,${FAIRQ_STATE_NET:-172.30.247}.22,${FAIRQ_STATE_NET:-172.30.247}.23/fairq
+      - --files=${FAIRQ_S3:-s3://fairq?endpoint=http://s3:8333&skip_signature=true}
 
   rabbitmq-1:
     <<: *rabbitmq
@@ -79,6 +81,19 @@ services:
     volumes: [sentinel-3:/data, *ha-files]
     networks: { state: { ipv4_address: "${FAIRQ_STATE_NET:-172.30.247}.23" } }
 
+  # One node, so transfers wait while it is down. FAIRQ_S3 names a replicated store in its place.
+  s3:
+    image: ${FAIRQ_S3_IMAGE:-chrislusf/seaweedfs:4.18}
+    restart: unless-stopped
+    logging: { driver: local }
+    entrypoint: [weed]
+    # Only its S3 port is open. That asks for no key, and tasks can't reach this network.
+    command: >-
+      server -dir=/data -ip=127.0.0.1 -ip.bind=127.0.0.1 -master.telemetry=false
+      -master.volumeSizeLimitMB=1024 -volume.max=0 -s3 -s3.ip.bind=0.0.0.0 -s3.port.iceberg=0
+    volumes: [s3:/data]
+    networks: [state]
+
   scheduler:
     extends: { file: compose.yaml, service: scheduler }
     # A quorum queue gets a member on each node that is up when it is first declared.
@@ -91,6 +106,7 @@ services:
       sentinel-1: { condition: service_healthy }
       sentinel-2: { condition: service_healthy }
       sentinel-3: { condition: service_healthy }
+      s3: { condition: service_started }
   scheduler-2:
     extends: { service: scheduler }
     ports: !override ["127.0.0.1:${FAIRQ_HTTP_PORT_2:-7471}:7470"]
@@ -115,6 +131,8 @@ volumes:
   sentinel-1:
   sentinel-2:
   sentinel-3:
+  s3:
+  files:
   workers:
   work:
   secrets:

@@ -117,6 +117,7 @@ services:
       - secrets-scheduler:/secrets:ro
       # A mounted file would not follow an editor that replaces it.
       - ./deploy:/deploy:ro
+      - files:/var/lib/fairq-scheduler
       - ${FAIRQ_WORK:-work}:/work
     networks: [default, state]
     depends_on:
@@ -154,6 +155,7 @@ networks:
 volumes:
   rabbitmq:
   redis:
+  files:
   workers:
   work:
   secrets:

@@ -3,7 +3,8 @@
 
 SERVICES=$HOME/.local/share/fairq/services
 TOOLS=$HOME/.local/share/fairq/tools
-export SERVICES TOOLS
+S3=$HOME/.local/share/fairq/s3
+export SERVICES TOOLS S3
 
 say() { printf '==> %s\n' "$*" >&2; }
 

@@ -20,7 +20,7 @@ const PATIENCE: Duration = Duration::from_secs(60);
 
 pub struct Cluster<'a> {
     rig: &'a Rig,
-    dir: PathBuf,
+    pub dir: PathBuf,
     pub endpoint: Endpoint,
     pub client: Client,
     pub launcher: Launcher,
@@ -69,6 +69,8 @@ impl<'a> Cluster<'a> {
     /// Returns once it leads or stands by.
     pub async fn scheduler(&self) -> Result<Process> {
         let mut command = self.launcher.command(&[], &["scheduler", "--http", "0", "--config", "cluster.toml"]);
+        // Release 1 passes over a variable that it doesn't know, and would refuse the flag.
+        command.env("FAIRQ_FILES", "store");
         self.start(command.env("FAIRQ_REDIS", self.rig.redis.url()), &["leading", "standing by"]).await
     }
 

@@ -1,7 +1,7 @@
 //! `get` and `files`.
 
 use std::path::PathBuf;
-use std::time::{Duration, SystemTime, UNIX_EPOCH};
+use std::time::{SystemTime, UNIX_EPOCH};
 
 use anyhow::{Result, bail};
 use fairq_common::api::{answer, op};
@@ -14,10 +14,8 @@ use crate::table::Table;
 use crate::transfer::{Download, trees_of};
 
 #[derive(clap::Args)]
-#[command(
-    after_help = "A file here that has changed since the job was submitted stays, and the job's goes beside it.\n\n\
-    Example: fairq get 17 results/"
-)]
+#[command(after_help = "A file here that differs from the job's stays, and the job's goes beside it.\n\n\
+    Example: fairq get 17 results/")]
 pub struct Get {
     /// Its id, or its key
     job: JobName,
@@ -26,7 +24,7 @@ pub struct Get {
     dir: PathBuf,
     #[command(flatten)]
     which: Which,
-    /// Replace files that have changed here too
+    /// Replace the files here that differ from the job's
     #[arg(long)]
     force: bool,
 }
@@ -38,7 +36,7 @@ pub struct Files {
     job: Option<JobName>,
     #[command(flatten)]
     which: Which,
-    /// Delete the job's collected files and checkpoints
+    /// Delete the job's snapshot, collected files and checkpoints
     #[arg(long, requires = "job", conflicts_with_all = ["task", "checkpoint"])]
     remove: bool,
     /// Whose quota to show [default: yours]
@@ -58,11 +56,8 @@ struct Which {
 
 pub async fn get(Get { job, dir, which, force }: Get, session: &Session<'_>) -> Result<()> {
     let (job, trees) = which.find(&job, session).await?;
-    // The cluster's clock may differ from this machine's.
-    let age = session.call(&op::Ping {}).await?.time.map_or(0, |now| now.0.saturating_sub(job.submitted_at.0));
-    let submitted_at = SystemTime::now().checked_sub(Duration::from_millis(age)).unwrap_or(UNIX_EPOCH);
     let is_by_index = which.task.is_none() && has_many_tasks(&job, session).await?;
-    let download = Download { folder: dir, is_by_index, keeps_changes_since: (!force).then_some(submitted_at) };
+    let download = Download { folder: dir, is_by_index, keeps_changes_since: (!force).then_some(UNIX_EPOCH) };
     let brought = download.run(session, &job, trees).await?;
     if !job.state.is_final() {
         note(format_args!("job {} has not ended, so there may be more to come", job.id));
@@ -102,7 +97,9 @@ pub async fn files(Files { job, which, remove, user }: Files, session: &Session<
     };
     if remove {
         let answer = session.ask(&job, |job| op::RemoveFiles { job }).await?;
-        return session.show(&answer, |_| print_line("removed its files; their room is free within a few minutes"));
+        return session.show(&answer, |_| {
+            print_line("removed its files; what no other job needs is free after files_delay, which is usually an hour")
+        });
     }
     let (job, trees) = which.find(&job, session).await?;
     let (mut table, mut tasks) = (Table::new(&["TASK", "SIZE", "PATH"]), Vec::new());

@@ -65,8 +65,16 @@ pub async fn run(args: Args, session: &Session<'_>) -> Result<ExitCode> {
             _ => super::pipeline::follow(session, &ids, &interrupted).await?,
         };
         let bring_back = async {
-            for (job, folder) in jobs.iter().zip(folders) {
-                super::files::bring_back(session, job, folder.unwrap_or_else(|| ".".into()), began_at).await?;
+            // Where two jobs have the same path, that of the later one gets the name.
+            let (mut jobs, mut code) = (Vec::from_iter(jobs.iter().zip(folders)), code);
+            jobs.sort_by_key(|(job, _)| std::cmp::Reverse(job.finished_at));
+            for (job, folder) in jobs {
+                if let Err(error) =
+                    super::files::bring_back(session, job, folder.unwrap_or_else(|| ".".into()), began_at).await
+                {
+                    note(format_args!("{error:#}"));
+                    code = code.max(1);
+                }
             }
             Ok(code)
         };

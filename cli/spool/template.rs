@@ -24,6 +24,9 @@ impl Template {
         if let Some(field) = ["user", "key", "input", "array", "each"].iter().find(|field| job.has(field)) {
             bail!("--{field} can't be used with spool, where each file is one task of its folder's user");
         }
+        if job.has("files") || job.has("inputs") {
+            bail!("--upload and --inputs can't be used with spool, whose tasks run beside their files");
+        }
         if !flags.has("cwd") {
             job.remove("cwd");
             job.remove("cwd_optional");

@@ -75,7 +75,9 @@ impl Download {
             ));
         }
         note_each(&brought.kept, |path| {
-            format!("{path} has changed here since the job was submitted, so it stays; the job's is {path}{suffix}")
+            format!(
+                "{path} here differs from the job's and stays, so the job's is {path}{suffix}; `fairq get --force` replaces it"
+            )
         });
         note_each(&brought.left_out, |path| {
             format!("{path} is left out, since it leads out of the folder or into .git")

@@ -18,7 +18,7 @@ const REMEDY: &str = "name what the job doesn't need in .fairqignore";
 
 /// Stores a snapshot of a folder, whose path is canonical. A dry run only checks it.
 pub async fn upload(session: &Session<'_>, root: &Path, user: Option<String>, is_dry_run: bool) -> Result<Digest> {
-    let limits = session.call(&op::Store { user }).await.map_err(|error| match error {
+    let limits = session.call_patiently(&op::Store { user }).await.map_err(|error| match error {
         Error::Refused(refusal) if refusal.code == "unknown_op" => {
             anyhow!("the leading scheduler is too old for --upload")
         }

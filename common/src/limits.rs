@@ -67,6 +67,8 @@ pub const HOST_ACCOUNT_PREFIX: &str = "host.";
 pub const BLOB_BYTES: usize = MIB;
 /// The files, links and folders of one tree, and the blobs that its manifest may take.
 pub const TREE_ENTRIES: usize = 200_000;
+/// A manifest names this many of the paths that ignore files kept out.
+pub const LEFT_OUT_PATHS: usize = 1000;
 pub const MANIFEST_PARTS: usize = 64;
 /// What one user may have in the store: blobs, and the trees that tasks have left.
 pub const STORED_OBJECTS: usize = 2_000_000;

@@ -5,9 +5,12 @@ use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::{Component, Path, PathBuf};
+use std::sync::Arc;
 
-use rustix::fs::{AtFlags, FileType, Mode, OFlags, mkdirat, openat, statat};
+use rustix::fs::{AtFlags, FileType, Mode, OFlags, mkdirat, openat, renameat, statat};
 use rustix::io::Errno;
+
+use crate::Control;
 
 const STEP: OFlags = OFlags::PATH.union(OFlags::DIRECTORY).union(OFlags::CLOEXEC);
 
@@ -15,12 +18,20 @@ pub struct Folder {
     root: OwnedFd,
     /// The folder below it that was last used, since the next path is usually in it too.
     last: Option<(PathBuf, OwnedFd)>,
+    /// It follows the listings of this folder, which take long on a network's disk.
+    pub control: Option<Arc<Control>>,
+}
+
+impl AsFd for Folder {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.root.as_fd()
+    }
 }
 
 impl Folder {
     /// The path of the folder itself may have links.
     pub fn open(path: &Path) -> io::Result<Self> {
-        Ok(Self { root: rustix::fs::open(path, STEP, Mode::empty())?, last: None })
+        Ok(Self { root: rustix::fs::open(path, STEP, Mode::empty())?, last: None, control: None })
     }
 
     /// With `makes`, the folders on the way are made where they are missing.
@@ -30,13 +41,13 @@ impl Folder {
             let Component::Normal(name) = part else { return Err(io::Error::other("it leads out of the folder")) };
             root = step(root.as_fd(), name, makes)?;
         }
-        Ok(Self { root, last: None })
+        Ok(Self { root, last: None, control: None })
     }
 
-    /// The bytes that its disk has free.
-    pub fn room(&self) -> Option<u64> {
-        let disk = rustix::fs::fstatvfs(&self.root).ok().filter(|disk| disk.f_blocks > 0)?;
-        Some(disk.f_bavail.saturating_mul(disk.f_frsize))
+    /// Renames something below it, within its folder.
+    pub fn rename(&mut self, path: &Path, new_name: &OsStr) -> io::Result<()> {
+        let (parent, name) = self.parent(path, false)?;
+        Ok(renameat(parent, name, parent, new_name)?)
     }
 
     pub(crate) fn enter(&mut self, path: &Path, makes: bool) -> io::Result<BorrowedFd<'_>> {

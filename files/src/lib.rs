@@ -14,9 +14,10 @@ mod store;
 mod unpack;
 mod upload;
 
+use std::os::fd::AsFd;
 use std::path::Path;
 
-use fairq_common::{Refusal, text};
+use fairq_common::{Refusal, text, units};
 
 pub use self::folder::Folder;
 pub use self::listing::Listing;
@@ -29,10 +30,24 @@ pub use self::upload::{CHANGED, Upload};
 
 /// The start of the names of fairq's own files in a task's directory, which are never collected.
 const OWN_FILES: &str = ".fairq-";
+const RESERVE: u64 = 256 << 20;
 
 /// A path as a message quotes it.
 pub fn quoted(path: &Path) -> String {
     text::shorten(&path.to_string_lossy(), 300)
+}
+
+/// Fails unless the disk of this file or folder can take so many bytes, and keep some for others.
+fn check_room(place: impl AsFd, bytes: u64) -> Result<(), Refusal> {
+    let Some(disk) = rustix::fs::fstatvfs(place).ok().filter(|disk| disk.f_blocks > 0) else { return Ok(()) };
+    let [free, size] = [disk.f_bavail, disk.f_blocks].map(|blocks| blocks.saturating_mul(disk.f_frsize));
+    match free.saturating_sub(RESERVE.min(size / 16)) {
+        room if room >= bytes => Ok(()),
+        room => {
+            let [bytes, room] = [bytes, room].map(units::size);
+            Err(Refusal::new("file_error", format!("the files take {bytes}, and the disk has room for only {room}")))
+        }
+    }
 }
 
 /// `verb` continues "can't".

@@ -6,6 +6,7 @@ use std::io;
 use std::os::fd::BorrowedFd;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
+use std::time::{Duration, UNIX_EPOCH};
 
 use fairq_common::files::{Entry, Name, check_path};
 use fairq_common::{Refusal, limits, text, units};
@@ -15,7 +16,7 @@ use rustix::io::Errno;
 use crate::{Folder, OWN_FILES, fault, quoted};
 
 /// How many paths of each kind are kept for messages.
-const PATHS_KEPT: usize = 1000;
+const PATHS_KEPT: usize = limits::LEFT_OUT_PATHS;
 const PATHS_NAMED: usize = 5;
 
 #[derive(Default, PartialEq)]
@@ -102,6 +103,12 @@ impl Listing {
         self.entries().filter_map(|entry| entry.size).sum()
     }
 
+    /// A file that has changed so lately.
+    pub fn changed_within(&self, time: Duration) -> Option<&Path> {
+        let since = UNIX_EPOCH.elapsed().unwrap_or_default().saturating_sub(time).as_nanos() as u64;
+        self.found.iter().find(|(_, stamp)| stamp.changed_at >= since).map(|(entry, _)| &*entry.path.0)
+    }
+
     /// The files and folders at its top that hold the most bytes, for a message.
     pub fn largest(&self) -> String {
         self.heaviest(|entry| entry.size.unwrap_or(0), units::size)
@@ -143,6 +150,7 @@ impl Listing {
         };
         own.map_or(Ok(()), |entry| self.add(entry, Stamp::default()))?;
         for name in names.iter().filter(|name| !name.as_bytes().starts_with(OWN_FILES.as_bytes())) {
+            root.control.iter().try_for_each(|control| control.step())?;
             let inner = path.join(name);
             let found = root.enter(path, false).and_then(|folder| Ok(statat(folder, name, AtFlags::SYMLINK_NOFOLLOW)?));
             let found = match found

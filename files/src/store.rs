@@ -25,6 +25,7 @@ pub struct Store {
 #[derive(Default)]
 pub struct Control {
     is_stopped: AtomicBool,
+    listed: AtomicU64,
     /// The bytes that have been read for their digests, and that have been sent or received.
     pub read: AtomicU64,
     pub moved: AtomicU64,
@@ -45,7 +46,12 @@ impl Control {
 
     /// It grows for as long as the transfer gets on.
     pub fn progress(&self) -> u64 {
-        self.read.load(Ordering::Relaxed) + self.moved.load(Ordering::Relaxed)
+        [&self.listed, &self.read, &self.moved].iter().map(|count| count.load(Ordering::Relaxed)).sum()
+    }
+
+    pub(crate) fn step(&self) -> Result<(), Refusal> {
+        self.listed.fetch_add(1, Ordering::Relaxed);
+        self.check()
     }
 }
 

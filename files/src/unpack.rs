@@ -12,14 +12,14 @@ use std::sync::atomic::Ordering;
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use fairq_common::files::{Digest, Entry, Manifest, Op};
-use fairq_common::{Refusal, limits, units};
+use fairq_common::{Refusal, limits};
 use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, Stat};
 use rustix::io::Errno;
 
 use crate::folder::read_in;
 use crate::listing::Stamp;
 use crate::store::{Pending, WINDOW};
-use crate::{Folder, OWN_FILES, Store, fault, quoted};
+use crate::{Folder, OWN_FILES, Store, check_room, fault, quoted};
 
 pub struct Unpacking<'a> {
     /// The other entries are passed over.
@@ -59,10 +59,7 @@ impl Unpacking<'_> {
         manifest: &Manifest,
         folder: &mut Folder,
     ) -> Result<Vec<PathBuf>, Refusal> {
-        if let Some(room) = folder.room().filter(|room| *room < manifest.bytes()) {
-            let [needed, room] = [manifest.bytes(), room].map(units::size);
-            return Err(Refusal::new("file_error", format!("they take {needed}, and the disk has only {room} free")));
-        }
+        check_room(&*folder, manifest.bytes())?;
         store.control.to_move.fetch_add(manifest.bytes(), Ordering::Relaxed);
         let unasked = manifest.blobs.iter();
         let mut bytes = Bytes { store, tree, unasked, on_their_way: VecDeque::new(), blob: Vec::new(), taken: 0 };

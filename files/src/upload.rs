@@ -12,12 +12,12 @@ use std::path::Path;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant, UNIX_EPOCH};
 
-use fairq_common::files::{Digest, Manifest, Op};
+use fairq_common::files::{Digest, Kind, Manifest, Op};
 use fairq_common::{Refusal, json, limits, units};
 
 use crate::listing::Stamp;
 use crate::store::WINDOW;
-use crate::{Folder, Listing, Remembered, Store, fault, quoted};
+use crate::{Folder, Listing, Remembered, Store, check_room, fault, quoted};
 
 /// The code of the error for a file that changed while it was read.
 pub const CHANGED: &str = "changed";
@@ -27,6 +27,8 @@ const LARGE_FILE: u64 = 128 << 10;
 const FILES_PER_BLOB: u8 = 64;
 /// A younger file could change again within the same tick of its clock, so its stamp proves nothing.
 const SETTLED: Duration = Duration::from_secs(2);
+/// So much is read only once it is known to be within the quota.
+const WORTH_ASKING: u64 = 256 << 20;
 const ROUNDS: usize = 4;
 
 pub struct Upload<'a> {
@@ -62,6 +64,13 @@ impl<'a> Upload<'a> {
         remembered: &mut Remembered,
         copy: Option<File>,
     ) -> Result<Self, Refusal> {
+        if listing.bytes() > WORTH_ASKING
+            && let Some(quota) = store.ask(Op::Missing { blobs: Vec::new() })?.quota.filter(|it| *it < listing.bytes())
+        {
+            let [size, quota] = [listing.bytes(), quota].map(units::size);
+            return Err(Refusal::new("store_full", format!("the files take {size}, and the whole quota is {quota}")));
+        }
+        copy.iter().try_for_each(|copy| check_room(copy, listing.bytes()))?;
         let settled_at = UNIX_EPOCH.elapsed().unwrap_or_default().saturating_sub(SETTLED).as_nanos() as u64;
         let mut upload = Self { folder, listing, blobs: Vec::new(), copy, tree: Digest::default() };
         let (mut sizes, mut offset, mut bytes) = (Vec::new(), 0, Vec::new());
@@ -120,6 +129,14 @@ impl<'a> Upload<'a> {
             "store_failed",
             "the store keeps deleting what was sent; files_delay in cluster.toml is too short",
         ))
+    }
+
+    /// Sends the tree, and makes it a task's.
+    pub fn keep(&mut self, store: &Store, kind: Kind, serial: u64) -> Result<(), Refusal> {
+        let mut keep =
+            || self.send(store).and_then(|()| store.ask(Op::Keep { kind, tree: self.tree, serial }).map(drop));
+        // An outage between the two may have let cleaning take some blobs.
+        keep().or_else(|fault| if fault.code == "not_found" { keep() } else { Err(fault) })
     }
 
     /// Also gives the time for which the store keeps the others.

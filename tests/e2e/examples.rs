@@ -16,7 +16,7 @@ pub fn python(cluster: &Cluster) -> Launch<'_> {
 }
 
 /// Each example, with the test that runs it.
-const TESTS: [(&str, fn()); 11] = [
+const TESTS: [(&str, fn()); 12] = [
     ("Client.java", the_java_client_gets_a_gpu_jobs_output_and_exit_code),
     ("allreduce.py", torchrun_starts_on_two_workers_without_flags),
     ("amqp_publish.sh", the_clients_functions_and_the_external_scheduler_work),
@@ -26,6 +26,7 @@ const TESTS: [(&str, fn()); 11] = [
     ("live_pi.py", the_clients_functions_and_the_external_scheduler_work),
     ("mpi_hello.sh", mpirun_starts_its_remote_ranks_through_exec),
     ("pika_client.py", the_clients_functions_and_the_external_scheduler_work),
+    ("pika_files.py", a_plain_client_uploads_and_downloads),
     ("warm_function.py", the_clients_functions_and_the_external_scheduler_work),
     ("worker.rs", the_clients_functions_and_the_external_scheduler_work),
 ];
@@ -66,6 +67,16 @@ fn the_clients_functions_and_the_external_scheduler_work() {
 
     let robust = python(cluster).args([source("tests/e2e/stand_ins/robust_client.py")]).env("FAIRQ_AMQP", &ana).run();
     assert_eq!(robust.json()["job"]["user"], site.login("ana"));
+}
+
+#[test]
+fn a_plain_client_uploads_and_downloads() {
+    let site = Site::start();
+    let (cluster, bytes) = (&site.cluster, crate::store::noise(1, 2_500_000));
+    let files = [cluster.write("large", &bytes), cluster.write("small", "text")];
+    let client = python(cluster).args([source("examples/pika_files.py")]).args(["mkdir out; cp large small out"]);
+    assert_eq!(client.args(files).env("FAIRQ_AMQP", site.url("ana")).run().success(), "out/large\nout/small\n");
+    assert!(std::fs::read(cluster.path("out/large")).unwrap() == bytes && cluster.read("out/small") == "text");
 }
 
 fn three_kinds_of_client_each_get_a_gpu_jobs_output_and_exit_code(site: &Site) {

@@ -62,7 +62,7 @@ impl Site {
         format!("amqp://{}:secret@127.0.0.1:{}", self.login(name), self.cluster.broker().port())
     }
 
-    fn endpoint(&self, name: &str) -> Endpoint {
+    pub fn endpoint(&self, name: &str) -> Endpoint {
         Endpoint::new(&self.url(name), &self.cluster.namespace).unwrap()
     }
 

@@ -63,6 +63,7 @@ mod sick_hosts;
 mod spool;
 mod steering;
 mod storage;
+mod store;
 mod surprises;
 mod sweeps;
 mod tasks;

@@ -6,7 +6,6 @@ mod backlogs;
 mod floods;
 mod hosts;
 mod large_jobs;
-mod other_user;
 mod readers;
 
 use std::time::{Duration, Instant};
@@ -19,9 +18,9 @@ use fairq_common::amqp::{Exposure, Link, Names, short};
 use fairq_services::Process;
 use serde_json::{Value, json};
 
-use self::other_user::Timings;
 use crate::cluster::{Cluster, stop};
 use crate::figures::{markdown, rounded};
+use crate::other_user::{self, Timings};
 use crate::rig::Rig;
 use crate::usage;
 

@@ -132,7 +132,7 @@ operations! {
         checkpoint: Option<Flag>,
     } => Request::Job(job, JobOp::Files { is_checkpoint: checkpoint.unwrap_or(false), page: Page { cursor, limit } });
 
-    /// Delete the collected files and the checkpoints of a job that has ended
+    /// Delete the snapshot, the collected files and the checkpoints of a job that has ended
     RemoveFiles = "remove_files" on job -> Done, AtOnce {} => Request::Job(job, JobOp::RemoveFiles);
 
     /// Stop a job, or some of its tasks

@@ -59,11 +59,21 @@ impl FileChannel {
 
     /// Outlasts outages and takeovers. A blob that it gives has the digest that was asked for.
     pub async fn ask(&self, request: &Request, bytes: &[u8]) -> Result<Reply, Refusal> {
-        let (message, began) = (request.write(bytes), Instant::now());
+        let reply = self.relay(&request.write(bytes)).await?;
+        match request.op {
+            Op::Get { digest, .. } if Digest::of(&reply.bytes) != digest => {
+                Err(Refusal::new("damaged", format!("the blob {digest} was damaged on its way")))
+            }
+            _ => Ok(reply),
+        }
+    }
+
+    pub(super) async fn relay(&self, message: &[u8]) -> Result<Reply, Refusal> {
+        let began = Instant::now();
         let (mut backoff, mut trouble) = (Backoff::default(), String::from("no scheduler answers for it"));
         let repeat = async {
             loop {
-                match self.exchange(&message).await.and_then(|answer| Ok(Reply::read(answer)?)) {
+                match self.exchange(message).await.and_then(|answer| Ok(Reply::read(answer)?)) {
                     Ok(reply) => return Ok(reply),
                     Err(Error::Refused(refusal)) if refusal.code == "busy" => trouble = refusal.message,
                     Err(Error::Refused(refusal)) if !refusal.is_temporary() => return Err(refusal),
@@ -83,12 +93,7 @@ impl FileChannel {
             Err(Refusal::new("unavailable", format!("the file store was out of reach for {waited}: {trouble}")))
         })?;
         self.is_troubled.store(false, Ordering::Relaxed);
-        match request.op {
-            Op::Get { digest, .. } if Digest::of(&reply.bytes) != digest => {
-                Err(Refusal::new("damaged", format!("the blob {digest} was damaged on its way")))
-            }
-            _ => Ok(reply),
-        }
+        Ok(reply)
     }
 
     pub async fn get(&self, user: Option<&str>, digest: Digest) -> Result<Vec<u8>, Refusal> {

@@ -8,7 +8,7 @@ use super::outage::Retries;
 use super::{ANSWER_TIMEOUT, Client, SLOW_TIMEOUT, check};
 use crate::amqp::REQUEST_KEY;
 use crate::api::op::LONGEST_LOG_WAIT_MS;
-use crate::api::{Description, Timing};
+use crate::api::{self, Description, Operation, Timing, op};
 use crate::fields::check_size;
 use crate::{Endpoint, Error};
 
@@ -34,6 +34,10 @@ impl Client {
     /// Sends a request of this operation, and waits as long as its timing calls for.
     pub async fn relay(&self, operation: &Description, body: &[u8]) -> Result<Vec<u8>, Error> {
         match operation.timing {
+            _ if operation.name == op::SetSecret::DESCRIPTION.name && !self.is_anonymous => {
+                let stored = self.files.relay(body).await;
+                Ok(stored.map_or_else(|refusal| api::failure(&refusal), |done| api::success(&done)))
+            }
             Timing::AtOnce => self.relay_request(body, ANSWER_TIMEOUT).await,
             Timing::LongPoll => self.relay_request(body, ANSWER_TIMEOUT + LONGEST_POLL).await,
             Timing::AtTheEnd => self.wait_for_end(body).await,

@@ -2,6 +2,8 @@
 
 use std::collections::HashSet;
 use std::ffi::OsString;
+use std::fmt;
+use std::marker::PhantomData;
 use std::ops::Range;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
@@ -20,13 +22,13 @@ const NAME_BYTES: usize = 255;
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Manifest {
-    #[serde(skip_serializing_if = "is_default")]
+    #[serde(skip_serializing_if = "is_default", deserialize_with = "at_most::<{ limits::TREE_ENTRIES }, _, _>")]
     pub entries: Vec<Entry>,
     /// Each with its size.
     #[serde(skip_serializing_if = "is_default")]
     pub blobs: Vec<(Digest, u64)>,
     /// Some of the paths that ignore files kept out, for the hint to a task that misses one.
-    #[serde(skip_serializing_if = "is_default")]
+    #[serde(skip_serializing_if = "is_default", deserialize_with = "at_most::<{ limits::LEFT_OUT_PATHS }, _, _>")]
     pub left_out: Vec<String>,
     /// A manifest that is too large for one blob has only this: the blobs of its text.
     #[serde(skip_serializing_if = "is_default")]
@@ -49,6 +51,8 @@ pub struct Entry {
 /// A path. In JSON it is a string, or a list of bytes if it is not UTF-8.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Name(pub PathBuf);
+
+type Piece = (Digest, Range<usize>);
 
 impl Manifest {
     /// Reads and checks a tree's manifest. It keeps the `parts` that it was read from.
@@ -80,9 +84,6 @@ impl Manifest {
     }
 
     fn check(&self) -> Result<(), String> {
-        if self.entries.len() > limits::TREE_ENTRIES {
-            return Err(format!("has more than {} entries", limits::TREE_ENTRIES));
-        }
         if self.blobs.iter().any(|(_, size)| !(1..=limits::BLOB_BYTES as u64).contains(size)) {
             return Err(format!("has a blob whose size is not from 1 to {}", limits::BLOB_BYTES));
         }
@@ -116,7 +117,7 @@ impl Manifest {
     }
 
     /// A file's size, and its bytes as ranges of blobs.
-    pub fn locate(&self, path: &Path) -> Option<(u64, Vec<(Digest, Range<usize>)>)> {
+    pub fn locate(&self, path: &Path) -> Option<(u64, Vec<Piece>)> {
         let at = self.entries.iter().position(|entry| entry.path.0 == path)?;
         let start: u64 = self.entries[..at].iter().filter_map(|entry| entry.size).sum();
         let (end, mut offset) = (start + self.entries[at].size?, 0);
@@ -156,18 +157,49 @@ impl Serialize for Name {
 
 impl<'de> Deserialize<'de> for Name {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        #[derive(Deserialize)]
-        #[serde(untagged)]
-        enum Written {
-            Text(String),
-            Bytes(Vec<u8>),
+        struct Bytes;
+        impl<'de> de::Visitor<'de> for Bytes {
+            type Value = Vec<u8>;
+
+            fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.write_str("a path, as a string or a list of bytes")
+            }
+
+            fn visit_str<E>(self, text: &str) -> Result<Vec<u8>, E> {
+                Ok(text.into())
+            }
+
+            fn visit_seq<A: de::SeqAccess<'de>>(self, bytes: A) -> Result<Vec<u8>, A::Error> {
+                AtMost::<PATH_BYTES, u8>(PhantomData).visit_seq(bytes)
+            }
         }
-        match Written::deserialize(deserializer) {
-            Ok(Written::Text(text)) => Ok(Self(text.into())),
-            Ok(Written::Bytes(bytes)) => Ok(Self(OsString::from_vec(bytes).into())),
-            Err(_) => Err(de::Error::custom("a path is neither a string nor a list of bytes")),
+        deserializer.deserialize_any(Bytes).map(|bytes| Self(OsString::from_vec(bytes).into()))
+    }
+}
+
+/// Reads a list, and stops at its limit, since small items take many times their text in memory.
+struct AtMost<const MOST: usize, T>(PhantomData<T>);
+
+impl<'de, const MOST: usize, T: Deserialize<'de>> de::Visitor<'de> for AtMost<MOST, T> {
+    type Value = Vec<T>;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("a list")
+    }
+
+    fn visit_seq<A: de::SeqAccess<'de>>(self, mut list: A) -> Result<Vec<T>, A::Error> {
+        let items =
+            std::iter::from_fn(|| list.next_element().transpose()).take(MOST + 1).collect::<Result<Vec<T>, _>>()?;
+        if items.len() > MOST {
+            Err(de::Error::custom(format!("a list has more than {MOST} items")))
+        } else {
+            Ok(items)
         }
     }
+}
+
+fn at_most<'de, const MOST: usize, T: Deserialize<'de>, D: Deserializer<'de>>(list: D) -> Result<Vec<T>, D::Error> {
+    list.deserialize_seq(AtMost::<MOST, T>(PhantomData))
 }
 
 #[cfg(test)]
@@ -187,6 +219,12 @@ mod tests {
         assert!(fault(json!([{"path": "a", "size": 0, "mode": 0o4755}])).unwrap().contains("mode"));
         assert_eq!(fault(json!([{"path": "a", "size": 2}])).unwrap(), "has files of 2 bytes, and blobs of 0");
         assert_eq!(fault(json!([{"path": "..a/ \n", "size": 0}, {"path": [255]}])), None);
+    }
+
+    #[test]
+    fn a_long_list_is_refused_while_it_is_read() {
+        let read = |paths| serde_json::from_value::<Manifest>(json!({"left_out": vec![""; paths]}));
+        assert!(read(1000).is_ok() && read(1001).unwrap_err().to_string().contains("more than 1000 items"));
     }
 
     #[test]

@@ -44,6 +44,8 @@ pub enum Op {
     Keep { kind: Kind, tree: Digest, serial: u64 },
     /// Is the request with this correlation id still being worked on? If not, it or its answer was lost.
     Check { of: String },
+    /// The request of that name, which is the whole message. It comes this way, since the broker stores none of these.
+    SetSecret,
     /// A standby says what it would lead with. It gets no answer.
     Standby(Standby),
 }
@@ -54,6 +56,9 @@ pub enum Kind {
     #[default]
     Collected,
     Checkpoint,
+    /// A job's own snapshot, which its owner has given up.
+    #[serde(skip)]
+    Removed,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -75,6 +80,12 @@ pub struct Reply {
     /// For how many seconds the blobs that were named or sent are safe from cleaning.
     #[serde(skip_serializing_if = "is_default")]
     pub kept_for: Option<f64>,
+    /// How many bytes the user may store in all.
+    #[serde(skip_serializing_if = "is_default")]
+    pub quota: Option<u64>,
+    /// The folders that a task's `inputs` name.
+    #[serde(skip_serializing_if = "is_default")]
+    pub input_folders: Vec<String>,
     /// The trees of a task's inputs, each with the folder that it goes to.
     #[serde(skip_serializing_if = "is_default")]
     pub inputs: Vec<(String, Digest)>,
@@ -95,8 +106,11 @@ impl Request {
         [&to_bytes(self), &b"\n"[..], bytes].concat()
     }
 
-    pub fn read(message: Vec<u8>) -> Result<(Self, Vec<u8>), Refusal> {
-        split(message).map_err(|cause| Refusal::new("invalid_request", format!("the request can't be read: {cause}")))
+    pub fn read(mut message: Vec<u8>) -> Result<(Self, Vec<u8>), Refusal> {
+        let unreadable = |cause| Refusal::new("invalid_request", format!("the request can't be read: {cause}"));
+        let (request, length) = head::<Self>(&message).map_err(unreadable)?;
+        message.drain(..if matches!(request.op, Op::SetSecret) { 0 } else { length });
+        Ok((request, message))
     }
 }
 
@@ -108,7 +122,7 @@ impl Reply {
         }
     }
 
-    pub fn read(message: Vec<u8>) -> Result<Self, Refusal> {
+    pub fn read(mut message: Vec<u8>) -> Result<Self, Refusal> {
         #[derive(Deserialize)]
         struct Answer {
             error: Option<Refusal>,
@@ -116,13 +130,15 @@ impl Reply {
             reply: Reply,
         }
         let unreadable = |cause| Refusal::new("internal", format!("the file store's answer can't be read: {cause}"));
-        let (Answer { error, reply }, bytes) = split(message).map_err(unreadable)?;
-        error.map_or(Ok(Self { bytes, ..reply }), Err)
+        let (Answer { error, reply }, length) = head(&message).map_err(unreadable)?;
+        message.drain(..length);
+        error.map_or(Ok(Self { bytes: message, ..reply }), Err)
     }
 }
 
-fn split<T: DeserializeOwned>(mut message: Vec<u8>) -> Result<(T, Vec<u8>), String> {
-    let mut values = serde_json::Deserializer::from_slice(&message).into_iter();
+/// A message's JSON, and its length with the line break.
+fn head<T: DeserializeOwned>(message: &[u8]) -> Result<(T, usize), String> {
+    let mut values = serde_json::Deserializer::from_slice(message).into_iter();
     let head = values.next().ok_or("it is empty")?.map_err(|error| text::shorten(&error.to_string(), 200))?;
     let end = values.byte_offset();
     let line_break = match &message[end..] {
@@ -131,8 +147,7 @@ fn split<T: DeserializeOwned>(mut message: Vec<u8>) -> Result<(T, Vec<u8>), Stri
         [b'\r', b'\n', ..] => 2,
         _ => return Err("no line break follows its JSON".into()),
     };
-    message.drain(..end + line_break);
-    Ok((head, message))
+    Ok((head, end + line_break))
 }
 
 #[test]

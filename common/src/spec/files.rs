@@ -161,6 +161,8 @@ pub(super) fn check(fields: &Fields, job: &JobSpec) -> Result<(), Refusal> {
             && !(task.checkpoint.is_empty() || task.checkpoint.contains(INDEX))
         {
             ("checkpoint", "would be one folder that every task writes to; put {index} in it, or add --upload".into())
+        } else if job.task_count() > 1 && task.cwd.is_some() && !task.collect.iter().all(|it| it.contains(INDEX)) {
+            ("collect", "would take the other tasks' files too; put {index} in each pattern, or add --upload".into())
         } else if let Some(name) = task.secrets.iter().find(|name| task.env.contains_key(name)) {
             ("secrets", format!("has {name}, which env sets too"))
         } else if matches!(task.program, Program::Function(_)) && task.uses_files() {

@@ -10,7 +10,7 @@ use fairq_core::Sender;
 use fairq_core::files::{access_of, for_client};
 use fairq_core::jobs::peek::Window;
 
-use crate::files::Holdings;
+use crate::files::{Holdings, Mark};
 use crate::handle::Handle;
 
 pub async fn store(handle: &Handle, sender: Sender, user: Option<String>) -> Result<Vec<u8>, Refusal> {
@@ -52,6 +52,7 @@ pub async fn remove(handle: &Handle, sender: &Sender, id: JobId) -> Result<Vec<u
     }
     let of_kind = |kind| Vec::from_iter(holdings.index().marks.of(id, None, kind, 0));
     holdings.unmark([Kind::Collected, Kind::Checkpoint].map(of_kind).concat()).await?;
+    holdings.mark(Mark { job: id, submitted_at: job.submitted_at.0, kind: Kind::Removed, ..Mark::default() }).await?;
     Ok(op::RemoveFiles::reply(&answer::Done {}))
 }
 

@@ -36,6 +36,8 @@ pub struct Cleaning {
 #[derive(Default)]
 struct Needs {
     snapshots: HashSet<Digest>,
+    /// These serve only a retry or a rerun, so their owner may give them up.
+    snapshots_of_ended: Vec<(JobId, Digest)>,
     inputs: HashSet<JobId>,
     /// The jobs that use files, each with its time of submission and whether it keeps its checkpoints.
     jobs: HashMap<JobId, (u64, bool)>,
@@ -84,7 +86,12 @@ async fn pass(
     holdings.unmark(orphans.into_iter().filter(|mark| earlier.contains(&mark.name())).collect()).await?;
 
     let mut trees = needs.snapshots;
-    trees.extend(holdings.index().marks.all().map(|mark| mark.tree));
+    {
+        let marks = &holdings.index().marks;
+        let is_removed = |job: &JobId| marks.of(*job, Some(needs.jobs[job].0), Kind::Removed, 0).next().is_some();
+        trees.extend(needs.snapshots_of_ended.iter().filter(|(job, _)| !is_removed(job)).map(|(_, tree)| *tree));
+        trees.extend(marks.all().filter(|mark| mark.kind != Kind::Removed).map(|mark| mark.tree));
+    }
     cleaning.small_trees.retain(|tree, _| trees.contains(tree));
     for tree in trees {
         let blobs = match cleaning.small_trees.get(&tree) {
@@ -101,9 +108,7 @@ async fn pass(
             cleaning.small_trees.insert(tree, blobs);
         }
     }
-    // A scheduler that has been replaced gets no answer, and so deletes nothing that its successor has renewed.
-    handle.inspect(|_| Ok(())).await?;
-    let deleted = holdings.delete_expired(began_at).await?;
+    let deleted = holdings.delete_expired(handle, began_at).await?;
     tracing::debug!(user = holdings.user, deleted, "cleaned the file store");
     Ok(())
 }
@@ -131,7 +136,10 @@ impl Needs {
             None => _ = self.damaged.insert(id),
             Some((_, None)) => {}
             Some((record, Some(named))) => {
-                self.snapshots.extend(named.snapshot);
+                match record.state.is_final() {
+                    true => self.snapshots_of_ended.extend(named.snapshot.map(|tree| (id, tree))),
+                    false => self.snapshots.extend(named.snapshot),
+                }
                 self.inputs.extend(&named.inputs);
                 self.jobs.insert(id, (record.submitted_at, files::keeps_checkpoints(record)));
             }
@@ -142,7 +150,7 @@ impl Needs {
         let is_collected = mark.kind == Kind::Collected;
         match self.jobs.get(&mark.job) {
             Some((submitted_at, keeps_checkpoints)) => {
-                *submitted_at == mark.submitted_at && (is_collected || *keeps_checkpoints)
+                *submitted_at == mark.submitted_at && (mark.kind != Kind::Checkpoint || *keeps_checkpoints)
             }
             None => self.damaged.contains(&mark.job) || (is_collected && self.inputs.contains(&mark.job)),
         }

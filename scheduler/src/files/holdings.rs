@@ -13,7 +13,7 @@ use tokio::sync::RwLock;
 use super::Objects;
 use super::cleaning::Cleaning;
 use super::marks::{Mark, Marks};
-use crate::handle::lock;
+use crate::handle::{Handle, lock};
 
 /// A smaller blob counts as this much, since it takes a block of a disk.
 const SMALLEST_BYTES: u64 = 4096;
@@ -83,16 +83,23 @@ impl Holdings {
     /// Whether the user may store this much more.
     pub(super) async fn check_room(&self, bytes: u64, quota: u64) -> Result<(), Refusal> {
         self.objects.check_room().await?;
-        let (index, user) = (self.index(), &self.user);
-        let limit = if index.used + bytes.max(SMALLEST_BYTES) > quota {
-            format!("their quota of {}", units::size(quota))
-        } else if index.blobs.len() + index.marks.all().len() >= limits::STORED_OBJECTS {
-            format!("the limit of {} objects", limits::STORED_OBJECTS)
-        } else {
-            return Ok(());
-        };
+        if self.index().used + bytes.max(SMALLEST_BYTES) > quota {
+            return Err(self.full(&format!("their quota of {}", units::size(quota))));
+        }
+        self.check_count()
+    }
+
+    pub(super) fn check_count(&self) -> Result<(), Refusal> {
+        let index = self.index();
+        match index.blobs.len() + index.marks.all().len() {
+            ..limits::STORED_OBJECTS => Ok(()),
+            _ => Err(self.full(&format!("the limit of {} objects", limits::STORED_OBJECTS))),
+        }
+    }
+
+    fn full(&self, limit: &str) -> Refusal {
         let remedy = "`fairq files JOB --remove` frees a job's, and an admin can raise files_quota";
-        Err(Refusal::new("store_full", format!("{user}'s files have reached {limit}; {remedy}")))
+        Refusal::new("store_full", format!("{}'s files have reached {limit}; {remedy}", self.user))
     }
 
     pub(super) async fn put(&self, digest: Digest, bytes: Vec<u8>, lease: Duration) -> Result<(), Refusal> {
@@ -131,7 +138,7 @@ impl Holdings {
         Manifest::load(tree, |digest| self.get(digest)).await
     }
 
-    pub(super) async fn mark(&self, mark: Mark) -> Result<(), Refusal> {
+    pub async fn mark(&self, mark: Mark) -> Result<(), Refusal> {
         self.objects.put(&self.mark_path(&mark), Vec::new()).await?;
         let mut index = self.index();
         let replaced = index.marks.add(mark);
@@ -153,13 +160,15 @@ impl Holdings {
     }
 
     /// Deletes the blobs that nothing has renewed since this moment, and says how many.
-    pub(super) async fn delete_expired(&self, at: Instant) -> Result<usize, Refusal> {
+    pub(super) async fn delete_expired(&self, handle: &Handle, at: Instant) -> Result<usize, Refusal> {
         let is_expired =
             |index: &Index, digest: &Digest| index.blobs.get(digest).is_some_and(|blob| blob.kept_until < at);
         let expired = Vec::from_iter(
             self.index().blobs.iter().filter(|(_, blob)| blob.kept_until < at).map(|(digest, _)| *digest),
         );
         for digests in expired.chunks(DELETED_AT_ONCE) {
+            // A scheduler that has been replaced gets no answer, and so deletes nothing that its successor has renewed.
+            handle.inspect(|_| Ok(())).await?;
             let _alone = self.writing.write().await;
             let paths = {
                 let mut index = self.index();

@@ -7,7 +7,10 @@ use fairq_common::JobId;
 use fairq_common::files::{Digest, Kind};
 use fairq_common::time::Millis;
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+const KINDS: [(Kind, &str); 3] =
+    [(Kind::Collected, "collected"), (Kind::Checkpoint, "checkpoint"), (Kind::Removed, "removed")];
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Mark {
     pub job: JobId,
     /// It tells the job from one of a cluster that had the same store before.
@@ -27,7 +30,7 @@ pub struct Marks(BTreeMap<(JobId, Kind, u64), Mark>);
 impl Mark {
     pub fn name(&self) -> String {
         let Self { job, submitted_at, task, attempt, serial, tree, .. } = self;
-        let kind = if self.kind == Kind::Checkpoint { "checkpoint" } else { "collected" };
+        let kind = KINDS.iter().find(|(kind, _)| *kind == self.kind).map_or("", |(_, name)| name);
         let tasks = if self.is_one_of_many { "many" } else { "one" };
         format!("{job}.{submitted_at}.{kind}.{tasks}.{task}.{attempt}.{serial}.{tree}")
     }
@@ -39,7 +42,7 @@ impl Mark {
         let mark = Self {
             job: job.parse().ok()?,
             submitted_at: submitted_at.parse().ok()?,
-            kind: if kind == "checkpoint" { Kind::Checkpoint } else { Kind::Collected },
+            kind: KINDS.iter().find(|(_, name)| *name == kind)?.0,
             task: task.parse().ok()?,
             is_one_of_many: tasks == "many",
             attempt: attempt.parse().ok()?,

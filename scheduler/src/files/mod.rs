@@ -24,6 +24,7 @@ use fairq_common::Refusal;
 use fairq_core::files::{Access, no_store};
 
 pub use self::holdings::Holdings;
+pub use self::marks::Mark;
 pub use self::objects::Objects;
 pub use self::serve::serve;
 pub use self::standbys::{Standbys, announce};

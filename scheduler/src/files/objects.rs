@@ -154,6 +154,7 @@ fn bucket(place: &str) -> anyhow::Result<(impl ObjectStore + use<>, Path)> {
         let unknown = |_| anyhow!("{:?} is not a setting such as endpoint or region", text::excerpt(&name));
         s3 = s3.with_config(name.parse().map_err(unknown)?, value);
     }
+    #[allow(deprecated, reason = "the connections to RabbitMQ and Redis use ring too, and one provider is enough")]
     let _ = rustls::crypto::ring::default_provider().install_default();
     Ok((s3.build()?, Path::from_url_path(url.path())?))
 }

@@ -6,13 +6,13 @@ use std::time::{Duration, Instant};
 
 use fairq_common::files::{Digest, Grant, Kind, Op, Reply};
 use fairq_common::view::Condition;
-use fairq_common::{Refusal, limits, units};
+use fairq_common::{Refusal, limits, request, units};
 use fairq_core::Sender;
 use fairq_core::files::{self, Access, TaskAccess};
 
 use super::marks::Mark;
 use super::{Holdings, cleaning, lease_of};
-use crate::answers::unreadable;
+use crate::answers::{self, unreadable};
 use crate::handle::{Handle, lock};
 
 /// The loop is asked this often what a sender may do, and not for each blob.
@@ -56,6 +56,10 @@ impl Requests {
     }
 
     pub async fn carry_out(&self, asker: &Asker, op: Op, bytes: Vec<u8>) -> Result<Reply, Refusal> {
+        if let (Op::SetSecret, Asker::Client { login, person, .. }) = (&op, asker) {
+            let sender = Sender { login: login.clone(), person: person.clone(), caller: None };
+            return answers::answer(&self.handle, &sender, request::parse(&bytes)?).await.map(|_| Reply::default());
+        }
         // A task that has just been lost must not replace its checkpoint, and the next attempt must get the latest.
         let permit = self.permit(asker, matches!(op, Op::Keep { .. } | Op::Plan)).await?;
         let (access, holdings) = (&permit.access, self.handle.files.holdings(&permit.access).await?);
@@ -66,7 +70,9 @@ impl Requests {
                 Err(Refusal::new("too_large", format!("blobs has more than {} digests", limits::DIGESTS_ASKED))
                     .at("blobs"))
             }
-            (Op::Missing { blobs }, _) => Ok(Reply { missing: Some(holdings.renew(blobs, lease)), kept_for, ..reply }),
+            (Op::Missing { blobs }, _) => {
+                Ok(Reply { missing: Some(holdings.renew(blobs, lease)), kept_for, quota: Some(access.quota), ..reply })
+            }
             (Op::Put { digest }, _) => {
                 Ok(Reply { digest: Some(self.put(access, &holdings, digest, bytes).await?), kept_for, ..reply })
             }
@@ -81,6 +87,7 @@ impl Requests {
             }
             (Op::Plan, Some(task)) => self.plan(task, &holdings).await,
             (Op::Keep { kind, tree, serial }, Some(task)) => {
+                holdings.check_count()?;
                 holdings.renew([tree], lease);
                 if !holdings.renew(holdings.manifest(tree).await?.digests(), lease).is_empty() {
                     return Err(Refusal::new("not_found", "some of the tree's blobs are no longer in the file store"));
@@ -203,8 +210,10 @@ impl Requests {
                 .next()
                 .filter(|mark| mark.task == rank)
         };
-        let checkpoint =
-            saved_by(task.index).or_else(|| saved_by(0).filter(|_| task.is_in_gang)).filter(|_| task.has_checkpoint);
-        Ok(Reply { inputs, checkpoint: checkpoint.map(|mark| mark.tree), ..Reply::default() })
+        let checkpoint = saved_by(task.index)
+            .or_else(|| saved_by(0).filter(|_| task.may_take_rank_0s))
+            .filter(|_| task.has_checkpoint);
+        let input_folders = task.inputs.iter().map(|input| input.folder.clone()).collect();
+        Ok(Reply { inputs, input_folders, checkpoint: checkpoint.map(|mark| mark.tree), ..Reply::default() })
     }
 }

@@ -27,7 +27,7 @@ const IN_HAND_OF_ONE: usize = 16 << 20;
 /// What a request counts for besides its own bytes.
 const OVERHEAD: usize = 4096;
 /// How many requests are worked on at once, each with up to a blob in memory: everyone's, and one sender's.
-const AT_WORK: usize = 16;
+const AT_WORK: usize = 24;
 const AT_WORK_FOR_ONE: usize = 8;
 const LARGEST_REQUEST: usize = limits::BLOB_BYTES + OVERHEAD;
 const PRUNE_EVERY: Duration = Duration::from_secs(1);
@@ -47,7 +47,7 @@ struct Share {
     at_work: Semaphore,
 }
 
-/// A login, and whose files it asks for. All of a job's tasks count as one sender.
+/// A login, and whose files it asks for. All the workers that ask for one user count as one sender.
 type SenderKey = (Option<String>, String);
 
 /// Serves until the term ends. Trouble with its own connections doesn't end the term.
@@ -126,6 +126,9 @@ impl Server {
                 let in_hand = lock(&self.in_hand).contains(&(caller.reply_to.clone(), of));
                 return self.answer(Some(caller), Ok(Reply { in_hand, ..Reply::default() })).await;
             }
+            (Ok((Request { op: Op::SetSecret, .. }, _)), caller) if is_from_worker => {
+                return self.answer(caller.as_ref(), Err(Refusal::new("forbidden", "a worker has no secrets"))).await;
+            }
             (Ok((_, bytes)), caller) if bytes.len() > limits::BLOB_BYTES => {
                 return self.answer(caller.as_ref(), Err(too_large())).await;
             }
@@ -133,9 +136,7 @@ impl Server {
             (Err(refusal), caller) => return self.answer(caller.as_ref(), Err(refusal)).await,
         };
         let (key, asker) = match (is_from_worker, sender.login.clone().zip(grant)) {
-            (true, Some((login, grant))) => {
-                ((Some(login.clone()), grant.job.to_string()), Asker::Worker { login, grant })
-            }
+            (true, Some((login, grant))) => ((None, user.unwrap_or_default()), Asker::Worker { login, grant }),
             (true, None) => {
                 return self
                     .answer(sender.caller.as_ref(), Err(Refusal::new("forbidden", "a worker must name its task")))

@@ -4,7 +4,7 @@
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
-
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 use std::{env, fs, thread};
 
@@ -16,7 +16,7 @@ use jiff::Timestamp;
 
 use super::judge::{Evidence, GENERATION_STEP};
 use super::workload::{Job, Kind};
-use super::{STUCK, WITNESS, leftovers, pass_verdict, setting, submit, wait_for_the_end};
+use super::{STUCK, WITNESS, leftovers, pass_verdict, setting, submit, transfers, wait_for_the_end};
 use crate::harness::*;
 
 const JOBS_A_SECOND: usize = 10;
@@ -34,6 +34,7 @@ enum Part {
     Leader,
     Standby,
     Worker(usize),
+    S3,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -45,7 +46,7 @@ enum Harm {
 
 /// With the seconds for which each stays down: long enough for its work to pass to another, and for
 /// the first worker to be lost. Daemons move on to the next broker, so that one fails next.
-const PARTS: [(Part, u64); 13] = [
+const PARTS: [(Part, u64); 14] = [
     (Part::Broker(1), 25),
     (Part::Primary, 15),
     (Part::Sentinel(1), 4),
@@ -59,6 +60,7 @@ const PARTS: [(Part, u64); 13] = [
     (Part::Broker(3), 25),
     (Part::Sentinel(3), 4),
     (Part::Worker(3), 4),
+    (Part::S3, 10),
 ];
 
 #[test]
@@ -73,8 +75,14 @@ fn any_one_container_may_fail() {
     let cluster = &stack.cluster;
 
     let (began, mut faults, mut accepted) = (Instant::now(), Vec::new(), Vec::new());
-    thread::scope(|scope| {
+    let is_over = AtomicBool::new(false);
+    let moved = thread::scope(|scope| {
+        let mover = scope.spawn(|| {
+            let seeds = (0..).take_while(|_| !is_over.load(Ordering::Relaxed));
+            Vec::from_iter(seeds.map(|seed| (transfers::round_trip(cluster, seed), thread::sleep(SETTLING)).0))
+        });
         let striker = scope.spawn(|| {
+            let _end = transfers::SetOnDrop(&is_over);
             for harm in [Harm::Kill, Harm::CutOff].repeat(rounds) {
                 for (part, seconds) in PARTS {
                     stack.wait_until_whole();
@@ -93,13 +101,16 @@ fn any_one_container_may_fail() {
             accepted.extend(ids.into_iter().zip(jobs));
             thread::sleep(Duration::from_millis(50));
         }
+        mover.join().unwrap()
     });
     wait_for_the_end(cluster);
-    println!("{} jobs through {} faults in {} s", accepted.len(), faults.len() - 1, began.elapsed().as_secs());
+    let (jobs, transfers, seconds) = (accepted.len(), moved.len(), began.elapsed().as_secs());
+    println!("{jobs} jobs and {transfers} transfers through {} faults in {seconds} s", faults.len() - 1);
 
     let evidence = Evidence {
         leftovers: leftovers(cluster, DEFAULT_NAMESPACE, &mut stack.redis(Part::Primary).1, worker_processes),
         accepted,
+        judged_apart: moved,
         events: stack.events(),
         stored: cluster.list(json!({"op": "jobs", "limit": 2000})),
         witness: fs::read_to_string(work.join(WITNESS)).unwrap(),
@@ -127,11 +138,11 @@ impl Stack {
     fn find(admin_settings: &Path) -> Self {
         let settings: Settings = toml::from_str(&fs::read_to_string(admin_settings).unwrap()).unwrap();
         let password = |url: &str| url.split_once('@').unwrap().0.rsplit_once(':').unwrap().1.to_owned();
-        let brokers = Endpoint::new(&settings.public_amqp.unwrap(), DEFAULT_NAMESPACE).unwrap();
-        let (brokers, redis) =
-            (brokers.with_login("admin", &password(&settings.amqp.unwrap())), settings.redis.unwrap());
+        let url =
+            settings.public_amqp.unwrap().replace("://", &format!("://admin:{}@", password(&settings.amqp.unwrap())));
+        let (brokers, redis) = (Endpoint::new(&url, DEFAULT_NAMESPACE).unwrap(), settings.redis.unwrap());
         let store = Store::new(&Address::parse(&redis).unwrap(), DEFAULT_NAMESPACE);
-        Self { cluster: Cluster::reaching(&brokers), brokers, store, redis_password: password(&redis) }
+        Self { cluster: Cluster::reaching(&url), brokers, store, redis_password: password(&redis) }
     }
 
     fn suffer(&self, harm: Harm, part: Part, hold: Duration) {
@@ -172,6 +183,7 @@ impl Stack {
             Part::Broker(number) => named(&format!("rabbitmq-{number}"), 1),
             Part::Sentinel(number) => named(&format!("sentinel-{number}"), 1),
             Part::Worker(number) => named("worker", number),
+            Part::S3 => named("s3", 1),
             Part::Primary | Part::Replica => self.redis(part).0,
             Part::Leader | Part::Standby => {
                 let leader = self.cluster.request(json!({"op": "summary"}))["leader"].take();

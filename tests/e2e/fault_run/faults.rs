@@ -193,7 +193,7 @@ impl<'a> Rig<'a> {
     }
 }
 
-fn kill_with_children(daemon: &Daemon) {
+pub fn kill_with_children(daemon: &Daemon) {
     // Stopped, it reaps no child, so their ids stay theirs.
     daemon.signal(Signal::STOP);
     for thread in fs::read_dir(format!("/proc/{}/task", daemon.pid())).unwrap().flatten() {

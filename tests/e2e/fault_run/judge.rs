@@ -14,6 +14,8 @@ pub const GENERATION_STEP: u64 = 1_000_000;
 pub struct Evidence {
     /// With the ids that their submitter was told.
     pub accepted: Vec<(u64, Job)>,
+    /// The jobs of the transfers, which write nothing to the witness.
+    pub judged_apart: Vec<u64>,
     pub events: Vec<Value>,
     /// The answer to `jobs`, at the end.
     pub stored: Vec<Value>,
@@ -108,6 +110,7 @@ fn check_tasks(evidence: &Evidence, notes: &[Note], breaches: &mut Vec<String>) 
             breaches.extend(found.err().map(|breach| format!("task {} of job {id} {breach}", task.1)));
         }
     }
+    finished.retain(|(id, _), _| !evidence.judged_apart.contains(id));
     breaches.extend(finished.keys().chain(witnessed.keys()).map(|task| format!("nobody submitted task {task:?}")));
 }
 
@@ -194,6 +197,7 @@ fn sound_evidence() -> Evidence {
     let end = |seq, task, attempt| json!({"seq": seq, "type": "task.finished", "job": 1, "task": task, "attempt": attempt, "worker": "w1"});
     Evidence {
         accepted: vec![(1, job)],
+        judged_apart: Vec::new(),
         events: vec![
             json!({"seq": 1, "type": "job.submitted", "job": 1, "key": "k"}),
             json!({"seq": 2, "type": "allocation.booked", "cpus_allocated": 3.0, "gpus": [{"memory_allocated": 6}]}),

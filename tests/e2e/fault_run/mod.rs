@@ -7,17 +7,19 @@
 mod compose;
 mod faults;
 mod judge;
+mod transfers;
 mod workload;
 
 use std::collections::BTreeMap;
 use std::path::Path;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 use std::{env, fs, thread};
 
 use fastrand::Rng;
 
 use self::faults::Rig;
+pub use self::faults::kill_with_children;
 use self::judge::Evidence;
 use self::workload::Job;
 use crate::harness::*;
@@ -37,10 +39,16 @@ fn random_faults_lose_nothing() {
 
     let cluster = Cluster::private();
     let rig = Rig::start(&cluster);
-    let (began, released) = (Instant::now(), AtomicUsize::new(0));
+    let (began, released, is_over) = (Instant::now(), AtomicUsize::new(0), AtomicBool::new(false));
     let witnessed = || fs::metadata(cluster.path(WITNESS)).map_or(0, |file| file.len());
-    let ids = thread::scope(|scope| {
+    let (ids, moved) = thread::scope(|scope| {
         let submitter = scope.spawn(|| submit(&cluster, &cluster.path(WITNESS), &jobs, &released, rng));
+        let mover = scope.spawn(|| {
+            let seeds = (0..).take_while(|_| !is_over.load(Ordering::Relaxed));
+            Vec::from_iter(seeds.map(|seed| transfers::round_trip(&cluster, seed)))
+        });
+        // A failed round must end the transfers too.
+        let end = transfers::SetOnDrop(&is_over);
         for (number, round) in rounds.iter().enumerate() {
             // Each round has its share of the jobs. It waits until most of the last share are done, so
             // that the faults don't outrun the work, and strikes once tasks are running.
@@ -53,7 +61,8 @@ fn random_faults_lose_nothing() {
             rig.suffer(round);
         }
         released.store(job_count, Ordering::Relaxed);
-        submitter.join().unwrap()
+        drop(end);
+        (submitter.join().unwrap(), mover.join().unwrap())
     });
     wait_for_the_end(&cluster);
     let took = began.elapsed();
@@ -64,9 +73,10 @@ fn random_faults_lose_nothing() {
         events: cluster.list(json!({"op": "events", "limit": 5000})),
         stored: cluster.list(json!({"op": "jobs", "limit": 2000})),
         witness: cluster.read(WITNESS),
+        judged_apart: moved.clone(),
         leftovers,
     };
-    println!("{job_count} jobs through {fault_count} faults in {} s", took.as_secs());
+    println!("{job_count} jobs and {} transfers through {fault_count} faults in {} s", moved.len(), took.as_secs());
     tally("faults", rounds.iter().flat_map(|round| &round.faults).map(|fault| fault.kind()));
     pass_verdict(&evidence, seed);
 }

@@ -13,7 +13,12 @@ use fairq_services::Process;
 use super::{Cluster, Proxy, Signal, Value, eventually, lock, read_lossy};
 
 impl Cluster {
+    /// It has the cluster's file store and secret key.
     pub fn scheduler(&self) -> Launch<'_> {
+        self.bare_scheduler().env("FAIRQ_FILES", self.store_dir()).args(["--secret-key"]).args([self.secret_key()])
+    }
+
+    pub fn bare_scheduler(&self) -> Launch<'_> {
         self.launch(Role::Scheduler, self.fairq()).args(["scheduler"]).env("FAIRQ_REDIS", self.redis_server().url())
     }
 

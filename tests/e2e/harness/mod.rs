@@ -47,6 +47,7 @@ pub struct Cluster {
     pub namespace: String,
     dir: PathBuf,
     services: Option<Arc<Services>>,
+    outside_url: Option<String>,
     client: OnceLock<Client>,
     daemons: Mutex<Vec<Daemon>>,
 }
@@ -81,9 +82,9 @@ impl Cluster {
     }
 
     /// Only for submitting to and asking a cluster that something else has started.
-    pub fn reaching(endpoint: &Endpoint) -> Self {
-        let cluster = Self::on(None);
-        cluster.client.get_or_init(|| block_on(Client::connect(endpoint)).unwrap());
+    pub fn reaching(amqp_url: &str) -> Self {
+        let mut cluster = Self::on(None);
+        cluster.outside_url = Some(amqp_url.into());
         cluster
     }
 
@@ -94,7 +95,15 @@ impl Cluster {
         for part in ["home", "work", "logs"] {
             fs::create_dir_all(dir.join(part)).unwrap();
         }
-        Self { namespace, dir, services: services.into(), client: OnceLock::new(), daemons: Mutex::default() }
+        fs::write(dir.join("secret.key"), namespace.repeat(3)).unwrap();
+        Self {
+            namespace,
+            dir,
+            services: services.into(),
+            outside_url: None,
+            client: OnceLock::new(),
+            daemons: Mutex::default(),
+        }
     }
 
     pub fn broker(&self) -> &Service {
@@ -106,11 +115,15 @@ impl Cluster {
     }
 
     pub fn amqp_url(&self) -> String {
-        self.broker().url()
+        self.outside_url.clone().unwrap_or_else(|| self.broker().url())
     }
 
     pub fn endpoint(&self) -> Endpoint {
-        Endpoint::new(&self.amqp_url(), &self.namespace).unwrap()
+        Endpoint::new(&self.amqp_url(), self.broker_namespace()).unwrap()
+    }
+
+    fn broker_namespace(&self) -> &str {
+        if self.outside_url.is_some() { fairq_common::endpoint::DEFAULT_NAMESPACE } else { &self.namespace }
     }
 
     /// A new blocking connection.
@@ -140,6 +153,14 @@ impl Cluster {
 
     pub fn home(&self) -> PathBuf {
         self.dir.join("home")
+    }
+
+    pub fn store_dir(&self) -> PathBuf {
+        self.dir.join("store")
+    }
+
+    pub fn secret_key(&self) -> PathBuf {
+        self.dir.join("secret.key")
     }
 
     /// The `--state-dir` of a worker.
@@ -176,7 +197,7 @@ impl Cluster {
             .env("FAIRQ_AMQP", self.amqp_url())
             // The usual port stays free for whatever else runs on this machine.
             .env("FAIRQ_HTTP", "0")
-            .env("FAIRQ_NAMESPACE", &self.namespace);
+            .env("FAIRQ_NAMESPACE", self.broker_namespace());
         command
     }
 

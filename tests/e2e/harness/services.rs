@@ -66,6 +66,11 @@ impl Service {
         lock(&self.server).port()
     }
 
+    /// It holds the server's data and its log.
+    pub fn dir(&self) -> PathBuf {
+        lock(&self.server).log_file().parent().unwrap().into()
+    }
+
     /// A new way to this server, which the test can cut or stall.
     pub fn proxy(&self) -> Proxy {
         let server = lock(&self.server);

@@ -176,3 +176,31 @@ fn a_visitor_runs_a_schedule_and_watches_its_pipeline_change_in_the_graph() {
     browser.expect("$('.empty') !== null", true);
     block_on(browser.0.close()).unwrap();
 }
+
+#[test]
+fn a_visitor_sees_a_jobs_pictures_and_text_and_none_of_it_runs() {
+    const ENTER: &str = "\u{e007}";
+    let cluster = Cluster::new();
+    let url = cluster.scheduler().args(["--http", "0"]).start().http().url;
+    cluster.worker("w1").start();
+    let markup = "<script>document.title = 'ran'</script>";
+    let picture = format!("<svg xmlns='http://www.w3.org/2000/svg' width='7' height='5'>{markup}</svg>");
+    cluster.write("app/<b> #1.svg", picture);
+    cluster.write("app/notes.html", markup);
+    cluster.write("app/weights", crate::store::noise(1, 5000));
+    std::fs::copy(source("docs/dashboard.png"), cluster.path("app/plot.PNG")).unwrap();
+    cluster.wait(crate::store::submit_app(&cluster, &["--collect", ".", "--", "true"]));
+    let (browser, endpoint) = (Browser::start(&cluster), cluster.endpoint());
+    block_on(browser.0.goto(&format!("{url}/login?next=/jobs/1"))).unwrap();
+    browser.type_in("[name=login]", endpoint.login());
+    browser.type_in("[name=password]", &format!("{}{ENTER}", endpoint.password()));
+
+    browser.type_in("a[href*='/jobs/1/files']", ENTER);
+    let all =
+        |selector: &str, fact: &str| format!("[...document.querySelectorAll('{selector}')].map((it) => it.{fact})");
+    browser.expect(&all(".file bdi", "textContent"), json!(["<b> #1.svg", "notes.html", "plot.PNG", "weights"]));
+    browser.expect(&all(".file img", "naturalWidth > 0"), json!([true, true]));
+    browser.expect(&all(".file pre", "textContent"), json!([markup]));
+    browser.expect("document.title == 'ran'", false);
+    block_on(browser.0.close()).unwrap();
+}

@@ -55,7 +55,7 @@ impl Keeper {
     pub(super) fn supervise(&mut self, attempt: &mut Attempt, output: &Output, mut call: Option<&mut Conversation>) {
         attempt.note_start(&mut self.main);
         loop {
-            self.tend_checkpoint(attempt);
+            self.tend_files(attempt);
             let mut watched = output.watched();
             watched.extend(call.as_ref().and_then(|call| call.watched()));
             let (was_running, deadline) = (self.main.tree().is_running(), self.main.next_check());

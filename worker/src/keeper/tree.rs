@@ -121,6 +121,7 @@ impl Tree {
     }
 
     pub fn signal_program(&mut self, signal: spec::Signal) {
+        self.note_signal(signal.0);
         match &mut self.relay {
             Some(helper) => _ = helper.write_all(format!("{signal}\n").as_bytes()),
             None => program::signal(std::process::id() as i32, signal),
@@ -158,7 +159,7 @@ impl Tree {
 
     fn note_signal(&self, signal: i32) {
         if let Some(writers) = &self.writers {
-            writers.note_signal(signal, self.status.is_some());
+            writers.note_signal(signal);
         }
     }
 

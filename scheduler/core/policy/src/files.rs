@@ -39,8 +39,8 @@ pub struct TaskAccess {
     pub index: u64,
     pub attempt: u32,
     pub is_one_of_many: bool,
-    /// A member that has no checkpoint of its own gets that of rank 0.
-    pub is_in_gang: bool,
+    /// A member that has no checkpoint of its own gets that of rank 0, if both name the same folder.
+    pub may_take_rank_0s: bool,
     pub has_checkpoint: bool,
     pub snapshot: Option<Digest>,
     pub inputs: Vec<InputAccess>,
@@ -94,7 +94,8 @@ pub fn for_worker(state: &ClusterState, login: &str, grant: Grant) -> Result<Acc
             index: grant.task,
             attempt: job.attempt_at(position),
             is_one_of_many: spec.is_array() || spec.is_gang(),
-            is_in_gang: spec.is_gang(),
+            may_take_rank_0s: spec.is_gang()
+                && spec.task_at(position).checkpoint_of(grant.task) == spec.task_at(0).checkpoint_of(0),
             has_checkpoint: !spec.task_at(position).checkpoint.is_empty(),
             snapshot: spec.task.files,
             inputs: inputs.collect(),

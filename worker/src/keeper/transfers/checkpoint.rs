@@ -5,13 +5,15 @@ use std::thread;
 use std::time::Duration;
 
 use fairq_common::Refusal;
-use fairq_common::files::{Digest, Kind, Op};
+use fairq_common::files::{Digest, Kind};
 use fairq_common::protocol::End;
 use fairq_files::{CHANGED, Control, Listing, Remembered, Upload, quoted};
 
 use super::{Site, Writers};
 use crate::clock::{self, ms};
 
+/// The code of the error for a checkpoint that may be half written.
+pub const DOUBTFUL: &str = "doubtful";
 const STOP_CHECK: Duration = ms(20);
 /// How soon a checkpoint that is being written is looked at again, at first and at the latest.
 const FIRST_PAUSE: Duration = ms(30);
@@ -28,9 +30,15 @@ pub struct Checkpoint {
     saved: Mutex<Saved>,
 }
 
+#[derive(Clone, Copy)]
+enum Moment {
+    Running,
+    End { exit_code: Option<i32> },
+}
+
 #[derive(Default)]
 struct Saved {
-    /// The one that the store has. A member that has only been given rank 0's must not make that its own.
+    /// The one that was last saved, or that the attempt began with. A member must not make that its own.
     tree: Option<Digest>,
     /// How the folder looked then, if this attempt saved it.
     listing: Option<Listing>,
@@ -41,19 +49,12 @@ impl Checkpoint {
     pub fn new(
         site: Arc<Site>,
         folder: String,
-        restored: Option<Digest>,
+        first: Option<Digest>,
         every: Option<Duration>,
         is_in_gang: bool,
     ) -> Self {
         let writers = Arc::new(Writers::new(site.path.join(&folder), site.is_in_container));
-        Self {
-            site,
-            folder,
-            every,
-            is_in_gang,
-            writers,
-            saved: Mutex::new(Saved { tree: restored, ..Saved::default() }),
-        }
+        Self { site, folder, every, is_in_gang, writers, saved: Mutex::new(Saved { tree: first, ..Saved::default() }) }
     }
 
     /// A member that has succeeded runs again if its gang does.
@@ -61,8 +62,8 @@ impl Checkpoint {
         *end != End::Succeeded || self.is_in_gang
     }
 
-    pub fn save_at_end(&self, control: &Arc<Control>) -> Result<(), Refusal> {
-        self.save(control, false)
+    pub fn save_at_end(&self, control: &Arc<Control>, exit_code: Option<i32>) -> Result<(), Refusal> {
+        self.save(control, Moment::End { exit_code })
     }
 
     /// Ends only when it is stopped.
@@ -72,7 +73,7 @@ impl Checkpoint {
             pause(control, every)?;
             let (due_at, mut wait) = (clock::now(), FIRST_PAUSE);
             let fault = loop {
-                match self.save(control, true) {
+                match self.save(control, Moment::Running) {
                     Err(fault) if fault.code == CHANGED && clock::now() < due_at + every.max(NOTABLE_WAIT) => {
                         pause(control, wait)?
                     }
@@ -88,11 +89,12 @@ impl Checkpoint {
         }
     }
 
-    /// While the task `is_running`, the folder is copied first. The copy counts only if nothing was open for writing
+    /// While the task runs, the folder is copied first. The copy counts only if nothing was open for writing
     /// and nothing changed meanwhile.
-    fn save(&self, control: &Arc<Control>, is_running: bool) -> Result<(), Refusal> {
+    fn save(&self, control: &Arc<Control>, moment: Moment) -> Result<(), Refusal> {
+        let is_running = matches!(moment, Moment::Running);
         let (site, mut saved) = (&self.site, self.saved.lock().unwrap_or_else(PoisonError::into_inner));
-        let mut folder = match site.as_task(|| site.folder(&self.folder, false)) {
+        let mut folder = match site.as_task(|| site.folder(&self.folder, false, control)) {
             Err(fault) if fault.code == "not_found" => return Ok(()),
             folder => folder?,
         };
@@ -101,7 +103,11 @@ impl Checkpoint {
         if listing.files() == 0 || (is_running && saved.listing.as_ref() == Some(&listing)) {
             return Ok(());
         }
-        let check_writers = || match is_running.then(|| self.writers.open_file()).flatten() {
+        let doubt = match moment {
+            Moment::End { exit_code } => self.writers.doubt(&listing, exit_code),
+            Moment::Running => None,
+        };
+        let check_writers = || match is_running.then(|| self.writers.open_files().pop()).flatten() {
             Some(file) => Err(Refusal::new(CHANGED, format!("{} is open for writing", quoted(&file)))),
             None => Ok(()),
         };
@@ -110,15 +116,15 @@ impl Checkpoint {
         let mut upload =
             site.as_task(|| Upload::prepare(&store, &mut folder, &listing, &mut Remembered::default(), copy))?;
         check_writers()?;
-        if is_running && site.as_task(|| Listing::of_all(&mut site.folder(&self.folder, false)?))? != listing {
+        if is_running && site.as_task(|| Listing::of_all(&mut site.folder(&self.folder, false, control)?))? != listing {
             return Err(Refusal::new(CHANGED, "its folder keeps changing"));
         }
         let tree = upload.tree;
         if saved.tree != Some(tree) {
-            site.as_task(|| upload.send(&store))?;
+            doubt.map_or(Ok(()), |cause| Err(Refusal::new(DOUBTFUL, cause)))?;
             // If this is stopped, either tree may stand.
             (saved.serial, saved.tree, saved.listing) = (saved.serial + 1, None, None);
-            store.ask(Op::Keep { kind: Kind::Checkpoint, tree, serial: saved.serial })?;
+            site.as_task(|| upload.keep(&store, Kind::Checkpoint, saved.serial))?;
         }
         (saved.tree, saved.listing) = (Some(tree), Some(listing));
         Ok(())

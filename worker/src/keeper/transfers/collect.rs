@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use fairq_common::files::{Kind, Op};
+use fairq_common::files::Kind;
 use fairq_common::reason::Code;
 use fairq_common::{Reason, Refusal, text};
 use fairq_files::{CHANGED, Control, Patterns, Remembered, Upload, quoted};
@@ -20,14 +20,17 @@ pub fn collect(
 ) -> Result<(Option<Reason>, Option<Refusal>), Refusal> {
     let (store, mut patterns) = (site.store(control)?, Patterns::new(patterns.into_iter())?);
     let mut send = || {
-        let mut folder = site.folder(".", false)?;
+        let mut folder = site.folder(".", false, control)?;
         let listing = patterns.list(&mut folder)?;
-        let mut upload = Upload::prepare(&store, &mut folder, &listing, &mut Remembered::default(), None)?;
-        upload.send(&store).map_err(|fault| match fault.code.as_str() {
-            "store_full" => Refusal::new(&fault.code, format!("{fault}; the largest here are {}", listing.largest())),
-            _ => fault,
+        let upload = Upload::prepare(&store, &mut folder, &listing, &mut Remembered::default(), None);
+        upload.and_then(|mut upload| upload.keep(&store, Kind::Collected, 0)).map_err(|fault| {
+            match fault.code.as_str() {
+                "store_full" => {
+                    Refusal::new(&fault.code, format!("{fault}; the largest here are {}", listing.largest()))
+                }
+                _ => fault,
+            }
         })?;
-        store.ask(Op::Keep { kind: Kind::Collected, tree: upload.tree, serial: 0 })?;
         Ok(listing)
     };
     let listing = site.as_task(|| {

@@ -45,6 +45,8 @@ pub struct TaskFiles {
     /// The thread that saves the checkpoint while the task runs, and what it has to say.
     saver: Option<(Transfer<()>, mpsc::Receiver<String>)>,
     left_out: Option<Vec<String>>,
+    /// What its owner has yet to be told about the fetch.
+    notes: Vec<String>,
 }
 
 struct Transfer<T> {
@@ -88,6 +90,7 @@ impl Keeper {
             snapshot: leg.spec.files,
             asks_for_plan: leg.has_inputs || (folder.is_some() && call.1 > 1),
             checkpoint: folder.clone(),
+            token: launch.assignment.token,
         };
         let own = site.clone();
         let transfer = Transfer::start(move |control| fetch::fetch(&own, control, &wanted)).map_err(failed)?;
@@ -104,13 +107,17 @@ impl Keeper {
             patterns: leg.spec.collect.iter().map(|pattern| fairq_common::spec::with_index(pattern, call.0)).collect(),
             left_out: (leg.spec.files.is_some() || leg.has_inputs).then_some(fetched.left_out),
             saver: None,
+            notes: fetched.notes,
             site,
         });
         Ok(())
     }
 
     /// Call it whenever the task's supervision wakes.
-    pub(super) fn tend_checkpoint(&mut self, attempt: &mut Attempt) {
+    pub(super) fn tend_files(&mut self, attempt: &mut Attempt) {
+        for note in self.files.iter_mut().flat_map(|files| std::mem::take(&mut files.notes)) {
+            self.main.blocking(attempt.blocker(), || attempt.note(&note));
+        }
         let Some(TaskFiles { checkpoint: Some(checkpoint), saver, .. }) = &mut self.files else { return };
         if self.main.tree().writers.replace(checkpoint.writers.clone()).is_none() && checkpoint.every.is_some() {
             let ((notes, said), checkpoint) = (mpsc::channel(), checkpoint.clone());
@@ -150,20 +157,24 @@ impl Keeper {
     }
 
     fn save_checkpoint(&mut self, checkpoint: Arc<Checkpoint>, outcome: &mut Outcome) {
-        if let Some(cause) = checkpoint.writers.doubt(outcome.exit_code) {
-            let message =
-                format!("the checkpoint may be half written, since {cause}; so the last one that was saved stays");
-            return outcome.notes.push(Reason::new(Code::CheckpointFailed, message));
-        }
-        let transfer = Transfer::start(move |control| checkpoint.save_at_end(control));
-        if let Err(fault) = transfer.and_then(|transfer| self.follow(transfer, false)) {
-            // A task that can never save would start afresh again and again.
-            let goes_on = !matches!(&outcome.end, End::Failed(reason) if !reason.is(Code::TimeLimit));
-            note_failure(
-                outcome,
-                goes_on && !fault.is_temporary(),
-                end_of(Code::CheckpointFailed, "can't save its checkpoint", &fault),
-            );
+        let exit_code = outcome.exit_code;
+        let transfer = Transfer::start(move |control| checkpoint.save_at_end(control, exit_code));
+        match transfer.and_then(|transfer| self.follow(transfer, false)) {
+            Ok(()) => {}
+            Err(doubt) if doubt.code == checkpoint::DOUBTFUL => {
+                let message = format!("the checkpoint may be half written, and is not saved: {doubt}");
+                outcome.notes.push(Reason::new(Code::CheckpointFailed, message));
+            }
+            Err(fault) => {
+                // A task that can never save would start afresh again and again.
+                let goes_on = match &outcome.end {
+                    End::Succeeded => false,
+                    End::Failed(reason) => reason.is(Code::TimeLimit),
+                    _ => true,
+                };
+                let failure = end_of(Code::CheckpointFailed, "can't save its checkpoint", &fault);
+                note_failure(outcome, goes_on && !fault.is_temporary(), failure);
+            }
         }
     }
 

@@ -61,8 +61,10 @@ impl Site {
     }
 
     /// A folder in the task's directory. Call it with the task's rights.
-    pub fn folder(&self, path: &str, makes: bool) -> Result<Folder, Refusal> {
-        self.directory.below(path.as_ref(), makes).map_err(|error| fault(path.as_ref(), &error))
+    pub fn folder(&self, path: &str, makes: bool, control: &Arc<Control>) -> Result<Folder, Refusal> {
+        let mut folder = self.directory.below(path.as_ref(), makes).map_err(|error| fault(path.as_ref(), &error))?;
+        folder.control = Some(control.clone());
+        Ok(folder)
     }
 
     pub fn as_task<T>(&self, work: impl FnOnce() -> Result<T, Refusal>) -> Result<T, Refusal> {
@@ -110,7 +112,7 @@ impl Site {
     }
 }
 
-fn fault(path: &Path, error: &io::Error) -> Refusal {
+pub fn fault(path: &Path, error: &io::Error) -> Refusal {
     let code = if error.kind() == io::ErrorKind::NotFound { "not_found" } else { "file_error" };
     Refusal::new(code, format!("can't use {}: {error}", quoted(path)))
 }

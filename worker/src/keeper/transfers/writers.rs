@@ -1,13 +1,16 @@
 //! Tells whether a checkpoint may be half written, by the files that its task has open. It reads only `/proc`.
 
 use std::fs;
-use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 use std::sync::{Mutex, PoisonError};
+use std::time::Duration;
 
-use fairq_files::quoted;
+use fairq_files::{Listing, quoted};
 
 use crate::procs;
+
+/// A task that fails by itself this soon after a write may have failed in that write.
+const LAST_MOMENTS: Duration = Duration::from_secs(5);
 
 pub struct Writers {
     folder: PathBuf,
@@ -20,9 +23,7 @@ pub struct Writers {
 struct Signalled {
     signals: Vec<i32>,
     /// What was open for writing at the latest of them.
-    open_file: Option<PathBuf>,
-    /// The task had no say in the matter: it was killed, or its main process had already ended.
-    was_cut_off: bool,
+    open_files: Vec<PathBuf>,
 }
 
 impl Writers {
@@ -30,38 +31,46 @@ impl Writers {
         Self { folder, is_in_container, signalled: Mutex::default() }
     }
 
-    /// A file of the checkpoint that is open for writing now.
-    pub fn open_file(&self) -> Option<PathBuf> {
+    /// The files of the checkpoint that are open for writing now. A log that is only appended to is always whole.
+    pub fn open_files(&self) -> Vec<PathBuf> {
         let processes = if self.is_in_container { procs::all() } else { procs::descendants(std::process::id() as i32) };
         let open = processes.iter().flat_map(|process| fs::read_dir(format!("/proc/{}/fd", process.pid))).flatten();
-        // The mode of the link says how the file was opened.
-        open.flatten().find_map(|link| {
+        let written = |link: fs::DirEntry| {
             let file = fs::read_link(link.path()).ok()?.strip_prefix(&self.folder).ok()?.to_owned();
-            (link.metadata().ok()?.mode() & 0o200 != 0).then_some(file)
-        })
+            let facts =
+                fs::read_to_string(link.path().parent()?.with_file_name("fdinfo").join(link.file_name())).ok()?;
+            let flags =
+                facts.lines().find_map(|line| i32::from_str_radix(line.strip_prefix("flags:")?.trim(), 8).ok())?;
+            (flags & libc::O_ACCMODE != libc::O_RDONLY && flags & libc::O_APPEND == 0).then_some(file)
+        };
+        open.flatten().filter_map(written).collect()
     }
 
     /// Call it just before the task gets this signal.
-    pub fn note_signal(&self, signal: i32, has_exited: bool) {
+    pub fn note_signal(&self, signal: i32) {
         let mut signalled = self.signalled.lock().unwrap_or_else(PoisonError::into_inner);
-        if !signalled.signals.contains(&signal) {
+        // KILL is repeated, and only the first finds the files as the task left them.
+        if signal != libc::SIGKILL || !signalled.signals.contains(&signal) {
+            signalled.signals.retain(|earlier| *earlier != signal);
             signalled.signals.push(signal);
-            (signalled.open_file, signalled.was_cut_off) = (self.open_file(), has_exited || signal == libc::SIGKILL);
+            signalled.open_files = self.open_files();
         }
     }
 
-    /// Why the checkpoint of a task that ended with this code can't be trusted.
-    pub fn doubt(&self, exit_code: Option<i32>) -> Option<String> {
+    /// Why these files of a task that ended with this code can't be trusted.
+    pub fn doubt(&self, listing: &Listing, exit_code: Option<i32>) -> Option<String> {
         let signalled = self.signalled.lock().unwrap_or_else(PoisonError::into_inner);
-        match (exit_code, &signalled.open_file) {
-            (code, Some(file)) if code != Some(0) || signalled.was_cut_off => {
-                Some(format!("{} was open for writing when the task was stopped", quoted(file)))
-            }
-            (Some(code @ 129..=192), _) if !signalled.signals.contains(&(code - 128)) => {
-                Some("a signal ended the task unawares".into())
-            }
-            (None, _) => Some("nobody knows how the task ended".into()),
-            _ => None,
+        // A handler may exit with 0 in the middle of a write. Only a file that has been renamed since was finished.
+        if let Some(file) = listing.entries().map(|entry| &entry.path.0).find(|it| signalled.open_files.contains(it)) {
+            return Some(format!("{} was open for writing when the task was stopped", quoted(file)));
         }
+        let was_asked = match exit_code {
+            Some(0) => true,
+            Some(code @ 129..=192) => signalled.signals.contains(&(code - 128)),
+            Some(_) => !signalled.signals.is_empty(),
+            None => false,
+        };
+        let file = listing.changed_within(LAST_MOMENTS).filter(|_| !was_asked)?;
+        Some(format!("the task failed just after a write to {}", quoted(file)))
     }
 }
