@@ -48,7 +48,7 @@ fn lab() -> (Cluster, String) {
     for (name, text) in [
         ("sweep.sh train.sh report.sh cleanup.sh", "true"),
         ("pipeline.yaml", "- {name: a, command: python a.py}\n- {command: python b.py, after: {name: a}}"),
-        ("urls.txt texts.jsonl", "\"one\"\n\"two\""),
+        ("urls.txt texts.jsonl token.txt", "\"one\"\n\"two\""),
         ("runs.csv", "model\nsmall"),
         ("new.toml", "[resources]\nmatlab = 4"),
         ("LOG.swf.gz", "; MaxProcs: 4\n1 0 -1 100 4 -1 -1 4 200 -1 1 7"),
