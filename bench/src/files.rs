@@ -86,7 +86,9 @@ impl Race<'_> {
         write_noise(&self.cluster.dir.join("other/in"), bytes / 2)?;
         rustix::fs::sync();
         let other_user = other_user::start(&self.cluster);
-        self.fairq(&["run", "--upload", "other", "--collect", "out", "-c", "(echo; cat in) > out"]).await?;
+        // The task syncs as it writes, so that its own backlog doesn't count as the transfers'.
+        let line = "(echo; cat in) | dd of=out bs=1M iflag=fullblock oflag=dsync status=none";
+        self.fairq(&["run", "--upload", "other", "--collect", "out", "-c", line]).await?;
         let timings = other_user.finish().await?;
         ensure!(timings.failures == 0, "the other user's commands failed");
         figures.add("job during transfers, p99 ms", timings.p99_ms()[0]);

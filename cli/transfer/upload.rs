@@ -8,7 +8,7 @@ use anyhow::{Context, Result, anyhow};
 use fairq_common::api::{answer, op};
 use fairq_common::files::Digest;
 use fairq_common::{Error, Refusal, endpoint, text, units};
-use fairq_files::{CHANGED, Folder, Listing, Remembered, Store, Upload, quoted, snapshot};
+use fairq_files::{CHANGED, Folder, Listing, Reading, Remembered, Store, Upload, quoted, snapshot};
 
 use crate::output::note;
 use crate::session::Session;
@@ -72,9 +72,10 @@ fn send(
     } else if is_dry_run {
         return Ok((Digest::default(), listing));
     }
-    let mut upload = Upload::prepare(store, &mut folder, &listing, remembered, None)?;
-    upload.send(store).map_err(|fault| if fault.code == "store_full" { with_largest(fault) } else { fault })?;
-    Ok((upload.tree, listing))
+    let upload = Upload::prepare(store, &mut folder, &listing, remembered, Reading::Sends);
+    let sent = upload.and_then(|mut upload| upload.send(store).map(|()| upload.tree));
+    let tree = sent.map_err(|fault| if fault.code == "store_full" { with_largest(fault) } else { fault })?;
+    Ok((tree, listing))
 }
 
 /// Says what will not be in the task's copy as it is here.

@@ -14,6 +14,7 @@ mod store;
 mod unpack;
 mod upload;
 
+use std::fs::File;
 use std::os::fd::AsFd;
 use std::path::Path;
 
@@ -26,7 +27,7 @@ pub use self::remembered::Remembered;
 pub use self::snapshot::snapshot;
 pub use self::store::{Control, Store};
 pub use self::unpack::{Keep, Unpacking};
-pub use self::upload::{CHANGED, Upload};
+pub use self::upload::{CHANGED, Reading, Upload};
 
 /// The start of the names of fairq's own files in a task's directory, which are never collected.
 const OWN_FILES: &str = ".fairq-";
@@ -35,6 +36,11 @@ const RESERVE: u64 = 256 << 20;
 /// A path as a message quotes it.
 pub fn quoted(path: &Path) -> String {
     text::shorten(&path.to_string_lossy(), 300)
+}
+
+/// Starts writing this part of a file to the disk. Gigabytes that go there at once would hold up every sync on the host.
+pub fn write_behind(file: &File, offset: u64, length: u64) {
+    let _ = rustix::fs::fadvise(file, offset, std::num::NonZero::new(length), rustix::fs::Advice::DontNeed);
 }
 
 /// Fails unless the disk of this file or folder can take so many bytes, and keep some for others.

@@ -11,13 +11,17 @@ use fairq_common::files::{Digest, Manifest, Op, Reply};
 use futures_util::FutureExt;
 
 /// How many blobs of one transfer are on their way at once. It bounds the transfer's memory, here and in the broker.
-pub(crate) const WINDOW: usize = 8;
+pub(crate) const WINDOW: usize = 12;
 const STOP_CHECK: Duration = Duration::from_millis(50);
 
 type Answer = Result<Reply, Refusal>;
 
+type Ask = dyn Fn(Op, &[u8]) -> Answer + Send + Sync;
+/// What one of the threads is to do.
+type Errand = Box<dyn FnOnce(&Ask) + Send>;
+
 pub struct Store {
-    requests: mpsc::Sender<(Op, Vec<u8>, mpsc::Sender<Answer>)>,
+    errands: mpsc::Sender<Errand>,
     pub(crate) control: Arc<Control>,
 }
 
@@ -61,20 +65,20 @@ impl Store {
         control: Arc<Control>,
         ask: impl Fn(Op, &[u8]) -> Answer + Send + Sync + 'static,
     ) -> Result<Self, Refusal> {
-        let (requests, waiting) = mpsc::channel::<(Op, Vec<u8>, mpsc::Sender<Answer>)>();
+        let (errands, waiting) = mpsc::channel::<Errand>();
         let shared = Arc::new((Mutex::new(waiting), ask));
         for _ in 0..WINDOW {
             let shared = shared.clone();
             let carry = move || {
                 let next = || shared.0.lock().ok()?.recv().ok();
-                while let Some((op, bytes, answer)) = next() {
-                    let _ = answer.send(shared.1(op, &bytes));
+                while let Some(errand) = next() {
+                    errand(&shared.1);
                 }
             };
             let started = thread::Builder::new().name("fairq-files".into()).spawn(carry);
             started.map_err(|error| Refusal::new("unavailable", format!("can't start a thread: {error}")))?;
         }
-        Ok(Self { requests, control })
+        Ok(Self { errands, control })
     }
 
     pub fn ask(&self, op: Op) -> Answer {
@@ -87,8 +91,25 @@ impl Store {
     }
 
     pub(crate) fn send(&self, op: Op, bytes: Vec<u8>) -> Pending {
+        self.begin(move |ask| ask(op, &bytes))
+    }
+
+    /// Sends a blob, unless the store has it.
+    pub(crate) fn offer(&self, digest: Digest, bytes: Vec<u8>) -> Pending {
+        let (control, size) = (self.control.clone(), bytes.len() as u64);
+        self.begin(move |ask| match ask(Op::Missing { blobs: vec![digest] }, &[])? {
+            found if found.missing.as_ref().is_some_and(Vec::is_empty) => {
+                control.to_move.fetch_sub(size, Ordering::Relaxed);
+                Ok(found)
+            }
+            _ => ask(Op::Put { digest: Some(digest) }, &bytes)
+                .inspect(|_| _ = control.moved.fetch_add(size, Ordering::Relaxed)),
+        })
+    }
+
+    fn begin(&self, errand: impl FnOnce(&Ask) -> Answer + Send + 'static) -> Pending {
         let (answer, pending) = mpsc::channel();
-        let _ = self.requests.send((op, bytes, answer));
+        let _ = self.errands.send(Box::new(move |ask| _ = answer.send(errand(ask))));
         Pending(pending)
     }
 

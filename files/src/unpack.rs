@@ -19,7 +19,11 @@ use rustix::io::Errno;
 use crate::folder::read_in;
 use crate::listing::Stamp;
 use crate::store::{Pending, WINDOW};
-use crate::{Folder, OWN_FILES, Store, check_room, fault, quoted};
+use crate::{Folder, OWN_FILES, Store, check_room, fault, quoted, write_behind};
+
+/// A smaller file may be deleted before it ever reaches the disk.
+const LARGE_FILE: u64 = 64 << 20;
+const STRIDE: u64 = 4 << 20;
 
 pub struct Unpacking<'a> {
     /// The other entries are passed over.
@@ -106,7 +110,15 @@ impl Unpacking<'_> {
         let mut file = None;
         match &entry.link {
             Some(target) => fs::symlinkat(&target.0, folder, &draft.name).map_err(failed)?,
-            None => bytes.copy(size, path, file.insert(create(folder, &draft.name, entry).map_err(failed)?))?,
+            None => {
+                let file = file.insert(create(folder, &draft.name, entry).map_err(failed)?);
+                for offset in (0..size).step_by(STRIDE as usize) {
+                    bytes.copy(STRIDE.min(size - offset), path, file)?;
+                    if size >= LARGE_FILE {
+                        write_behind(file, offset, STRIDE);
+                    }
+                }
+            }
         }
         let mut name = name.to_owned();
         let mut is_kept = false;

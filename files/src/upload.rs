@@ -40,6 +40,16 @@ pub struct Upload<'a> {
     pub tree: Digest,
 }
 
+/// What becomes of the bytes that are read for their digests.
+pub enum Reading {
+    /// They are read again if they must be sent.
+    Forgets,
+    /// Whole blobs go to the store at once, which saves a large file a second reading.
+    Sends,
+    /// They go to this file, so the folder may change before they are sent.
+    Copies(File),
+}
+
 enum Source {
     Files(Vec<Piece>),
     /// An offset and a length in the copy.
@@ -56,14 +66,16 @@ struct Piece {
 }
 
 impl<'a> Upload<'a> {
-    /// Finds the digests. With a `copy` to write the bytes to, the files may change once this has returned.
+    /// Finds the digests.
     pub fn prepare(
         store: &Store,
         folder: &'a mut Folder,
         listing: &'a Listing,
         remembered: &mut Remembered,
-        copy: Option<File>,
+        reading: Reading,
     ) -> Result<Self, Refusal> {
+        let sends = matches!(reading, Reading::Sends);
+        let copy = if let Reading::Copies(copy) = reading { Some(copy) } else { None };
         if listing.bytes() > WORTH_ASKING
             && let Some(quota) = store.ask(Op::Missing { blobs: Vec::new() })?.quota.filter(|it| *it < listing.bytes())
         {
@@ -74,13 +86,28 @@ impl<'a> Upload<'a> {
         let settled_at = UNIX_EPOCH.elapsed().unwrap_or_default().saturating_sub(SETTLED).as_nanos() as u64;
         let mut upload = Self { folder, listing, blobs: Vec::new(), copy, tree: Digest::default() };
         let (mut sizes, mut offset, mut bytes) = (Vec::new(), 0, Vec::new());
-        for pieces in cut(listing) {
+        let (blobs, mut offered, mut renewed_at) = (cut(listing), VecDeque::new(), Instant::now());
+        let size_of = |pieces: &[Piece]| pieces.iter().map(|piece| piece.length).sum::<u64>();
+        let is_new = |pieces: &&Vec<Piece>| remembered.get(&stamps_of(listing, pieces)).is_none();
+        let to_offer = blobs.iter().filter(|pieces| sends && size_of(pieces) == BLOB).filter(is_new).count();
+        store.control.to_move.fetch_add(to_offer as u64 * BLOB, Ordering::Relaxed);
+        for pieces in blobs {
             store.control.check()?;
-            let (size, stamps) = (pieces.iter().map(|piece| piece.length).sum(), stamps_of(listing, &pieces));
-            let digest = match remembered.get(&stamps).filter(|_| upload.copy.is_none()) {
+            let (size, stamps) = (size_of(&pieces), stamps_of(listing, &pieces));
+            let known = remembered.get(&stamps).filter(|_| upload.copy.is_none());
+            let digest = match known {
                 Some(digest) => digest,
                 None => read(upload.folder, listing, &pieces, true, &mut bytes).map(|()| Digest::of(&bytes))?,
             };
+            if sends && size == BLOB && known.is_none() {
+                if let Some(oldest) = (offered.len() == WINDOW).then(|| offered.pop_front()).flatten()
+                    && renewed_at.elapsed().as_secs_f64() > store.wait(oldest)?.kept_for.unwrap_or(0.0) / 3.0
+                {
+                    renewed_at = Instant::now();
+                    upload.find_missing(store)?;
+                }
+                offered.push_back(store.offer(digest, std::mem::take(&mut bytes)));
+            }
             if pieces.iter().all(|piece| listing.found[piece.file].1.changed_at < settled_at) {
                 remembered.keep(stamps, digest);
             }
@@ -93,6 +120,7 @@ impl<'a> Upload<'a> {
             offset += size;
             store.control.read.fetch_add(size, Ordering::Relaxed);
         }
+        offered.into_iter().try_for_each(|pending| store.wait(pending).map(drop))?;
         let (entries, left_out) = (listing.entries().cloned().collect(), listing.left_out.clone());
         upload.tree = upload.add_manifest(&Manifest { entries, blobs: sizes, left_out, parts: Vec::new() })?;
         Ok(upload)

@@ -85,8 +85,10 @@ impl Disk {
     fn write(&self, name: Digest, bytes: &[u8]) -> io::Result<()> {
         host_fault::check_room(&self.folder, RESERVES)?;
         let path = self.folder.join(name.to_string());
-        let written =
-            state::in_folder(&path, || state::private_file().write(true).truncate(true).open(&path)?.write_all(bytes));
+        let written = state::in_folder(&path, || {
+            let mut file = state::private_file().write(true).truncate(true).open(&path)?;
+            file.write_all(bytes).map(|()| fairq_files::write_behind(&file, 0, bytes.len() as u64))
+        });
         self.note_use(name, bytes.len());
         written
     }

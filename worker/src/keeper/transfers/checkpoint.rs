@@ -7,7 +7,7 @@ use std::time::Duration;
 use fairq_common::Refusal;
 use fairq_common::files::{Digest, Kind};
 use fairq_common::protocol::End;
-use fairq_files::{CHANGED, Control, Listing, Remembered, Upload, quoted};
+use fairq_files::{CHANGED, Control, Listing, Reading, Remembered, Upload, quoted};
 
 use super::{Site, Writers};
 use crate::clock::{self, ms};
@@ -112,9 +112,10 @@ impl Checkpoint {
             None => Ok(()),
         };
         check_writers()?;
-        let (store, copy) = (site.store(control)?, is_running.then(|| site.spare_file()).transpose()?);
+        let (store, reading) =
+            (site.store(control)?, if is_running { Reading::Copies(site.spare_file()?) } else { Reading::Forgets });
         let mut upload =
-            site.as_task(|| Upload::prepare(&store, &mut folder, &listing, &mut Remembered::default(), copy))?;
+            site.as_task(|| Upload::prepare(&store, &mut folder, &listing, &mut Remembered::default(), reading))?;
         check_writers()?;
         if is_running && site.as_task(|| Listing::of_all(&mut site.folder(&self.folder, false, control)?))? != listing {
             return Err(Refusal::new(CHANGED, "its folder keeps changing"));

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use fairq_common::files::Kind;
 use fairq_common::reason::Code;
 use fairq_common::{Reason, Refusal, text};
-use fairq_files::{CHANGED, Control, Patterns, Remembered, Upload, quoted};
+use fairq_files::{CHANGED, Control, Patterns, Reading, Remembered, Upload, quoted};
 
 use super::Site;
 
@@ -22,7 +22,7 @@ pub fn collect(
     let mut send = || {
         let mut folder = site.folder(".", false, control)?;
         let listing = patterns.list(&mut folder)?;
-        let upload = Upload::prepare(&store, &mut folder, &listing, &mut Remembered::default(), None);
+        let upload = Upload::prepare(&store, &mut folder, &listing, &mut Remembered::default(), Reading::Sends);
         upload.and_then(|mut upload| upload.keep(&store, Kind::Collected, 0)).map_err(|fault| {
             match fault.code.as_str() {
                 "store_full" => {

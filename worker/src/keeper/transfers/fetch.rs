@@ -8,7 +8,7 @@ use std::sync::Arc;
 use fairq_common::Refusal;
 use fairq_common::files::{Digest, Entry, Op, Reply};
 use fairq_common::protocol::Token;
-use fairq_files::{Control, Listing, Remembered, Store, Unpacking, Upload};
+use fairq_files::{Control, Listing, Reading, Remembered, Store, Unpacking, Upload};
 
 use super::{Site, site};
 
@@ -70,7 +70,9 @@ pub fn fetch(site: &Arc<Site>, control: &Arc<Control>, wanted: &Wanted) -> Resul
 fn tree_in(site: &Site, store: &Store, control: &Arc<Control>, path: &str) -> Result<Option<Digest>, Refusal> {
     let mut folder = site.folder(path, true, control)?;
     let listing = Listing::of_all(&mut folder)?;
-    let read = || Upload::prepare(store, &mut folder, &listing, &mut Remembered::default(), None).map(|it| it.tree);
+    let read = || {
+        Upload::prepare(store, &mut folder, &listing, &mut Remembered::default(), Reading::Forgets).map(|it| it.tree)
+    };
     (listing.files() > 0).then(read).transpose()
 }
 
