@@ -3,6 +3,7 @@
 mod accounts;
 mod bulk;
 mod commands;
+mod console;
 mod dev;
 mod doctor;
 mod failures;
@@ -18,6 +19,7 @@ mod selection;
 mod session;
 mod simulate;
 mod spool;
+mod ssh;
 mod table;
 mod transfer;
 
@@ -80,6 +82,10 @@ enum Command {
     Run(run::Args),
     /// Submit jobs, and print their ids
     Submit(submit::Args),
+    /// Open a shell in a new job
+    Shell(shell::Shell),
+    /// Return to the terminal of a running job
+    Attach(shell::Attach),
     /// Show a job, with its attempts
     Status(status::Args),
     /// Print a job as it was submitted, as a file that `submit` takes
@@ -119,6 +125,14 @@ enum Command {
     Why(why::Args),
     /// Run a further command on the hosts of a running job, inside what it has booked
     Exec(exec::Args),
+    /// Reach a port of a running job from this machine
+    Forward(forward::Args),
+    /// Copy files to or from a running job
+    Cp(cp::Args),
+    /// Print the lines for ~/.ssh/config with which `ssh 17.fairq` lands inside job 17
+    SshConfig,
+    /// Stand between ssh and a running job
+    SshProxy(ssh::Proxy),
     /// Show the cluster at a glance
     Summary,
     /// List workers, and what is booked on them
@@ -227,6 +241,12 @@ async fn dispatch(command: Command, globals: &Globals) -> Result<ExitCode> {
         Command::Schedule(action) => done(schedule::run(action, &session).await),
         Command::Why(args) => done(why::run(args, &session).await),
         Command::Exec(args) => exec::run(args, &session).await,
+        Command::Shell(args) => shell::shell(args, &session).await,
+        Command::Attach(args) => shell::attach(args, &session).await,
+        Command::Forward(args) => done(forward::run(args, &session).await),
+        Command::Cp(args) => done(cp::run(args, &session).await),
+        Command::SshConfig => done(ssh::config(globals)),
+        Command::SshProxy(args) => done(ssh::proxy(args, &session).await),
         Command::Summary => done(summary::run(&session).await),
         Command::Workers(args) => done(workers::run(args, &session).await),
         Command::Users => done(users::run(&session).await),

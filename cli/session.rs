@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::Result;
 use fairq_common::api::{Operation, Raw, answer, op};
 use fairq_common::request::JobRef;
-use fairq_common::{Client, Error, FileChannel, Job, JobId, Outage, limits, text};
+use fairq_common::{Client, Error, FileChannel, Job, JobId, Outage, Streams, limits, text};
 use futures_util::future::OptionFuture;
 use serde::de::DeserializeOwned;
 use tokio::sync::OnceCell;
@@ -25,6 +25,7 @@ pub struct Session<'a> {
     globals: &'a Globals,
     client: OnceCell<Client>,
     files: OnceLock<Arc<FileChannel>>,
+    streams: OnceCell<Streams>,
     login_name: OnceLock<Option<String>>,
 }
 
@@ -42,7 +43,13 @@ impl FromStr for JobName {
 
 impl<'a> Session<'a> {
     pub fn new(globals: &'a Globals) -> Self {
-        Self { globals, client: OnceCell::new(), files: OnceLock::new(), login_name: OnceLock::new() }
+        Self {
+            globals,
+            client: OnceCell::new(),
+            files: OnceLock::new(),
+            streams: OnceCell::new(),
+            login_name: OnceLock::new(),
+        }
     }
 
     pub fn wants_json(&self) -> bool {
@@ -59,6 +66,10 @@ impl<'a> Session<'a> {
         Ok(self
             .files
             .get_or_init(|| Arc::new(FileChannel::of_client(&endpoint, FILES_PATIENCE, |trouble| note(trouble)))))
+    }
+
+    pub async fn streams(&self) -> Result<&Streams, Error> {
+        self.streams.get_or_try_init(async || Streams::connect(&self.globals.endpoint()?, note_silence).await).await
     }
 
     pub async fn call<O: Operation>(&self, request: &O) -> Result<O::Answer, Error> {
@@ -90,9 +101,10 @@ impl<'a> Session<'a> {
         if self.wants_json() { print_line(json) } else { for_people() }
     }
 
-    /// The `user` to send: none where the cluster goes by the broker's login.
+    /// The `user` to send: none where the cluster goes by the broker's login, or by the task that this is in.
     pub async fn user(&self) -> Result<Option<String>, Error> {
-        Ok(if self.call(&op::Ping {}).await?.require_identity { None } else { login_name() })
+        let is_known = self.client().await?.endpoint().is_of_a_task();
+        Ok(if is_known || self.call(&op::Ping {}).await?.require_identity { None } else { login_name() })
     }
 
     /// Asks about a job. A number is an id, unless the asker has no such job and has it as a key.
@@ -140,7 +152,11 @@ impl<'a> Session<'a> {
 
     /// The user that this command's jobs would have.
     pub async fn own_name(&self) -> Result<String, Error> {
-        let login = self.client().await?.endpoint().login();
+        let endpoint = self.client().await?.endpoint();
+        if endpoint.is_of_a_task() {
+            return Ok(self.call(&op::Ping {}).await?.user.unwrap_or_default());
+        }
+        let login = endpoint.login();
         Ok(self.user().await?.unwrap_or_else(|| login.into()))
     }
 
@@ -157,7 +173,8 @@ impl<'a> Session<'a> {
 
     pub async fn close(self) {
         let files = OptionFuture::from(self.files.get().map(|files| files.close()));
-        tokio::join!(files, OptionFuture::from(self.client.into_inner().map(Client::close)));
+        let streams = OptionFuture::from(self.streams.get().map(Streams::close));
+        tokio::join!(files, streams, OptionFuture::from(self.client.into_inner().map(Client::close)));
     }
 }
 
@@ -165,5 +182,14 @@ fn note_outage(outage: Outage<'_>) {
     match outage {
         Outage::Began(error) => note(format_args!("{error}; still trying")),
         Outage::Ended => note("the cluster answers again"),
+    }
+}
+
+/// The terminal may be raw. Many streams fall silent together, and that is said once.
+fn note_silence(is_silent: bool) {
+    static WAS_SILENT: std::sync::atomic::AtomicBool = std::sync::atomic::AtomicBool::new(false);
+    if WAS_SILENT.swap(is_silent, std::sync::atomic::Ordering::Relaxed) != is_silent {
+        let words = if is_silent { "the task doesn't answer; still trying" } else { "the task answers again" };
+        crate::output::eprint_bytes(format!("\r\nfairq: {words}\r\n").as_bytes());
     }
 }

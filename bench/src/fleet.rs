@@ -155,7 +155,7 @@ impl Worker {
             Action::NewTerms(terms) => self.heartbeat = Duration::from_millis(terms.heartbeat_ms),
             Action::Abort(_) | Action::Steer(_) => self.tally.send_modify(|tally| tally.stopped += 1),
             Action::Exit(reason) => bail!("the scheduler refused a simulated worker: {reason}"),
-            Action::Forget(_) | Action::ReadLog(_) => {}
+            Action::Forget(_) | Action::ReadLog(_) | Action::ExpectStreams => {}
         }
         Ok(())
     }

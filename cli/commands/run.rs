@@ -33,12 +33,23 @@ pub struct Args {
 }
 
 pub async fn run(args: Args, session: &Session<'_>) -> Result<ExitCode> {
-    let mut submission = match &args.command[..] {
+    let submission = match &args.command[..] {
         [word] if is_job_file(word) && !args.flags.has("script") => {
             Submission::build(&[word.into()], &args.flags, &[])?
         }
         command => Submission::build(&[], &args.flags, command)?,
     };
+    submit_and_show(submission, session).await
+}
+
+pub async fn submit_and_show(mut submission: Submission, session: &Session<'_>) -> Result<ExitCode> {
+    let has_console =
+        submission.jobs.iter().any(|job| ["pty", "stdin"].iter().any(|field| job.get(field) == Some(true)));
+    anyhow::ensure!(!has_console || submission.jobs.len() == 1, "pty and stdin are for one job, and not for a list");
+    anyhow::ensure!(
+        !has_console || !session.wants_json(),
+        "--json can't be used with --pty or --stdin, whose task has stdout"
+    );
     let is_many = submission.jobs[0].has("array") || submission.jobs[0].has("each");
     let nodes = submission.nodes();
     let (user, began_at) = (session.user().await?, SystemTime::now());
@@ -54,9 +65,13 @@ pub async fn run(args: Args, session: &Session<'_>) -> Result<ExitCode> {
         interrupts.recv().await;
     };
     let submit_and_show = async {
-        let ids = submission.send(session, user).await?.ids;
-        note_unread_stdin(true);
+        let connect = async { has_console && session.streams().await.is_ok() };
+        let ids = tokio::join!(submission.send(session, user), connect).0?.ids;
+        if !has_console {
+            note_unread_stdin(true);
+        }
         let (code, jobs) = match ids[..] {
+            [id] if has_console => super::shell::stay_with(session, id, &interrupted).await?,
             [id] => show_until_ended(session, id, is_many, nodes, &interrupted).await.inspect_err(|error| {
                 if error.is::<ClosedPipe>() {
                     note(format_args!("stdout was closed; job {id} goes on"));

@@ -39,7 +39,7 @@ pub async fn run(Args { redis, config, http, files, secret_key, owner }: Args, g
         |place: String| if place.contains("://") { place } else { beside_settings(place).display().to_string() };
     let (files, secret_key) =
         (files.or(settings.files.map(place)), secret_key.or(settings.secret_key.map(beside_settings)));
-    let (endpoint, monitor) = (globals.endpoint()?, Monitor::default());
+    let (endpoint, monitor) = (globals.endpoint()?.without_socket()?, Monitor::default());
     if let Some(listener) = Listener::bind(http)? {
         tracing::info!("serving the dashboard at {}", listener.url());
         monitor.advertise(listener.url());

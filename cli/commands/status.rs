@@ -70,12 +70,13 @@ fn job_facts(job: &Job) -> Vec<(&'static str, String)> {
     ]
 }
 
-fn task_facts(task: &Task) -> [(&'static str, String); 8] {
+fn task_facts(task: &Task) -> [(&'static str, String); 9] {
     [
         ("Worker", optional(task.worker.as_ref())),
         ("Pid", optional(task.pid)),
         ("GPUs", task.gpus.join(", ")),
         ("Directory", optional(task.cwd.as_ref())),
+        ("Ports", Vec::from_iter(task.ports.iter().map(|(name, port)| format!("{name} {port}"))).join(", ")),
         ("Input", brief(task.input.as_ref().map(|input| input.text()))),
         ("Progress", brief(task.progress.as_ref().map(|progress| progress.text()))),
         ("Result", brief(task.result.as_ref().map(|result| result.text()))),

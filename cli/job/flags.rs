@@ -40,6 +40,13 @@ impl Flags {
         self.given.iter().any(|given| given.field == field)
     }
 
+    /// As if this field's flag had been given, unless it was.
+    pub fn or(mut self, name: &str, value: &str) -> Self {
+        let found = declared().find(|(field, _)| *field == name && !self.has(name));
+        self.given.extend(found.map(|(field, flag)| Given { field, flag, values: vec![value.into()] }));
+        self
+    }
+
     /// The fields that were given, over those of a `--script`'s own lines.
     pub(super) fn draft(&self) -> Result<Draft> {
         let mut job = Draft::default();

@@ -61,7 +61,7 @@ pub fn note_unread_stdin(counts_pipes: bool) {
     let Ok(mut stdin) = io::stdin().as_fd().try_clone_to_owned().map(fs::File::from) else { return };
     let is_unread = stdin.stream_position().map_or(counts_pipes && !io::IsTerminal::is_terminal(&stdin), |at| at == 0);
     if is_unread && rustix::io::ioctl_fionread(&stdin).is_ok_and(|bytes| bytes > 0) {
-        note_once("stdin is not passed on to the task; redirect it there, as in -c 'PROGRAM < FILE'");
+        note_once("stdin is not passed on to the task; `fairq run --stdin` does that");
     }
 }
 

@@ -13,6 +13,7 @@ use serde::{Deserialize, Serialize};
 use crate::{Error, passwords, text};
 
 pub const DEFAULT_NAMESPACE: &str = "fairq";
+pub const SOCKET_VARIABLE: &str = "FAIRQ_SOCKET";
 /// Names a file to read in place of the user's config file.
 const CONFIG_VARIABLE: &str = "FAIRQ_CONFIG";
 
@@ -21,6 +22,8 @@ const CONFIG_VARIABLE: &str = "FAIRQ_CONFIG";
 pub struct Endpoint {
     pub(crate) brokers: Vec<Broker>,
     namespace: String,
+    /// Inside a task, clients go through this socket. The brokers are then those of a running `fairq dev`, or none.
+    pub(crate) socket: Option<String>,
 }
 
 #[derive(Clone)]
@@ -74,18 +77,23 @@ impl Endpoint {
         for broker in brokers.iter_mut().filter(|broker| broker.is_encrypted() && broker.authority.is_none()) {
             broker.authority.clone_from(&shared);
         }
-        Ok(Self { brokers, namespace: namespace.into() })
+        Ok(Self { brokers, namespace: namespace.into(), socket: None })
     }
 
     /// Takes what is not given from `FAIRQ_AMQP` and `FAIRQ_NAMESPACE`, else from the user's config
-    /// file, else from a running `fairq dev`.
+    /// file, else inside a task from `FAIRQ_SOCKET`, else from a running `fairq dev`.
     pub fn find(amqp: Option<&str>, namespace: Option<&str>) -> Result<Self, Error> {
         let mut found = Settings::given(amqp, namespace);
         if found.amqp.is_none() || found.namespace.is_none() {
             found.fill_from(Settings::of_user()?);
         }
+        let socket = variable(SOCKET_VARIABLE).filter(|_| found.amqp.is_none());
         if found.amqp.is_none() {
             found.fill_from(Settings::of_dev()?);
+        }
+        let namespace = found.namespace.as_deref().unwrap_or(DEFAULT_NAMESPACE);
+        if found.amqp.is_none() && socket.is_some() {
+            return Ok(Self { brokers: Vec::new(), namespace: namespace.into(), socket });
         }
         let amqp = found.amqp.ok_or_else(|| {
             Error::Settings(format!(
@@ -93,7 +101,20 @@ impl Endpoint {
                 config_file().display()
             ))
         })?;
-        Self::new(&amqp, found.namespace.as_deref().unwrap_or(DEFAULT_NAMESPACE))
+        Ok(Self { socket, ..Self::new(&amqp, namespace)? })
+    }
+
+    /// Whether its clients speak for the task that they are in.
+    #[doc(hidden)]
+    pub fn is_of_a_task(&self) -> bool {
+        self.socket.is_some()
+    }
+
+    /// For a daemon, which never speaks for a task that it was started in.
+    #[doc(hidden)]
+    pub fn without_socket(self) -> Result<Self, Error> {
+        let none = || Error::Settings("this needs an account at the broker: give --amqp or FAIRQ_AMQP".into());
+        if self.brokers.is_empty() { Err(none()) } else { Ok(Self { socket: None, ..self }) }
     }
 
     pub fn namespace(&self) -> &str {
@@ -103,7 +124,7 @@ impl Endpoint {
     /// The broker account's name.
     #[doc(hidden)]
     pub fn login(&self) -> &str {
-        &self.brokers[0].uri.authority.userinfo.username
+        self.brokers.first().map_or("", |broker| &broker.uri.authority.userinfo.username)
     }
 
     #[doc(hidden)]
@@ -114,7 +135,11 @@ impl Endpoint {
     /// An endpoint for each broker alone.
     #[doc(hidden)]
     pub fn each_broker(&self) -> impl Iterator<Item = Self> {
-        self.brokers.iter().map(|broker| Self { brokers: vec![broker.clone()], namespace: self.namespace.clone() })
+        self.brokers.iter().map(|broker| Self {
+            brokers: vec![broker.clone()],
+            namespace: self.namespace.clone(),
+            socket: None,
+        })
     }
 
     #[doc(hidden)]
@@ -170,6 +195,9 @@ impl fmt::Display for Broker {
 
 impl fmt::Display for Endpoint {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.socket.is_some() {
+            return f.write_str(SOCKET_VARIABLE);
+        }
         f.write_str(&self.brokers.iter().map(Broker::to_string).collect::<Vec<_>>().join(", "))
     }
 }
@@ -221,11 +249,7 @@ impl Settings {
     fn read(path: &Path, must_exist: bool) -> Result<Self, Error> {
         let fault = |cause: String| Error::Settings(format!("{}: {cause}", path.display()));
         let bytes = match fs::read(path) {
-            Err(error)
-                if !must_exist && matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::NotADirectory) =>
-            {
-                return Ok(Self::default());
-            }
+            Err(error) if !must_exist && is_absent(&error) => return Ok(Self::default()),
             other => other.map_err(|error| fault(error.to_string()))?,
         };
         let text = text::unix_lines(&text::decode(&bytes).map_err(fault)?);
@@ -235,6 +259,12 @@ impl Settings {
             fault(format!("line {line}: {}", passwords::blanked(error.message())))
         })
     }
+}
+
+/// A task's `HOME` may be closed to it.
+fn is_absent(error: &io::Error) -> bool {
+    matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::NotADirectory)
+        || (error.kind() == io::ErrorKind::PermissionDenied && variable(SOCKET_VARIABLE).is_some())
 }
 
 fn variable(name: &str) -> Option<String> {

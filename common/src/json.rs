@@ -113,6 +113,20 @@ pub fn to_bytes(value: &impl Serialize) -> Vec<u8> {
     serde_json::to_vec(value).expect("fairq's types have string keys")
 }
 
+/// The JSON that a message starts with, and its length with the line break.
+pub fn split_head<T: serde::de::DeserializeOwned>(message: &[u8]) -> Result<(T, usize), String> {
+    let mut values = serde_json::Deserializer::from_slice(message).into_iter();
+    let head = values.next().ok_or("it is empty")?.map_err(|error| crate::text::shorten(&error.to_string(), 200))?;
+    let end = values.byte_offset();
+    let line_break = match &message[end..] {
+        [] => 0,
+        [b'\n', ..] => 1,
+        [b'\r', b'\n', ..] => 2,
+        _ => return Err("no line break follows its JSON".into()),
+    };
+    Ok((head, end + line_break))
+}
+
 /// For `skip_serializing_if`.
 pub fn is_default<T: Default + PartialEq>(value: &T) -> bool {
     *value == T::default()

@@ -39,6 +39,9 @@ pub mod json;
 pub mod limits;
 #[cfg(feature = "client")]
 #[doc(hidden)]
+pub mod packet;
+#[cfg(feature = "client")]
+#[doc(hidden)]
 pub mod passwords;
 #[doc(hidden)]
 pub mod protocol;
@@ -56,6 +59,8 @@ pub mod shared;
 #[doc(hidden)]
 pub mod spec;
 #[doc(hidden)]
+pub mod streams;
+#[doc(hidden)]
 pub mod text;
 #[doc(hidden)]
 pub mod time;
@@ -68,7 +73,7 @@ pub mod view;
 pub use client::{Accepted, Client, Error, Events};
 #[cfg(feature = "client")]
 #[doc(hidden)]
-pub use client::{FileChannel, List, Outage, logs};
+pub use client::{FileChannel, List, Outage, Streams, logs};
 #[cfg(feature = "client")]
 pub use endpoint::Endpoint;
 pub use json::Json;

@@ -82,3 +82,13 @@ pub const INPUT_TREES: usize = 20_000;
 pub const SECRETS: usize = 100;
 pub const SECRET_BYTES: usize = 32 * KIB;
 pub const ALL_SECRETS_BYTES: usize = 128 * KIB;
+
+/// What each end of a stream holds in each direction, and what one frame carries.
+pub const STREAM_WINDOW: usize = MIB;
+pub const FRAME_BYTES: usize = 256 * KIB;
+/// The streams that are open at once.
+pub const STREAMS_OF_A_JOB: usize = 256;
+pub const STREAMS_OF_A_USER: usize = 1024;
+/// One task's `ports`, and its connections to `FAIRQ_SOCKET`.
+pub const PORTS: usize = 16;
+pub const TASK_CONNECTIONS: usize = 256;

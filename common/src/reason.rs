@@ -129,6 +129,9 @@ codes! {
     RunAsRefused = "run_as_refused", Public;
     ScratchFailed = "scratch_failed", Private;
     SecretMissing = "secret_missing", Private;
+    StdinLost = "stdin_lost", Public;
+    ShellIdle = "shell_idle", Public;
+    NoPort = "no_port", Public;
     Signal = "signal", Public;
     SpawnFailed = "spawn_failed", Private;
     TimeLimit = "time_limit", Public;

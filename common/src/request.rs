@@ -5,6 +5,7 @@ pub use crate::api::parse;
 use crate::indices::Indices;
 use crate::protocol::{Secret, Stream};
 use crate::spec::{Program, Signal, Submission};
+use crate::streams::console;
 use crate::view::Overlap;
 use crate::{JobId, Json, Refusal, State};
 
@@ -119,6 +120,36 @@ impl From<JobId> for JobRef {
     }
 }
 
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Exec {
+    pub hosts: Vec<String>,
+    /// In place of `hosts`: the index of the task that it runs beside.
+    pub task: Option<u64>,
+    pub command: Program,
+    pub console: Option<console::Kind>,
+}
+
+impl Exec {
+    pub(crate) fn new(
+        hosts: Option<Vec<String>>,
+        task: Option<u64>,
+        command: Program,
+        [pty, stdin]: [Option<bool>; 2],
+    ) -> Result<Self, Refusal> {
+        let refuse = |field, message| Err(Refusal::new(CODE, message).at(field));
+        let console = match (pty.unwrap_or(false), stdin.unwrap_or(false)) {
+            (true, true) => return refuse("pty", "pty and stdin exclude one another"),
+            (pty, stdin) => pty.then_some(console::Kind::Terminal).or(stdin.then_some(console::Kind::Stdin)),
+        };
+        match (hosts.unwrap_or_default(), task) {
+            (hosts, None) if hosts.is_empty() => refuse("hosts", "hosts is missing; give that, or a task"),
+            (hosts, Some(_)) if !hosts.is_empty() => refuse("task", "task and hosts exclude one another"),
+            (hosts, _) if hosts.len() > 1 && console.is_some() => refuse("hosts", "pty and stdin are for one host"),
+            (hosts, task) => Ok(Self { hosts, task, command, console }),
+        }
+    }
+}
+
 #[derive(Clone, Debug, PartialEq)]
 pub enum JobOp {
     Status,
@@ -134,7 +165,7 @@ pub enum JobOp {
     Update(Update),
     Signal(Signal, Option<Indices>),
     Requeue(Option<Indices>),
-    Exec { hosts: Vec<String>, command: Program },
+    Exec(Exec),
     Place { workers: Vec<String> },
 }
 

@@ -153,6 +153,9 @@ pub struct Task {
     pub reason: Option<Reason>,
     pub input: Option<Json>,
     pub cwd: Option<String>,
+    /// The numbers of its `ports`, on its worker or in its container.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub ports: std::collections::BTreeMap<String, u16>,
     pub started_at: Option<Timestamp>,
     pub finished_at: Option<Timestamp>,
     /// In bytes.

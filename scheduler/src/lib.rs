@@ -15,6 +15,7 @@ mod log_reads;
 mod monitor;
 #[doc(hidden)]
 mod post;
+mod relays;
 mod secret_key;
 pub mod store;
 mod term;

@@ -78,6 +78,7 @@ pub async fn lead(
     duties.spawn(broker::hear_workers(&links, &names, handle.clone()).await?);
     let senders = broker::Senders { names, login: site.endpoint.login().into(), owner: site.owner.clone() };
     duties.spawn_on(files::serve(site.endpoint.clone(), senders.clone(), handle.clone()), &site.files_runtime);
+    duties.spawn(crate::relays::serve(site.endpoint.clone(), senders.clone(), handle.clone()));
     duties.spawn(broker::take_clients_messages(&links, senders.clone(), handle.clone(), submit.clone()).await?);
     duties.spawn(broker::take_submissions(&links, senders, submit, lease.epoch).await?);
     if let Some(path) = site.config.clone() {

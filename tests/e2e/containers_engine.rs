@@ -17,9 +17,9 @@ const PACK: &str = r#"
     set -e
     mkdir -p root/bin root/app
     cc -o root/bin/tcp "$1"
-    for name in sh cat df head id mkdir sleep tail touch; do cp "$(command -v $name)" root/bin/; done
-    for library in $(ldd root/bin/* | grep -o '/[^ :]*' | sort -u); do
-        case $library in /bin/*) ;; *) cp -L --parents "$library" root/ ;; esac
+    for name in sh cat df head id mkdir sleep tail touch $3; do cp "$(command -v $name)" root/bin/; done
+    for library in $(ldd root/bin/* "$2" | grep -o '/[^ :]*' | sort -u); do
+        case $library in /bin/* | "$2") ;; *) cp -L --parents "$library" root/ ;; esac
     done
     tar -C root --owner 0 --group 0 -c ."#;
 
@@ -38,11 +38,21 @@ pub struct Engine {
 impl Rig {
     /// With a scheduler.
     pub fn new() -> Self {
+        Self::with_programs(&[])
+    }
+
+    /// Its image has these programs too, and the libraries that fairq needs.
+    pub fn with_programs(names: &[&str]) -> Self {
         let cluster = Cluster::new();
         let connect =
             async { Docker::connect_with_unix(SOCKET, 120, bollard::API_DEFAULT_VERSION)?.negotiate_version().await };
         let (docker, image) = (block_on(connect).unwrap(), format!("fairq-test-{}", cluster.namespace));
-        let pack = cluster.program("sh").args(["-c", PACK, "pack"]).args([source("tests/e2e/stand_ins/tcp.c")]).run();
+        let pack = cluster
+            .program("sh")
+            .args(["-c", PACK, "pack"])
+            .args([source("tests/e2e/stand_ins/tcp.c"), cluster.fairq()])
+            .args([names.join(" ")])
+            .run();
         assert_eq!(pack.code, 0, "{}", pack.stderr);
         let options = CreateImageOptionsBuilder::new().from_src("-").repo(&image).build();
         let import = docker.create_image(Some(options), Some(bollard::body_full(pack.stdout_bytes.into())), None);

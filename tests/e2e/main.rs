@@ -64,6 +64,7 @@ mod spool;
 mod steering;
 mod storage;
 mod store;
+mod streams;
 mod surprises;
 mod sweeps;
 mod tasks;

@@ -70,6 +70,10 @@ impl Stat {
         self.has_in_mask("SigCgt:", signal)
     }
 
+    pub fn ignores(&self, signal: i32) -> bool {
+        self.has_in_mask("SigIgn:", signal)
+    }
+
     /// A program that takes a signal by `sigwait` blocks it.
     pub fn blocks(&self, signal: i32) -> bool {
         self.has_in_mask("SigBlk:", signal)

@@ -19,6 +19,14 @@ enum Kind {
     Program,
 }
 
+/// An interactive shell ignores TERM, so those at and below `root` get HUP, as when their terminal closes.
+pub fn hang_up_on_shell(root: i32) {
+    let family = Stat::read(root).into_iter().chain(procs::descendants(root));
+    let has_job_control = |process: &Stat| process.ignores(libc::SIGTSTP) || process.ignores(libc::SIGTTOU);
+    let shells = family.filter(|process| process.program().is_some_and(|path| spec::is_shell(&path)));
+    shells.filter(has_job_control).for_each(|shell| shell.signal(rustix::process::Signal::HUP));
+}
+
 /// Sends a signal to the program among the processes below `root`.
 pub fn signal(root: i32, signal: Signal) {
     let mut children: HashMap<i32, Vec<Stat>> = HashMap::new();

@@ -7,7 +7,7 @@
 //! runs/TOKEN    an allocation's records, until the scheduler has stored its result
 //! files/        running tasks' scripts, large inputs, host files and container orders; spare records;
 //!               links to the keepers' temporary folders
-//! transfers/    the socket by which keepers reach the file store
+//! transfers/    the sockets by which keepers reach the file store and the broker, and those of containers
 //! cache/        blobs of the file store, under a digest of their user and their own digest
 //! logs/         JOB.TASK.ATTEMPT.TOKEN.stdout, and .stderr
 //! scratch/      JOB.TASK.ATTEMPT.TOKEN
@@ -35,6 +35,9 @@ use crate::wire::{self, Record};
 const FORMAT: u32 = 1;
 /// The extension of [`StateDir::shared_script_file`].
 pub const SHARED_SCRIPT: &str = "shared";
+/// The daemon's sockets in `transfers/`.
+pub const STORE_SOCKET: &str = "store";
+pub const TASKS_SOCKET: &str = "tasks";
 
 #[derive(Clone, Debug)]
 pub struct StateDir(pub PathBuf);
@@ -191,10 +194,15 @@ impl StateDir {
         self.0.join("cache")
     }
 
-    /// Like [`Self::with_socket`], for the daemon's socket to the file store.
-    pub fn with_store_socket<T>(&self, act: impl FnOnce(&Path) -> io::Result<T>) -> io::Result<T> {
-        let folder = in_folder(&self.transfers().join("store"), || File::open(self.transfers()))?;
-        act(format!("/proc/self/fd/{}/store", folder.as_raw_fd()).as_ref())
+    /// Like [`Self::with_socket`], for one in `transfers/`.
+    pub fn with_relay_socket<T>(&self, name: &str, act: impl FnOnce(&Path) -> io::Result<T>) -> io::Result<T> {
+        let folder = in_folder(&self.transfers().join(name), || File::open(self.transfers()))?;
+        act(format!("/proc/self/fd/{}/{name}", folder.as_raw_fd()).as_ref())
+    }
+
+    /// The `FAIRQ_SOCKET` of a keeper's container. Only its mount leads there.
+    pub fn container_socket(&self, keeper: Token) -> PathBuf {
+        self.transfers().join(keeper.to_string())
     }
 
     pub fn script_file(&self, keeper: Token) -> PathBuf {
@@ -242,7 +250,11 @@ impl StateDir {
         self.remove_temporary_folder(keeper);
         let files =
             [self.script_file(keeper), self.input_file(keeper), self.host_file(keeper), self.order_file(keeper)];
-        for path in files.into_iter().chain([self.spare_record_file(keeper), self.socket(keeper)]) {
+        for path in files.into_iter().chain([
+            self.spare_record_file(keeper),
+            self.container_socket(keeper),
+            self.socket(keeper),
+        ]) {
             let _ = fs::remove_file(path);
         }
     }

@@ -23,6 +23,14 @@ use crate::container::Settings;
 /// A keeper carries on this long without a daemon, until a scheduler has given its terms.
 pub const DEFAULT_TIMEOUT_MS: u64 = 30_000;
 
+/// The key of a daemon's first packet at a keeper's door.
+pub const DAEMON: &str = "daemon";
+
+/// A keeper's door is its socket for streams, and its tasks' `FAIRQ_SOCKET`. It has no file, and checks each peer.
+pub fn door_of(keeper: Token) -> String {
+    format!("@fairq-{keeper}")
+}
+
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum ToKeeper {
@@ -39,6 +47,8 @@ pub enum ToKeeper {
     Warn,
     /// Only to an idle keeper: stop the warm process, if there is one, and exit.
     Leave,
+    /// An exec task runs inside its allocation, so its terminal is not idle.
+    InUse,
     /// After each round of samples, to a keeper whose run has real cards.
     Cards(CardUpdate),
     /// Another message, in which what several tasks share is written once. Only a line has this form.

@@ -26,6 +26,8 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(4);
 const NEXT_BROKER_AFTER: Duration = Duration::from_secs(1);
 /// A blocked or cut connection answers nothing, so every operation has a deadline.
 const OPERATION_TIMEOUT: Duration = Duration::from_secs(10);
+/// The `reply_to` by which a channel gets its answers without a queue.
+pub const DIRECT_REPLY_TO: &str = "amq.rabbitmq.reply-to";
 const HEARTBEAT_SECONDS: u16 = 5;
 /// Beyond this, a queue of [`Link::listen`] loses its oldest messages. Orders and reports are sent again.
 const LISTENING_QUEUE_BYTES: i64 = 256 << 20;
@@ -50,6 +52,11 @@ impl Link {
     /// Connects to the first broker that answers, starting from the one that last did. `purpose`
     /// names the connection in the broker's tools.
     pub async fn open(endpoint: &Endpoint, purpose: &str, exposure: Exposure) -> Result<Self, Error> {
+        if endpoint.brokers.is_empty() {
+            return Err(Error::Settings(
+                "this needs an account at the broker, and a task has only FAIRQ_SOCKET".into(),
+            ));
+        }
         static PREFERRED: AtomicUsize = AtomicUsize::new(0);
         let (first, count) = (PREFERRED.load(Ordering::Relaxed), endpoint.brokers.len());
         let mut untried = (first..first + count).map(|n| n % count);
@@ -151,8 +158,12 @@ impl Drop for CutOnDrop {
 
 /// Runs one AMQP operation under a deadline.
 pub async fn timed<T>(operation: impl Future<Output = lapin::Result<T>>) -> Result<T, Error> {
+    in_time(async { operation.await.map_err(Error::from_amqp) }).await
+}
+
+pub async fn in_time<T>(operation: impl Future<Output = Result<T, Error>>) -> Result<T, Error> {
     match tokio::time::timeout(OPERATION_TIMEOUT, operation).await {
-        Ok(result) => result.map_err(Error::from_amqp),
+        Ok(result) => result,
         Err(_) => Err(Error::Broker("the broker does not answer; it may have raised a memory or disk alarm".into())),
     }
 }

@@ -11,11 +11,21 @@ pub const EXPRESS_REQUEST_KEY: &str = "express.request";
 pub const EXPRESS_READ_KEY: &str = "express.read";
 /// The file store's routing key: of `NS` for clients, and of `NS.reports` for workers.
 pub const FILES_KEY: &str = "files";
+/// Likewise for the frames of streams.
+pub const STREAMS_KEY: &str = "streams";
+/// With this key of `NS.reports` a worker passes on what a task has sent to `FAIRQ_SOCKET`. The message's `type` is the
+/// task's routing key, and its `app_id` the task's grant.
+pub const TASKS_KEY: &str = "tasks";
 /// Routing key of `NS.orders` for every worker. Each also binds its incarnation's id.
 pub const ALL_WORKERS_KEY: &str = "all";
 /// Routing keys of `NS.reports`: for `FromWorker`, and for `LogChunk`.
 pub const REPORT_KEY: &str = "report";
 pub const LOG_KEY: &str = "log";
+
+/// Routing key of `NS.orders` for the frames of one worker's streams. Each has its allocation's token as `message_id`.
+pub fn streams_key(home: crate::protocol::Token) -> String {
+    format!("{STREAMS_KEY}.{home}")
+}
 
 /// How many of one client's messages may wait in the express queue, by [`express_weight`].
 pub const EXPRESS_BACKLOG: u32 = 1024;

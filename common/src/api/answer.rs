@@ -220,6 +220,8 @@ pub struct Queue {
     #[serde(skip_serializing_if = "is_default")]
     pub max_gpu_idle: Option<String>,
     #[serde(skip_serializing_if = "is_default")]
+    pub max_shell_idle: Option<String>,
+    #[serde(skip_serializing_if = "is_default")]
     pub hosts: Vec<String>,
     #[serde(skip_serializing_if = "is_default")]
     pub users: Vec<String>,
@@ -242,6 +244,7 @@ impl Queue {
             preempts,
             min_run_time,
             max_gpu_idle,
+            max_shell_idle,
             hosts,
             users,
             max_time,
@@ -262,6 +265,7 @@ impl Queue {
             preempts: preempts.0,
             min_run_time: min_run_time.map(|time| units::exact_duration(time.0)),
             max_gpu_idle: max_gpu_idle.map(|time| units::exact_duration(time.0)),
+            max_shell_idle: max_shell_idle.map(|time| units::exact_duration(time.0)),
             hosts: hosts.0,
             users: users.0,
             max_time: max_time.map(|time| units::exact_duration(time.0)),

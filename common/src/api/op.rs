@@ -195,9 +195,16 @@ operations! {
 
     /// Run a further command on a job's hosts
     Exec = "exec" on job -> Execs, Unrepeatable {
-        hosts: Names,
+        /// It needs either these or a task
+        hosts: Option<Names>,
+        /// The index of a running task, beside which it runs
+        task: Option<Number>,
         command: Command,
-    } => Request::Job(job, JobOp::Exec { hosts, command });
+        /// Give it a terminal
+        pty: Option<Flag>,
+        /// Take its stdin from a stream, which also gets its output
+        stdin: Option<Flag>,
+    } => Request::Job(job, JobOp::Exec(request::Exec::new(hosts, task, command, [pty, stdin])?));
 
     /// Start a job of an external queue
     Place = "place" on job -> Status, AtOnce {
@@ -516,8 +523,14 @@ mod tests {
             json!({"op": "logs", "job": 7, "task": 2, "stream": "stderr", "offset": 9}),
         );
         for written in [json!("echo a b"), json!(["echo", "a b"])] {
-            let exec =
-                Exec { job: job(), hosts: vec!["w".into()], command: Command::parse("command", &written).unwrap() };
+            let exec = Exec {
+                job: job(),
+                hosts: Some(vec!["w".into()]),
+                task: None,
+                command: Command::parse("command", &written).unwrap(),
+                pty: None,
+                stdin: None,
+            };
             assert_means(&exec, json!({"op": "exec", "job": 7, "hosts": "w", "command": written}));
         }
         assert_means(

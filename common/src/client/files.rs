@@ -6,12 +6,11 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use futures_util::StreamExt;
-use lapin::options::{BasicConsumeOptions, BasicPublishOptions};
 use tokio::sync::oneshot;
 use tokio::time::{sleep, timeout};
 
-use super::session::DIRECT_REPLY_TO;
-use crate::amqp::{Backoff, Exposure, FILES_KEY, Link, Names, short};
+use super::wire::Wire;
+use crate::amqp::{Backoff, FILES_KEY, Names};
 use crate::files::{Digest, Manifest, Op, Reply, Request};
 use crate::{Endpoint, Error, Refusal, units};
 
@@ -31,8 +30,7 @@ pub struct FileChannel {
 }
 
 struct Line {
-    link: Link,
-    exchange: String,
+    wire: Wire,
     waiting: Arc<Waiting>,
 }
 
@@ -107,7 +105,7 @@ impl FileChannel {
     /// Closes the connection in good order, if there is one.
     pub async fn close(&self) {
         if let Some(line) = self.line.lock().await.take() {
-            line.link.close().await;
+            line.wire.close().await;
         }
     }
 
@@ -136,22 +134,19 @@ impl FileChannel {
 
     async fn line(&self) -> Result<Arc<Line>, Error> {
         let mut line = self.line.lock().await;
-        if let Some(open) = line.as_ref().filter(|line| line.link.is_open()) {
+        if let Some(open) = line.as_ref().filter(|line| line.wire.is_open()) {
             return Ok(open.clone());
         }
-        let link = Link::open(&self.endpoint, "files", Exposure::Internal).await?;
-        let mut answers =
-            link.consume(DIRECT_REPLY_TO, BasicConsumeOptions { no_ack: true, ..Default::default() }).await?;
+        let (wire, mut answers) = Wire::open(&self.endpoint, "files", &self.exchange).await?;
         let waiting = Arc::new(Waiting::default());
         let calls = waiting.clone();
         tokio::spawn(async move {
-            while let Some(Ok(answer)) = answers.next().await {
-                let id = answer.properties.correlation_id().as_ref().map_or("", |id| id.as_str());
-                calls.lock().remove(id).map(|call| call.send(answer.data));
+            while let Some((id, answer)) = answers.next().await {
+                calls.lock().remove(&id).map(|call| call.send(answer));
             }
             calls.lock().clear();
         });
-        Ok(line.insert(Arc::new(Line { link, exchange: self.exchange.clone(), waiting })).clone())
+        Ok(line.insert(Arc::new(Line { wire, waiting })).clone())
     }
 }
 
@@ -159,12 +154,8 @@ impl Line {
     async fn send(&self, message: &[u8]) -> Result<Call<'_>, Error> {
         let (id, (sender, answer)) = (format!("{:016x}", fastrand::u64(..)), oneshot::channel());
         self.waiting.lock().insert(id.clone(), sender);
-        let properties = self.link.properties().with_content_type(short("application/octet-stream"));
-        let properties = properties.with_reply_to(short(DIRECT_REPLY_TO)).with_correlation_id(short(&id));
-        let (call, options) = (Call { id, waiting: &self.waiting, answer }, BasicPublishOptions::default());
-        let sent =
-            self.link.channel.basic_publish(short(&self.exchange), short(FILES_KEY), options, message, properties);
-        sent.await.map_err(Error::from_amqp).map(|_| call)
+        let call = Call { id, waiting: &self.waiting, answer };
+        self.wire.send_bytes(FILES_KEY, &call.id, message).await.map(|()| call)
     }
 }
 

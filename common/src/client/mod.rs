@@ -7,6 +7,8 @@ pub mod logs;
 mod outage;
 mod relay;
 mod session;
+mod streams;
+mod wire;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -21,6 +23,7 @@ pub use self::lists::List;
 pub use self::outage::Outage;
 use self::outage::Reporter;
 use self::session::{Call, Session};
+pub use self::streams::Streams;
 use crate::amqp::SUBMIT_KEY;
 use crate::api::{self, answer, op};
 use crate::{Endpoint, Job, JobId, Json, Refusal};

@@ -9,18 +9,18 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use futures_util::StreamExt;
-use lapin::options::{BasicConsumeOptions, BasicPublishOptions, ConfirmSelectOptions};
-use lapin::{BasicProperties, Channel, Confirmation, Consumer, PublisherConfirm};
+use lapin::options::ConfirmSelectOptions;
+use lapin::{BasicProperties, Confirmation, PublisherConfirm};
 use serde::Deserialize;
 use tokio::sync::{Notify, mpsc, oneshot};
 
+use super::wire::{Answers, Outlet, Wire};
 use crate::amqp::{
-    EXPRESS_BACKLOG, EXPRESS_READ_KEY, EXPRESS_REQUEST_KEY, EXPRESS_SUBMIT_KEY, Exposure, Link, REQUEST_KEY,
-    SUBMIT_KEY, express_weight, short, timed,
+    DIRECT_REPLY_TO, EXPRESS_BACKLOG, EXPRESS_READ_KEY, EXPRESS_REQUEST_KEY, EXPRESS_SUBMIT_KEY, Link, REQUEST_KEY,
+    SUBMIT_KEY, express_weight, in_time, short, timed,
 };
 use crate::{Endpoint, Error};
 
-pub(super) const DIRECT_REPLY_TO: &str = "amq.rabbitmq.reply-to";
 /// How much of a session's may be on its way to the scheduler, by [`express_weight`].
 const WINDOW: u64 = EXPRESS_BACKLOG as u64 / 8;
 /// The correlation id of a ping that is sent to move the window is this, and its position.
@@ -35,7 +35,7 @@ const UNREAD_BYTES: usize = 32 << 20;
 const EVENT_OVERHEAD: usize = 512;
 
 pub struct Session {
-    link: Link,
+    wire: Wire,
     exchange: String,
     /// What each of its messages carries.
     properties: BasicProperties,
@@ -57,8 +57,7 @@ struct Outgoing {
 /// Publishes a session's messages in the order in which they came. It is a task of its own, so that a
 /// call which its program has stopped polling holds up no other.
 struct Publisher {
-    channel: Channel,
-    exchange: String,
+    outlet: Outlet,
     properties: BasicProperties,
     inbox: Arc<Inbox>,
     route: Route,
@@ -143,17 +142,15 @@ impl Inbox {
         self.calls.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    async fn receive(self: Arc<Self>, mut answers: Consumer, channel: Channel, exchange: String) {
-        while let Some(Ok(delivery)) = answers.next().await {
-            let id = delivery.properties.correlation_id().as_ref().map_or("", |id| id.as_str());
-            let read = self.calls().deliver(id, delivery.data);
+    async fn receive(self: Arc<Self>, mut answers: Answers, outlet: Outlet) {
+        while let Some((id, answer)) = answers.next().await {
+            let read = self.calls().deliver(&id, answer);
             self.window_moved.notify_one();
             if let Some(seq) = read {
-                let (body, options) = (format!(r#"{{"seq":{seq}}}"#), BasicPublishOptions::default());
-                let properties = BasicProperties::default().with_reply_to(short(DIRECT_REPLY_TO));
-                let key = short(EXPRESS_READ_KEY);
+                let (body, properties) =
+                    (format!(r#"{{"seq":{seq}}}"#), BasicProperties::default().with_reply_to(short(DIRECT_REPLY_TO)));
                 // If this one is lost, the next says as much.
-                timed(channel.basic_publish(short(&exchange), key, options, body.as_bytes(), properties)).await.ok();
+                in_time(outlet.publish(EXPRESS_READ_KEY, body.as_bytes(), properties, false)).await.ok();
             }
         }
         *self.calls() = Calls { closed: true, ..Calls::default() };
@@ -163,16 +160,16 @@ impl Inbox {
 
 impl Session {
     pub async fn open(endpoint: &Endpoint, is_anonymous: bool) -> Result<Self, Error> {
-        let link = Link::open(endpoint, "client", Exposure::Internal).await?;
-        timed(link.channel.confirm_select(ConfirmSelectOptions::default())).await?;
-        let answers = link.consume(DIRECT_REPLY_TO, BasicConsumeOptions { no_ack: true, ..Default::default() }).await?;
         let (inbox, exchange) = (Arc::new(Inbox::default()), endpoint.namespace().to_owned());
-        tokio::spawn(inbox.clone().receive(answers, link.channel.clone(), exchange.clone()));
-        let properties = if is_anonymous { BasicProperties::default() } else { link.properties() };
-        let properties = properties.with_reply_to(short(DIRECT_REPLY_TO));
+        let (wire, answers) = Wire::open(endpoint, "client", &exchange).await?;
+        if let Some(link) = wire.link() {
+            timed(link.channel.confirm_select(ConfirmSelectOptions::default())).await?;
+        }
+        tokio::spawn(inbox.clone().receive(answers, wire.outlet.clone()));
+        let anonymous = || BasicProperties::default().with_reply_to(short(DIRECT_REPLY_TO));
+        let properties = if is_anonymous { anonymous() } else { wire.properties() };
         let publisher = Publisher {
-            channel: link.channel.clone(),
-            exchange: exchange.clone(),
+            outlet: wire.outlet.clone(),
             properties: properties.clone(),
             inbox: inbox.clone(),
             route: Route::Untried,
@@ -181,11 +178,11 @@ impl Session {
         };
         let (outgoing, waiting) = mpsc::unbounded_channel();
         tokio::spawn(publisher.run(waiting));
-        Ok(Self { link, exchange, properties, inbox, outgoing })
+        Ok(Self { wire, exchange, properties, inbox, outgoing })
     }
 
     pub fn is_open(&self) -> bool {
-        self.link.is_open() && !self.inbox.calls().closed
+        self.wire.is_open() && !self.inbox.calls().closed
     }
 
     pub fn has_heard_lately(&self) -> bool {
@@ -194,7 +191,7 @@ impl Session {
 
     /// Says which part is to blame when no answer came.
     pub fn silence(&self, endpoint: &Endpoint, waited: Duration) -> Error {
-        if self.link.is_blocked() {
+        if self.wire.link().is_some_and(Link::is_blocked) {
             return Error::Broker(format!(
                 "the broker at {endpoint} takes no messages: it has raised a memory or disk alarm"
             ));
@@ -219,7 +216,7 @@ impl Session {
     }
 
     pub async fn close(&self) {
-        self.link.close().await;
+        self.wire.close().await;
     }
 }
 
@@ -258,7 +255,7 @@ impl Publisher {
             }
             key = express_key;
         }
-        self.publish(key, body, properties).await.map(Some)
+        self.publish(key, body, properties).await
     }
 
     /// Whether the next message should find out if the express keys lead anywhere.
@@ -275,9 +272,13 @@ impl Publisher {
         }
     }
 
-    async fn publish(&self, key: &str, body: &[u8], properties: BasicProperties) -> Result<PublisherConfirm, Error> {
-        let mandatory = BasicPublishOptions { mandatory: true, ..Default::default() };
-        timed(self.channel.basic_publish(short(&self.exchange), short(key), mandatory, body, properties)).await
+    async fn publish(
+        &self,
+        key: &str,
+        body: &[u8],
+        properties: BasicProperties,
+    ) -> Result<Option<PublisherConfirm>, Error> {
+        in_time(self.outlet.publish(key, body, properties, true)).await
     }
 
     /// Waits until the window has room. The messages in it may be answered only much later, as a
@@ -321,8 +322,7 @@ impl Call {
         }
         let (published, confirm) = oneshot::channel();
         session.outgoing.send(Outgoing { id: self.id.clone(), keys, body: body.into(), properties, published }).ok();
-        let Some(confirm) = confirm.await.map_err(|_| connection_lost())?? else { return Ok(()) };
-        if is_routed(confirm).await? {
+        if is_routed(confirm.await.map_err(|_| connection_lost())??).await? {
             return Ok(());
         }
         // The namespace is not set up, or no longer, so the next message finds its way anew.
@@ -357,7 +357,8 @@ fn for_call(properties: &BasicProperties, correlation_id: &str, expires: Option<
 }
 
 /// Whether a queue took the message.
-async fn is_routed(confirm: PublisherConfirm) -> Result<bool, Error> {
+async fn is_routed(confirm: Option<PublisherConfirm>) -> Result<bool, Error> {
+    let Some(confirm) = confirm else { return Ok(true) };
     match timed(confirm).await? {
         Confirmation::Ack(returned) => Ok(returned.is_none()),
         _ => Err(Error::Broker("the broker did not take the message".into())),

@@ -141,6 +141,9 @@ pub struct Queue {
     /// How long all the cards of a task of this queue may be idle before waiting work takes them.
     #[serde(skip_serializing_if = "is_default")]
     pub max_gpu_idle: Option<Duration>,
+    /// How long a terminal of this queue may go without input and without work before it is ended.
+    #[serde(skip_serializing_if = "is_default")]
+    pub max_shell_idle: Option<Duration>,
     /// Workers, patterns or host groups. Any, if empty.
     #[serde(skip_serializing_if = "is_default")]
     pub hosts: Names,

@@ -2,13 +2,12 @@
 //!
 //! Every request is safe to repeat.
 
-use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::Digest;
-use crate::json::{is_default, to_bytes};
+use crate::json::{is_default, split_head, to_bytes};
 use crate::protocol::Token;
-use crate::{JobId, Refusal, api, text};
+use crate::{JobId, Refusal, api};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Request {
@@ -108,7 +107,7 @@ impl Request {
 
     pub fn read(mut message: Vec<u8>) -> Result<(Self, Vec<u8>), Refusal> {
         let unreadable = |cause| Refusal::new("invalid_request", format!("the request can't be read: {cause}"));
-        let (request, length) = head::<Self>(&message).map_err(unreadable)?;
+        let (request, length) = split_head::<Self>(&message).map_err(unreadable)?;
         message.drain(..if matches!(request.op, Op::SetSecret) { 0 } else { length });
         Ok((request, message))
     }
@@ -130,24 +129,10 @@ impl Reply {
             reply: Reply,
         }
         let unreadable = |cause| Refusal::new("internal", format!("the file store's answer can't be read: {cause}"));
-        let (Answer { error, reply }, length) = head(&message).map_err(unreadable)?;
+        let (Answer { error, reply }, length) = split_head(&message).map_err(unreadable)?;
         message.drain(..length);
         error.map_or(Ok(Self { bytes: message, ..reply }), Err)
     }
-}
-
-/// A message's JSON, and its length with the line break.
-fn head<T: DeserializeOwned>(message: &[u8]) -> Result<(T, usize), String> {
-    let mut values = serde_json::Deserializer::from_slice(message).into_iter();
-    let head = values.next().ok_or("it is empty")?.map_err(|error| text::shorten(&error.to_string(), 200))?;
-    let end = values.byte_offset();
-    let line_break = match &message[end..] {
-        [] => 0,
-        [b'\n', ..] => 1,
-        [b'\r', b'\n', ..] => 2,
-        _ => return Err("no line break follows its JSON".into()),
-    };
-    Ok((head, end + line_break))
 }
 
 #[test]

@@ -25,6 +25,8 @@ pub enum Capability {
     /// It knows `files`, `collect`, `inputs` and `checkpoint`.
     Files,
     Secrets,
+    /// It serves streams, and knows `pty`, `stdin` and `ports`.
+    Streams,
     /// A capability of a later release, by its name.
     #[serde(untagged)]
     Other(String),
@@ -32,7 +34,7 @@ pub enum Capability {
 
 impl Capability {
     /// What every worker of this release offers.
-    pub const KNOWN: [Self; 8] = [
+    pub const KNOWN: [Self; 9] = [
         Self::SharedParts,
         Self::Arguments,
         Self::ProcessSettings,
@@ -41,6 +43,7 @@ impl Capability {
         Self::Signals,
         Self::Files,
         Self::Secrets,
+        Self::Streams,
     ];
 }
 

@@ -54,6 +54,8 @@ pub enum Order {
     /// The scheduler no longer holds this allocation. Stop it if it runs, and forget it.
     Release(Token),
     ReadLog(LogRequest),
+    /// Listen for the frames of streams, if you don't yet.
+    ExpectStreams,
     /// Never sent. It stands for an order that this release can't read, and if that is an assignment
     /// it has what the worker needs to refuse it.
     #[serde(skip)]
@@ -196,6 +198,12 @@ pub struct Leg {
     pub counts_failures: bool,
     #[serde(default, skip_serializing_if = "is_default")]
     pub has_inputs: bool,
+    /// A terminal that nothing has used for this long is ended.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub max_idle_ms: Option<u64>,
+    /// For an exec task: the ports of the task beside it.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub ports: BTreeMap<String, u16>,
 }
 
 /// A task's index, the number of this attempt, and its input.

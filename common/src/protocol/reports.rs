@@ -62,6 +62,8 @@ pub struct Started {
     pub cwd: Option<String>,
     #[serde(skip_serializing_if = "is_default")]
     pub progress: Option<Json>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub ports: std::collections::BTreeMap<String, u16>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

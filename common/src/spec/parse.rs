@@ -56,6 +56,7 @@ fn job(raw: &RawValue) -> Result<(JobSpec, Reply), Refusal> {
     job.input = input;
     *Arc::make_mut(&mut job.task) = task;
     files::check(&fields, &job)?;
+    super::streams::check(&fields, &job)?;
     if job.task.expand && job.members().is_empty() {
         check_values(&fields, &job)?;
     }

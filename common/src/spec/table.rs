@@ -9,10 +9,12 @@ use std::sync::LazyLock;
 use serde_json::json;
 
 use super::field::{Field, Kind, Level, Parsed};
+use super::streams;
 use super::types::{Program, Reply, Tasks};
 use super::{files, kinds};
 use crate::limits;
 use crate::protocol::Capability;
+use crate::streams::console;
 
 pub static FIELDS: LazyLock<Vec<Field>> = LazyLock::new(|| {
     let sections = [
@@ -170,6 +172,30 @@ fn files_and_secrets() -> Vec<Field> {
             .needs(Capability::Secrets)
             .flag("NAME", "Give the task this secret of yours as a variable")
             .called("--secret"),
+        task("pty", kinds::boolean(), |it, has| {
+            it.task.console = has.then_some(console::Kind::Terminal).or(it.task.console)
+        })
+        .means("it has a [terminal](terminals.md), to which its owner can attach")
+        .by_default("false")
+        .examples(json!([true]))
+        .excludes(&["stdin"])
+        .needs(Capability::Streams)
+        .flag("", "Give the task a terminal, which `run` and `attach` join"),
+        task("stdin", kinds::boolean(), |it, has| {
+            it.task.console = has.then_some(console::Kind::Stdin).or(it.task.console)
+        })
+        .means("it reads [what a client sends it](terminals.md#stdin)")
+        .by_default("false")
+        .examples(json!([true]))
+        .excludes(&["pty"])
+        .needs(Capability::Streams)
+        .flag("", "Pass on the stdin of `run` or `attach`; without this the task's is empty"),
+        task("ports", streams::ports(), |it, names| it.task.ports = names.into())
+            .means("names for free [ports](ports.md), whose numbers are in `FAIRQ_PORT_NAME`")
+            .examples(json!([["web"]]))
+            .needs(Capability::Streams)
+            .flag("NAME", "Book a free port, whose number is in $FAIRQ_PORT_NAME")
+            .called("--port"),
     ]
 }
 

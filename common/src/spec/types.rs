@@ -12,6 +12,7 @@ use crate::indices::Indices;
 use crate::json::{Json, Values, is_default};
 use crate::protocol::{Capabilities, Capability};
 use crate::shared::{Shared, SharedMap};
+use crate::streams::console;
 use crate::time::Millis;
 use crate::units::CORE;
 
@@ -141,6 +142,10 @@ pub struct TaskSpec {
     pub checkpoint_every_ms: Option<u64>,
     #[serde(skip_serializing_if = "is_default")]
     pub secrets: Shared<Vec<String>>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub console: Option<console::Kind>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub ports: Shared<Vec<String>>,
     /// What the fields that the job gave need of a worker.
     #[serde(skip_serializing_if = "is_default")]
     pub needs: Capabilities,
@@ -186,7 +191,7 @@ impl TaskSpec {
         100 + program
             + self.args.weight()
             + paths
-            + (self.collect.weight() + self.checkpoint.weight() + self.secrets.weight())
+            + (self.collect.weight() + self.checkpoint.weight() + self.secrets.weight() + self.ports.weight())
             + demand
             + self.env.weight()
             + self.cwd.as_ref().map_or(0, Shared::weight)
@@ -273,6 +278,18 @@ impl JobSpec {
             Tasks::Array(indices) => indices.index_at(position),
             _ => position,
         }
+    }
+
+    /// The position of the first task from this index on. Exec tasks continue the last step of the indices.
+    pub fn position_from(&self, index: u64) -> u64 {
+        let Tasks::Array(indices) = &self.tasks else { return index };
+        let (count, first_exec) = (indices.count(), indices.index_at(indices.count()));
+        indices.position_from(index)
+            + index.saturating_sub(first_exec).div_ceil(indices.index_at(count + 1) - first_exec)
+    }
+
+    pub fn position_of(&self, index: u64) -> Option<u64> {
+        Some(self.position_from(index)).filter(|position| self.index_at(*position) == index)
     }
 
     pub fn task_count(&self) -> u64 {

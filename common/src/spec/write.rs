@@ -6,6 +6,7 @@ use serde::ser::{Serialize, SerializeMap, Serializer};
 
 use super::types::{Demand, JobSpec, Member, NotBefore, Program, TaskSpec, Tasks};
 use super::{After, Input};
+use crate::streams::console::Kind;
 use crate::{Json, Timestamp, units};
 
 /// An object whose fields keep their order.
@@ -123,6 +124,8 @@ impl Object {
             checkpoint,
             checkpoint_every_ms: every,
             secrets,
+            console,
+            ports,
             needs: _,
         } = task;
         let Demand { cpus, memory, gpus, gpu_memory, gpu_model, resources, hosts, labels } = demand;
@@ -161,6 +164,9 @@ impl Object {
             every.filter(|_| *every != inherited.checkpoint_every_ms).map(units::exact_duration),
         );
         self.add("secrets", own(secrets, &inherited.secrets).map(|names| names.as_slice()));
+        self.add("pty", (*console == Some(Kind::Terminal)).then_some(true));
+        self.add("stdin", (*console == Some(Kind::Stdin)).then_some(true));
+        self.add("ports", own(ports, &inherited.ports).map(|names| names.as_slice()));
         self.add("image", image.as_ref().filter(|_| *image != inherited.image).map(|image| image.as_str()));
         let cores = |cpus: u64| serde_json::from_str::<Json>(&units::cores(cpus).to_string()).ok();
         self.add("cpus", cpus.filter(|_| *cpus != asked.cpus).and_then(cores));
@@ -203,6 +209,7 @@ fn every_example_of_every_field_is_written_as_it_was_read() {
                 let gang = json!([{"name": "a", field.name: example}, {"name": "b", "gpus": 0, "resources": {"r": 0}}]);
                 jobs.push(json!({"script": ":", "args": [1], "gpus": 1, "env": {"A": 1}, "resources": {"r": 1}, "gang": gang}));
             }
+            jobs.retain(|job| job["gang"].is_null() || !["pty", "stdin"].contains(&field.name));
             for mut job in jobs {
                 if field.name == "checkpoint_every" {
                     job["checkpoint"] = json!("ckpt");

@@ -195,7 +195,8 @@ fn suspect_behind(command: &Command) -> Suspect {
                 JobChange::Signal(..) => "signal",
                 JobChange::Requeue(_) => "requeue",
                 JobChange::Place(_) => "place",
-                JobChange::Exec { .. } => "exec",
+                JobChange::Exec(_) => "exec",
+                JobChange::OpenStream { .. } => "open a stream",
             };
             format!("`{action}` on job {id}")
         }

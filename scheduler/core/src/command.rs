@@ -4,7 +4,7 @@ use fairq_common::config::Config;
 use fairq_common::indices::Indices;
 use fairq_common::protocol::{FromWorker, Secret};
 use fairq_common::request::{ScheduleChange, Update};
-use fairq_common::spec::{Program, Reply, Signal, Submission};
+use fairq_common::spec::{Reply, Signal, Submission};
 use fairq_common::time::Millis;
 use fairq_common::{JobId, Refusal};
 use fairq_policy::Sender;
@@ -103,9 +103,11 @@ pub enum JobChange {
     /// Starts a job of an external queue on these workers, all or nothing.
     Place(Vec<String>),
     /// Starts a further task on each host, and answers the sender's caller.
-    Exec {
-        hosts: Vec<String>,
-        command: Program,
+    Exec(fairq_common::request::Exec),
+    /// Puts a stream's opening on record.
+    OpenStream {
+        task: u64,
+        to: fairq_common::streams::Target,
     },
 }
 

@@ -19,7 +19,7 @@ pub use fairq_journal::{Notice, Tally, Turn};
 pub use fairq_policy::notifications::Letter;
 pub use fairq_policy::scheduling::check_timing;
 pub use fairq_policy::secrets::no_key;
-pub use fairq_policy::{Sender, files};
+pub use fairq_policy::{Sender, files, streams};
 pub use fairq_query::{Query, QueueView, Snapshot};
 pub use fairq_state::Facilities;
 pub use fairq_state::jobs::Caller;

@@ -67,9 +67,7 @@ pub async fn answer(handle: &Handle, sender: &Sender, job: JobRef, asked: JobOp)
         JobOp::Signal(signal, tasks) => change_unfinished(handle, sender, id, JobChange::Signal(signal, tasks)).await?,
         JobOp::Requeue(tasks) => change_unfinished(handle, sender, id, JobChange::Requeue(tasks)).await?,
         JobOp::Place { workers } => change_unfinished(handle, sender, id, JobChange::Place(workers)).await?,
-        JobOp::Exec { hosts, command } => {
-            return change_unfinished(handle, sender, id, JobChange::Exec { hosts, command }).await.map(|()| None);
-        }
+        JobOp::Exec(exec) => return change_unfinished(handle, sender, id, JobChange::Exec(exec)).await.map(|()| None),
         JobOp::Why => {
             let asker = sender.clone();
             let why = match handle.inspect(move |cluster| cluster.why(id, &asker)).await? {

@@ -25,7 +25,7 @@ pub use self::bodies::unwrap as unwrap_body;
 pub use self::intake::{take_clients_messages, take_submissions};
 pub use self::outbox::{Batch, Outbox, Reply};
 pub use self::replier::Replier;
-pub use self::senders::Senders;
+pub use self::senders::{Senders, TASK_MARK};
 pub use self::submission::Intake;
 pub use self::workers::{Heard, Probe, hear_workers};
 

@@ -71,7 +71,7 @@ impl Question {
         let ((sender, allowed), body) = (senders.of(&delivery), &delivery.data);
         let parse = || std::panic::catch_unwind(|| request::parse(body)).unwrap_or_else(internal_error);
         let request = allowed.and_then(|()| parse()).and_then(|request| match request {
-            Request::Job(_, JobOp::Exec { .. }) if delivery.redelivered => Err(Refusal::new(
+            Request::Job(_, JobOp::Exec(_)) if delivery.redelivered => Err(Refusal::new(
                 "conflict",
                 "the scheduler changed while this was on its way; the job's tasks show whether it started",
             )),
@@ -96,7 +96,7 @@ impl Question {
             JobOp::Retry { .. } | JobOp::RemoveFiles => Cost::Alone,
             _ if matches!(job, JobRef::Key { .. }) => Cost::Alone,
             JobOp::Cancel(_) | JobOp::Update(_) | JobOp::Signal(..) | JobOp::Requeue(_) => Cost::Small,
-            JobOp::Exec { .. } | JobOp::Place { .. } => Cost::Large,
+            JobOp::Exec(_) | JobOp::Place { .. } => Cost::Large,
         }
     }
 

@@ -10,6 +10,9 @@ use lapin::message::Delivery;
 /// How a client of AMQP 1.0 writes a queue's address.
 const QUEUE_ADDRESS: &str = "/queues/";
 
+/// A task's message comes from the schedulers' own account, with this and the job's user as its `app_id`.
+pub const TASK_MARK: &str = "fairq task of ";
+
 #[derive(Clone)]
 pub struct Senders {
     pub names: Arc<Names>,
@@ -28,14 +31,21 @@ impl Senders {
             reply_to.map(|queue| queue.strip_prefix(QUEUE_ADDRESS).unwrap_or(queue)).filter(|queue| !queue.is_empty());
         let is_internal = reply_to.is_some_and(|queue| self.names.is_internal(queue));
         let login = properties.user_id().as_ref().map(ToString::to_string);
+        let task_of = properties.app_id().as_ref().and_then(|mark| mark.as_str().strip_prefix(TASK_MARK));
+        let is_forged = task_of.is_some() && login.as_ref() != Some(&self.login);
         let sender = Sender {
             person: self.owner.clone().filter(|_| login.as_ref().is_none_or(|login| *login == self.login)),
-            login,
+            login: task_of.filter(|_| !is_forged).map(Into::into).or(login),
+            is_task: task_of.is_some(),
             caller: reply_to
                 .filter(|_| !is_internal)
                 .map(|queue| Caller { reply_to: queue.into(), correlation: correlation_of(properties) }),
         };
-        let refusal = || Refusal::new("forbidden", "reply_to names one of fairq's own queues").at("reply_to");
-        (sender, if is_internal { Err(refusal()) } else { Ok(()) })
+        let allowed = match (is_internal, is_forged) {
+            (true, _) => Err(Refusal::new("forbidden", "reply_to names one of fairq's own queues").at("reply_to")),
+            (_, true) => Err(Refusal::new("forbidden", "only the schedulers' account may speak for a task")),
+            _ => Ok(()),
+        };
+        (sender, allowed)
     }
 }

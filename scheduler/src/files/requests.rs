@@ -22,7 +22,7 @@ const TREES_REMEMBERED: usize = 32;
 /// Who sent a request.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub enum Asker {
-    Client { login: Option<String>, person: Option<String>, user: Option<String> },
+    Client { login: Option<String>, person: Option<String>, is_task: bool, user: Option<String> },
     Worker { login: String, grant: Grant },
 }
 
@@ -56,8 +56,8 @@ impl Requests {
     }
 
     pub async fn carry_out(&self, asker: &Asker, op: Op, bytes: Vec<u8>) -> Result<Reply, Refusal> {
-        if let (Op::SetSecret, Asker::Client { login, person, .. }) = (&op, asker) {
-            let sender = Sender { login: login.clone(), person: person.clone(), caller: None };
+        if let (Op::SetSecret, Asker::Client { login, person, is_task, .. }) = (&op, asker) {
+            let sender = Sender { login: login.clone(), person: person.clone(), is_task: *is_task, caller: None };
             return answers::answer(&self.handle, &sender, request::parse(&bytes)?).await.map(|_| Reply::default());
         }
         // A task that has just been lost must not replace its checkpoint, and the next attempt must get the latest.
@@ -110,8 +110,8 @@ impl Requests {
         }
         let who = asker.clone();
         let access = self.handle.inspect(move |cluster| match who {
-            Asker::Client { login, person, user } => {
-                files::for_client(cluster.config(), &Sender { login, person, caller: None }, user.as_deref())
+            Asker::Client { login, person, is_task, user } => {
+                files::for_client(cluster.config(), &Sender { login, person, is_task, caller: None }, user.as_deref())
             }
             Asker::Worker { login, grant } => files::for_worker(cluster.state, &login, grant),
         });

@@ -144,7 +144,7 @@ impl Server {
             }
             (false, _) => {
                 let key = (sender.login.clone(), user.clone().unwrap_or_default());
-                (key, Asker::Client { login: sender.login, person: sender.person, user })
+                (key, Asker::Client { login: sender.login, person: sender.person, is_task: sender.is_task, user })
             }
         };
         let own = shares.entry(key).or_insert_with(|| Arc::new(Share::new(IN_HAND_OF_ONE, AT_WORK_FOR_ONE))).clone();

@@ -6,16 +6,18 @@ use std::fs;
 use std::path::Path;
 
 use bollard::Docker;
-use bollard::exec::StartExecResults;
+use bollard::exec::{ResizeExecOptions, StartExecResults};
 use bollard::models::{ContainerSummaryStateEnum, ExecConfig};
 use fairq_common::protocol::{End, Token};
 use fairq_common::reason::Code;
 
 use super::engine::{self, refusal};
 use super::helper::{Signals, exited, terminated};
+use super::input::{self, DETACH_KEYS, Input, Word, Words};
 use super::relay::{self, Output};
 use super::{Ending, Order};
 use crate::clock::ms;
+use crate::program;
 
 const KILLED: i32 = 128 + libc::SIGKILL;
 
@@ -27,7 +29,7 @@ pub async fn run_inside(
     Signals { terminate, kill }: &mut Signals,
 ) -> Result<Option<Ending>, End> {
     let Some(host) = order.inside else { return Ok(None) };
-    let (id, output) = loop {
+    let (id, output, input) = loop {
         // Asked first, so that a container which starts meanwhile isn't missed.
         let is_expected = has_order(path, host);
         match start(docker, order, host).await {
@@ -50,7 +52,13 @@ pub async fn run_inside(
         loop {
             match &relay::exec_processes(order)[..] {
                 [] => tokio::time::sleep(ms(50)).await,
-                processes => break relay::terminate(processes),
+                processes => {
+                    relay::terminate(processes);
+                    break processes
+                        .iter()
+                        .filter(|_| order.terminal.is_some())
+                        .for_each(|it| program::hang_up_on_shell(it.pid));
+                }
             }
         }
         std::future::pending().await
@@ -58,6 +66,8 @@ pub async fn run_inside(
     let code = tokio::select! {
         code = follow(docker, &id, output) => code,
         never = pass_on => never,
+        never = input::feed(order, input) => never,
+        never = resize(docker, &id, order) => never,
         // Its processes are swept up before the helper ends.
         _ = kill.recv() => KILLED,
     };
@@ -79,7 +89,7 @@ async fn start(
     docker: &Docker,
     order: &Order,
     host: Token,
-) -> Result<Option<(String, Output)>, bollard::errors::Error> {
+) -> Result<Option<(String, Output, Input)>, bollard::errors::Error> {
     let containers = engine::containers(docker, &order.settings, Some(host)).await?;
     let running = containers.into_iter().find(|container| container.state == Some(ContainerSummaryStateEnum::RUNNING));
     let Some(container) = running.and_then(|container| container.id) else { return Ok(None) };
@@ -89,15 +99,34 @@ async fn start(
     let config = ExecConfig {
         cmd: Some(order.argv.clone()),
         env: Some(variables.map(|(name, value)| format!("{name}={value}")).collect()),
+        tty: Some(order.terminal.is_some()),
+        attach_stdin: Some(order.input.is_some()),
+        detach_keys: order.terminal.map(|_| DETACH_KEYS.into()),
         attach_stdout: Some(true),
         attach_stderr: Some(true),
         ..ExecConfig::default()
     };
     let id = docker.create_exec(&container, config).await?.id;
+    if let Some((columns, rows)) = order.terminal {
+        let body = format!(r#"{{"Tty": true, "ConsoleSize": [{rows}, {columns}]}}"#);
+        let (output, input) = input::attach_terminal(order, &format!("/exec/{id}/start"), &body).await?;
+        return Ok(Some((id, output, input)));
+    }
     Ok(match docker.start_exec(&id, None).await? {
-        StartExecResults::Attached { output, .. } => Some((id, output)),
+        StartExecResults::Attached { output, input } => Some((id, output, input)),
         StartExecResults::Detached => None,
     })
+}
+
+/// This never returns.
+async fn resize<T>(docker: &Docker, id: &str, order: &Order) -> T {
+    let (mut words, mut size) = (Words::new(), order.terminal);
+    loop {
+        if let Some((width, height)) = size {
+            let _ = docker.resize_exec(id, ResizeExecOptions { width, height }).await;
+        }
+        size = if let Word::Resize(size) = words.next().await { Some(size) } else { None };
+    }
 }
 
 /// Its exit code.

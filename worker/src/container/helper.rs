@@ -13,16 +13,16 @@ use bollard::errors::Error;
 use bollard::models::{ContainerCreateBody, ContainerState};
 use bollard::query_parameters::{
     AttachContainerOptionsBuilder, ContainerArchiveInfoOptionsBuilder, CreateContainerOptionsBuilder,
-    CreateImageOptionsBuilder, StatsOptionsBuilder,
+    CreateImageOptionsBuilder, ResizeContainerTTYOptionsBuilder, StatsOptionsBuilder,
 };
 use fairq_common::Reason;
 use fairq_common::protocol::End;
 use fairq_common::reason::Code;
 use futures_util::{StreamExt, TryStreamExt};
-use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
 use super::engine::{self, refusal};
+use super::input::{self, DETACH_KEYS, Input, Word, Words};
 use super::relay::{self, Output, note};
 use super::{Ending, Order, exec, request};
 use crate::clock::{self, ms};
@@ -34,6 +34,8 @@ use crate::wire;
 pub const PROGRAM: &str = "fairq-container";
 /// Only remove what an earlier helper left.
 pub const CLEAR: &str = "clear";
+/// Starts a line that has a terminal's columns and rows.
+pub const RESIZE: &str = "resize";
 /// Sent in place of KILL. The engine would finish making a container after its helper had died, and
 /// too late for it to be removed.
 pub const KILL_CONTAINER: rustix::process::Signal = rustix::process::Signal::USR1;
@@ -89,13 +91,14 @@ impl Helper<'_> {
             _ = terminate.recv() => return Err(terminated()),
         }
         self.check_directory().await?;
-        let output = self.start().await?;
+        let (output, input) = self.start().await?;
         let mut ending = Ending::default();
         let state = tokio::select! {
             state = self.follow(output) => state?,
             never = self.measure(&mut ending) => never,
             never = self.pass_on(terminate) => never,
-            never = self.pass_on_signals() => never,
+            never = self.pass_on_words() => never,
+            never = input::feed(self.order, input) => never,
             never = self.kill_on(kill) => never,
         };
         let code = state.exit_code.unwrap_or(-1) as i32;
@@ -141,7 +144,7 @@ impl Helper<'_> {
         self.remove().await
     }
 
-    async fn start(&self) -> Result<Output, End> {
+    async fn start(&self) -> Result<(Output, Input), End> {
         let Order { name, network, .. } = self.order;
         let (hosts, mut joins) = (network.hosts().await?, 0);
         loop {
@@ -180,9 +183,19 @@ impl Helper<'_> {
         removed.map_err(|error| refusal(Code::ContainerStart, "replace the container", &error))
     }
 
-    async fn attach(&self) -> Result<Output, Error> {
-        let options = AttachContainerOptionsBuilder::new().stream(true).stdout(true).stderr(true).build();
-        Ok(self.docker.attach_container(&self.order.name, Some(options)).await?.output)
+    async fn attach(&self) -> Result<(Output, Input), Error> {
+        let Order { name, input, terminal, .. } = self.order;
+        if terminal.is_some() {
+            let path = format!(
+                "/containers/{name}/attach?stream=1&stdin=1&stdout=1&stderr=1&detachKeys={}",
+                DETACH_KEYS.replace('^', "%5E")
+            );
+            return input::attach_terminal(self.order, &path, "").await;
+        }
+        let options =
+            AttachContainerOptionsBuilder::new().stream(true).stdin(input.is_some()).stdout(true).stderr(true);
+        let attached = self.docker.attach_container(name, Some(options.build())).await?;
+        Ok((attached.output, attached.input))
     }
 
     /// Relays the output until the container has ended, also across a restart of the engine.
@@ -196,7 +209,7 @@ impl Helper<'_> {
             if state.running != Some(true) {
                 return Ok(state);
             }
-            if let Ok(output) = self.attach().await {
+            if let Ok((output, _input)) = self.attach().await {
                 // Attaching to a container that has just ended waits for its next start.
                 let ended = async {
                     self.docker.wait_container(&self.order.name, None).next().await;
@@ -247,13 +260,21 @@ impl Helper<'_> {
     }
 
     /// This never returns.
-    async fn pass_on_signals<T>(&self) -> T {
-        let mut lines = BufReader::new(tokio::io::stdin()).lines();
-        while let Ok(Some(Ok(signal))) = lines.next_line().await.map(|line| line.map(|name| name.parse())) {
-            let init = self.state().await.and_then(|state| state.pid).unwrap_or(0);
-            relay::signal_program(&self.docker, self.order, init as i32, signal).await;
+    async fn pass_on_words<T>(&self) -> T {
+        // An engine before 23 takes no size when the container is made.
+        let (mut words, mut first) = (Words::new(), self.order.terminal.map(Word::Resize));
+        loop {
+            match if let Some(first) = first.take() { first } else { words.next().await } {
+                Word::Signal(signal) => {
+                    let init = self.state().await.and_then(|state| state.pid).unwrap_or(0);
+                    relay::signal_program(&self.docker, self.order, init as i32, signal).await;
+                }
+                Word::Resize((columns, rows)) => {
+                    let size = ResizeContainerTTYOptionsBuilder::new().w(columns.into()).h(rows.into()).build();
+                    let _ = self.docker.resize_container_tty(&self.order.name, size).await;
+                }
+            }
         }
-        std::future::pending().await
     }
 
     /// This never returns.

@@ -8,6 +8,8 @@
 pub mod engine;
 mod exec;
 pub mod helper;
+mod input;
+pub mod inspect;
 pub mod network;
 mod relay;
 mod request;
@@ -75,6 +77,10 @@ pub struct Order {
     pub memory: Option<u64>,
     pub cards: Vec<String>,
     pub network: Network,
+    /// Where the helper reads the task's stdin, if it has any.
+    pub input: Option<String>,
+    /// The first size of its terminal, if it has one.
+    pub terminal: Option<fairq_common::streams::console::Size>,
 }
 
 /// What a helper tells its keeper, once the container is gone.

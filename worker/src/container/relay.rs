@@ -40,7 +40,7 @@ pub async fn copy(output: impl Stream<Item = Result<LogOutput, Error>>) {
 pub async fn terminate_container(docker: &Docker, order: &Order, init: i32) {
     let Some(init) = Stat::read(init).filter(|init| is_tagged(init, order)) else {
         // Its processes can't be seen from here.
-        return signal_init(docker, order, "TERM").await;
+        return signal_init(docker, order, if order.terminal.is_some() { "HUP" } else { "TERM" }).await;
     };
     let others = || {
         let mut family = procs::descendants(init.pid);
@@ -58,6 +58,12 @@ pub async fn terminate_container(docker: &Docker, order: &Order, init: i32) {
     }
     init.signal(Signal::STOP);
     terminate(&others());
+    if order.terminal.is_some() {
+        others()
+            .iter()
+            .filter(|process| process.parent == init.pid)
+            .for_each(|it| crate::program::hang_up_on_shell(it.pid));
+    }
     while !others().is_empty() {
         tokio::time::sleep(ms(50)).await;
     }

@@ -42,6 +42,7 @@ pub fn container(order: &Order, network_id: Option<&str>, hosts: &[String]) -> C
         // The keeper has the output, under the worker's caps.
         log_config: Some(HostConfigLogConfig { typ: Some("none".into()), config: None }),
         network_mode: network_id.or(is_on_host.then_some("host")).map(Into::into),
+        console_size: order.terminal.map(|(columns, rows)| vec![rows.into(), columns.into()]),
         extra_hosts: Some(hosts.into()),
         ..HostConfig::default()
     };
@@ -51,6 +52,10 @@ pub fn container(order: &Order, network_id: Option<&str>, hosts: &[String]) -> C
         env: Some(variables.iter().map(|(name, value)| format!("{name}={value}")).collect()),
         working_dir: Some(order.cwd.clone()),
         user: Some(format!("{}:{}", order.uid, order.gid)),
+        tty: Some(order.terminal.is_some()),
+        open_stdin: Some(order.input.is_some()),
+        attach_stdin: Some(order.input.is_some()),
+        stdin_once: Some(order.input.is_some() && order.terminal.is_none()),
         hostname: names.first().cloned(),
         labels: Some(order.labels()),
         host_config: Some(host_config),

@@ -117,7 +117,12 @@ pub fn handle_keeper_event(event: Event, pool: &mut Pool, reconciler: &mut Recon
         Event::Orphaned(token, stored) => {
             stored.and_then(|report| reconciler.update(*report)).or_else(|| lose(token, reconciler))
         }
-        Event::Connected(_) | Event::Sent | Event::Orders(_) | Event::Cards(_) | Event::Probed(_) => None,
+        Event::Connected(_)
+        | Event::Sent
+        | Event::Orders(_)
+        | Event::Cards(_)
+        | Event::Probed(_)
+        | Event::FindKeeper(..) => None,
     }
 }
 

@@ -14,6 +14,7 @@ mod files;
 mod health;
 mod invocation;
 mod keepers;
+mod listening;
 mod log_requests;
 mod mailbox;
 mod pool;
@@ -22,7 +23,9 @@ mod retention;
 mod shared_scripts;
 mod spans;
 mod store_relay;
+mod stream_relay;
 mod sweep;
+mod task_relay;
 
 use std::collections::HashSet;
 use std::time::Duration;
@@ -40,11 +43,12 @@ use self::cards::Cards;
 use self::files::Deleter;
 use self::health::Health;
 use self::invocation::Invocation;
+use self::listening::Listening;
 use self::log_requests::LogRequests;
 use self::pool::Pool;
 use self::probe::Finding;
 use self::spans::Spans;
-use self::store_relay::StoreRelay;
+use self::stream_relay::StreamRelay;
 pub use self::sweep::sweep;
 use crate::account::RunAs;
 use crate::cards::sampler::Round;
@@ -80,6 +84,8 @@ enum Event {
     Orphaned(Token, Option<Box<Report>>),
     Cards(Round),
     Probed(Option<Finding>),
+    /// Asks for the keeper of an allocation, and whether an earlier daemon started it.
+    FindKeeper(Token, tokio::sync::oneshot::Sender<(Token, bool)>),
 }
 
 type Events = mpsc::Sender<Event>;
@@ -107,7 +113,9 @@ struct Daemon {
     health: Health,
     run_as: Option<RunAs>,
     log_requests: LogRequests,
-    store_relay: StoreRelay,
+    store_relay: Listening,
+    task_relay: Listening,
+    stream_relay: StreamRelay,
     deleter: Deleter,
     spans: Spans,
     events: Events,
@@ -128,7 +136,7 @@ struct Signals {
 }
 
 pub fn run(options: Options, endpoint: Endpoint, functions: Vec<String>) -> anyhow::Result<()> {
-    let invocation = Invocation::take_and_hide();
+    let (invocation, endpoint) = (Invocation::take_and_hide(), endpoint.without_socket()?);
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let served = runtime.block_on(start(options, endpoint, functions, invocation));
     runtime.shutdown_background();
@@ -188,7 +196,10 @@ async fn start(
     let (mut cards, first) =
         Cards::start(&name, reconciler.offer().cards.clone(), host, &options, events.clone()).await?;
     cards.take(first, &mut pool, &mut reconciler);
-    let store_relay = StoreRelay::start(&endpoint, state.clone(), options.max_cache);
+    let store_relay = store_relay::start(&endpoint, state.clone(), options.max_cache);
+    let task_relay = task_relay::start(&endpoint, state.clone());
+    task_relay.expect_keepers();
+    let stream_relay = StreamRelay::start(endpoint.clone(), incarnation.home, events.clone());
     if reconciler.running().next().is_some() {
         store_relay.expect_keepers();
     }
@@ -199,6 +210,8 @@ async fn start(
         spans: Spans::new(name),
         run_as,
         store_relay,
+        task_relay,
+        stream_relay,
         deleter,
         events,
         state,
@@ -247,6 +260,7 @@ impl Daemon {
                 self.reconciler.beat();
             }
             Event::Sent => {}
+            Event::FindKeeper(run, answer) => _ = self.pool.keeper_of(run).map(|found| answer.send(found)),
             Event::Cards(round) => self.cards.take(round, &mut self.pool, &mut self.reconciler),
             Event::Heard(_, message) if matches!(*message, FromKeeper::SampleNow) => self.cards.prompt(),
             Event::Orders(all) => {
@@ -300,6 +314,9 @@ impl Daemon {
                 if assignment.legs.iter().any(|leg| leg.spec.uses_files()) {
                     self.store_relay.expect_keepers();
                 }
+                if assignment.legs.iter().any(|leg| leg.spec.console.is_some()) {
+                    self.stream_relay.expect_streams();
+                }
                 let booked_cards = self.cards.booked_cards(&assignment.booking);
                 self.pool.queue(Start::new(assignment, sent_at, booked_cards));
             }
@@ -315,6 +332,7 @@ impl Daemon {
                 self.pool.set_timeout(terms.timeout_ms);
             }
             Action::ReadLog(request) => self.log_requests.take(request),
+            Action::ExpectStreams => self.stream_relay.expect_streams(),
             Action::Exit(reason) => bail!("the scheduler refused this worker: {reason}"),
         }
         Ok(())
@@ -340,6 +358,10 @@ impl Daemon {
             self.last_beat = now;
             self.reconciler.beat();
             self.pool.dismiss_idle();
+            self.pool.note_hosts_in_use();
+            if self.reconciler.running().next().is_some() {
+                self.task_relay.expect_keepers();
+            }
         }
         self.check_health(now);
         if !self.health.is_in_doubt() {

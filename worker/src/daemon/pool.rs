@@ -104,6 +104,18 @@ impl Pool {
         self.unstarted.extend(dropped.map(|waiting| handed_back(waiting.token())));
     }
 
+    /// Also says whether an earlier daemon started it.
+    pub fn keeper_of(&self, run: Token) -> Option<(Token, bool)> {
+        self.members.iter().find(|(_, member)| member.run() == Some(run)).map(|(id, member)| (*id, member.is_inherited))
+    }
+
+    pub fn note_hosts_in_use(&self) {
+        let hosts =
+            HashSet::<Token>::from_iter(self.members.values().filter_map(|member| member.run().and(member.inside)));
+        let keepers = self.members.values().filter(|member| member.run().is_some_and(|run| hosts.contains(&run)));
+        keepers.for_each(|member| member.mailbox.send(ToKeeper::InUse));
+    }
+
     pub fn warn_all(&self) {
         self.members.values().filter(|member| member.run().is_some()).for_each(|it| it.mailbox.send(ToKeeper::Warn));
     }

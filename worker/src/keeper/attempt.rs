@@ -1,9 +1,11 @@
 //! One attempt of a task: its logs and its cards, from its start until its answer has come or its
 //! whole tree is gone.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use fairq_common::Reason;
+use fairq_common::files::Grant;
 use fairq_common::protocol::{Assignment, Call, End, Leg, Outcome, Started, Stream};
 
 use super::Keeper;
@@ -34,6 +36,7 @@ pub struct Attempt {
     cards: Option<CardMeter>,
     gpu_memory: Option<u64>,
     notes: Vec<Reason>,
+    pub ports: BTreeMap<String, u16>,
 }
 
 impl Keeper {
@@ -41,6 +44,7 @@ impl Keeper {
     pub(super) fn begin_attempt(&mut self, assignment: &Assignment, leg: &Leg, call: &Call) -> Attempt {
         let (workspace, began_at) = (&self.workspace, clock::now());
         self.main.run().set_limits(leg, began_at);
+        self.main.door.begin_task(Grant { token: assignment.token, job: leg.job, task: call.0 }, call.1);
         let name = state::attempt_name(leg.job, call.0, call.1, assignment.token);
         let writer = |stream| Writer::new(logs::path(&workspace.state, &name, stream), workspace.setup.max_log);
         let [stdout, stderr] = [Stream::Stdout, Stream::Stderr].map(writer);
@@ -48,7 +52,17 @@ impl Keeper {
         let cards = CardMeter::new(&workspace.cards, &assignment.booking, began_at);
         let cards = cards.filter(|_| assignment.inside.is_none());
         let gpu_memory = leg.spec.demand.gpu_memory;
-        Attempt { name, stdout, stderr, began_at, started: None, cards, gpu_memory, notes: Vec::new() }
+        Attempt {
+            name,
+            stdout,
+            stderr,
+            began_at,
+            started: None,
+            cards,
+            gpu_memory,
+            notes: Vec::new(),
+            ports: BTreeMap::new(),
+        }
     }
 
     /// Returns when the event loop's tree is gone, or when a function has answered and can be called again.
@@ -89,6 +103,7 @@ impl Keeper {
                 self.main.tree().stop(grace);
             }
             self.check_cards(attempt);
+            self.tend_console();
             if call.as_deref().is_some_and(Conversation::is_broken) {
                 self.main.tree().kill();
             }
@@ -105,8 +120,12 @@ impl Keeper {
         let Some(meter) = &mut attempt.cards else { return };
         let Some(update) = run.card_update.take() else { return };
         meter.take(&update);
+        let is_busy = update.shares.iter().any(|share| share.utilization > Some(0));
         let card_use = FromKeeper::CardUse(run.assignment.token, run.place(), meter.so_far());
         self.main.send(card_use);
+        if is_busy {
+            self.main.door.note_use();
+        }
         match self.main.tree().budget.as_mut().and_then(|budget| budget.take(&update)) {
             Some(Finding::Note(note)) => self.main.blocking(attempt.blocker(), || attempt.note(&note)),
             Some(Finding::Stop(reason)) if self.main.tree().is_running() => {
@@ -126,7 +145,13 @@ impl Attempt {
         if let (Some(meter), Some(bytes)) = (&self.cards, self.gpu_memory) {
             tree.budget.get_or_insert_with(|| CardBudget::new(bytes, meter.interval, self.began_at));
         }
-        let started = Started { at, pid: Some(tree.pid), cwd: Some(tree.cwd.clone()), progress: None };
+        let started = Started {
+            at,
+            pid: Some(tree.pid),
+            cwd: Some(tree.cwd.clone()),
+            progress: None,
+            ports: std::mem::take(&mut self.ports),
+        };
         event_loop.run().task_started(self.started.insert(started).clone());
     }
 

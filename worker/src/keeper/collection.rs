@@ -16,6 +16,7 @@ pub struct Ended {
 
 impl Keeper {
     pub(super) fn collect(&mut self, Ended { outcome, old_logs }: Ended) {
+        self.close_to_streams();
         let mut outcome = self.check_for_card_fault(outcome);
         self.store_files(&mut outcome);
         // The outcome is noted first, so that it stands if the disk hangs.

@@ -16,6 +16,7 @@ use rustix::net::{Shutdown, shutdown};
 use signal_hook::consts::{SIGCHLD, SIGTERM};
 
 use super::connection::Connection;
+use super::door::Door;
 use super::run::Run;
 use super::tree::{Tree, Watched};
 use crate::clock::{self, Moment, ms};
@@ -44,6 +45,7 @@ pub struct EventLoop {
     /// The processes of the current task, or of a warm function.
     pub tree: Option<Tree>,
     pub warm: Option<Shape>,
+    pub door: Arc<Door>,
 }
 
 pub struct Woken {
@@ -60,7 +62,7 @@ pub struct DueReport {
 }
 
 impl EventLoop {
-    pub fn open(id: Token, listener: UnixListener) -> io::Result<Self> {
+    pub fn open(id: Token, listener: UnixListener, door: Arc<Door>) -> io::Result<Self> {
         let (signals, alarm) = UnixStream::pair()?;
         signals.set_nonblocking(true)?;
         alarm.set_nonblocking(true)?;
@@ -85,6 +87,7 @@ impl EventLoop {
             is_final_report_due: false,
             tree: None,
             warm: None,
+            door,
         })
     }
 
@@ -143,9 +146,13 @@ impl EventLoop {
 
         let own = [(self.signals.as_fd(), PollFlags::IN), (self.listener.as_fd(), PollFlags::IN)];
         let all = watched.iter().copied().chain(own).chain(self.connection.as_ref().map(Connection::watched));
-        let mut fds: Vec<PollFd> = all.map(|(fd, flags)| PollFd::from_borrowed_fd(fd, flags)).collect();
+        let knock = self.door.unserved().map(|door| (door, PollFlags::IN));
+        let mut fds: Vec<PollFd> = all.chain(knock).map(|(fd, flags)| PollFd::from_borrowed_fd(fd, flags)).collect();
         let interrupted = poll(&mut fds, timeout.as_ref()).is_err();
         let mut ready: Vec<bool> = fds.iter().map(|fd| !fd.revents().is_empty()).collect();
+        if knock.is_some() && ready.pop() == Some(true) {
+            self.door.answer_knock();
+        }
         let own = ready.split_off(watched.len());
 
         let child_ended = (own[0] || interrupted) && self.signals.read(&mut [0; 64]).is_ok();
@@ -175,6 +182,7 @@ impl EventLoop {
                 }
                 (ToKeeper::Warn, Some(run)) => run.warnings.drain(),
                 (ToKeeper::Cards(update), Some(run)) => run.update_cards(update),
+                (ToKeeper::InUse, _) => self.door.note_use(),
                 (ToKeeper::Leave, _) => self.dismissed = true,
                 _ => {}
             }

@@ -16,6 +16,7 @@ mod card_faults;
 mod card_meter;
 mod collection;
 mod connection;
+mod door;
 mod drivers;
 mod event_loop;
 mod inheritance;
@@ -38,6 +39,7 @@ use anyhow::Context;
 use fairq_common::protocol::Assignment;
 use rustix::process;
 
+use self::door::{Console, Door};
 use self::drivers::WarmFunction;
 use self::event_loop::{EventLoop, Woken};
 pub use self::meter::{CorePeak, out_of_memory};
@@ -61,6 +63,9 @@ struct Keeper {
     /// The function's process that the event loop's `warm` describes, while it is between calls.
     warm: Option<WarmFunction>,
     files: Option<TaskFiles>,
+    console: Option<Console>,
+    /// They hold the current task's ports.
+    port_holds: Vec<std::os::unix::net::UnixDatagram>,
     /// An empty file for the next final record.
     spare_record: Option<File>,
     buffer: Vec<u8>,
@@ -76,12 +81,23 @@ pub fn serve() -> anyhow::Result<()> {
     process::set_child_subreaper(Some(process::getpid())).context("can't become a subreaper")?;
     // All that can fail comes before the greeting, so the daemon knows that a silent keeper started nothing.
     let null = File::open("/dev/null")?;
-    let event_loop = EventLoop::open(id, io::stdin().as_fd().try_clone_to_owned()?.into())?;
+    let event_loop =
+        EventLoop::open(id, io::stdin().as_fd().try_clone_to_owned()?.into(), Door::new(id, state.clone())?)?;
     let mut main = MainThread::start(event_loop).context("can't start a thread")?;
     match main.wait_for_setup() {
         Some(setup) => {
             let workspace = Workspace::new(state, id, setup, null);
-            Keeper { main, workspace, warm: None, files: None, spare_record: None, buffer: vec![0; 64 << 10] }.serve();
+            Keeper {
+                main,
+                workspace,
+                warm: None,
+                files: None,
+                console: None,
+                port_holds: Vec::new(),
+                spare_record: None,
+                buffer: vec![0; 64 << 10],
+            }
+            .serve();
         }
         None => state.remove_keeper(id),
     }

@@ -1,21 +1,23 @@
 //! The tree of processes below a keeper: its output, its exit status, and how it is stopped.
 
 use std::collections::BTreeSet;
-use std::io::{self, PipeReader, Read, Write};
+use std::io::{self, PipeReader, PipeWriter, Read, Write};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
-use std::process::{Command, ExitStatus};
+use std::process::{Command, ExitStatus, Stdio};
 use std::sync::Arc;
 use std::time::Duration;
 
 use fairq_common::protocol::Stream;
 use fairq_common::reason::Code;
+use fairq_common::streams::console::Kind;
 use fairq_common::{Reason, spec, text};
 use rustix::event::PollFlags;
 use rustix::process::{Pid, Signal, getpgrp, kill_process_group};
 
 use super::card_budget::CardBudget;
+use super::door::Console;
 use super::meter::Meter;
 use super::transfers::Writers;
 use crate::account::Account;
@@ -41,14 +43,15 @@ pub struct Tree {
     pub leftovers: Option<Reason>,
     /// It is told of each signal, if the task has a checkpoint.
     pub writers: Option<Arc<Writers>>,
+    has_terminal: bool,
     phase: Phase,
 }
 
 /// The pipes of a tree's stdout and stderr.
 pub struct Output {
     pipes: [PipeReader; 2],
-    /// The command holds the pipes' other ends, so that they never wake the keeper just to close.
-    _command: Command,
+    /// These hold the pipes' other ends, so that they never wake the keeper just to close.
+    _ends: (Command, Vec<PipeWriter>),
 }
 
 /// A file to wait for, and what to wait for.
@@ -70,16 +73,29 @@ impl Tree {
         cwd: String,
         meter: Meter,
         account: Option<&Account>,
+        console: Option<&mut Console>,
+        is_helper: bool,
     ) -> io::Result<(Self, Output)> {
         let ((stdout, stdout_end), (stderr, stderr_end)) = (io::pipe()?, io::pipe()?);
         rustix::io::ioctl_fionbio(&stdout, true)?;
         rustix::io::ioctl_fionbio(&stderr, true)?;
-        if let Some(account) = account {
-            // The process can open /dev/stdout only if its account owns that.
-            account.own(&stdout_end).and_then(|()| account.own(&stderr_end))?;
-        }
-        // It gets its own group, so that a script's `kill 0` spares the keeper.
-        let pid = command.stdout(stdout_end).stderr(stderr_end).process_group(0).spawn()?.id();
+        // The process can open /dev/stdout only if its account owns that.
+        let own = |end: BorrowedFd| account.map_or(Ok(()), |account| account.own(end));
+        let has_terminal = !is_helper && console.as_ref().is_some_and(|console| console.kind == Kind::Terminal);
+        let (pid, held) = match console {
+            Some(console) => {
+                let held =
+                    console.connect(&mut command, is_helper, [stdout_end, stderr_end], |end| own(end.as_fd()))?;
+                let pid = command.spawn()?.id();
+                command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null());
+                (pid, held)
+            }
+            None => {
+                own(stdout_end.as_fd()).and_then(|()| own(stderr_end.as_fd()))?;
+                // It gets its own group, so that a script's `kill 0` spares the keeper.
+                (command.stdout(stdout_end).stderr(stderr_end).process_group(0).spawn()?.id(), Vec::new())
+            }
+        };
         // This frees the keeper's copy of the variables.
         command.env_clear();
         let tree = Self {
@@ -92,9 +108,10 @@ impl Tree {
             relay: None,
             leftovers: None,
             writers: None,
+            has_terminal,
             phase: Phase::Running,
         };
-        Ok((tree, Output { pipes: [stdout, stderr], _command: command }))
+        Ok((tree, Output { pipes: [stdout, stderr], _ends: (command, held) }))
     }
 
     /// The main process lives, and has not been told to stop.
@@ -134,6 +151,9 @@ impl Tree {
             self.note_signal(libc::SIGTERM);
             // A process that was suspended handles TERM only once it continues.
             signal_all(&[Signal::TERM, Signal::CONT]);
+            if self.has_terminal && self.status.is_none() {
+                program::hang_up_on_shell(self.pid as i32);
+            }
             self.phase = Phase::Terminated { until: clock::now() + grace };
         }
     }

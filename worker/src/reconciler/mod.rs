@@ -81,6 +81,7 @@ pub enum Action {
     Forget(Token),
     NewTerms(Terms),
     ReadLog(LogRequest),
+    ExpectStreams,
     /// The scheduler refused this worker.
     Exit(Reason),
 }
@@ -131,6 +132,7 @@ impl Reconciler {
                 Order::Ask(token) => self.unsent.extend(self.held.contains_key(&token).then_some(token)),
                 Order::Release(token) => actions.extend(self.release(token)),
                 Order::ReadLog(request) => actions.push(Action::ReadLog(request)),
+                Order::ExpectStreams => actions.push(Action::ExpectStreams),
                 Order::Unreadable { assignment: Some((token, serial)) } if self.is_new(token, serial) => {
                     let reason = Reason::new(Code::Unreadable, "the worker's release can't read this assignment");
                     self.end_unstarted(token, Some(Trouble::Refused(reason)));

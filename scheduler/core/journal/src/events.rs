@@ -13,6 +13,7 @@ use std::sync::Arc;
 use fairq_common::json::to_bytes;
 use fairq_common::protocol::{Outcome, Started};
 use fairq_common::reason::Code;
+use fairq_common::streams::Target;
 use fairq_common::{Counts, JobId, Json, Reason, State, Timestamp, units, view};
 use fairq_state::ClusterState;
 use fairq_state::allocations::Allocation;
@@ -162,6 +163,12 @@ impl Journal {
             ..TaskChange::default()
         };
         self.announce_task(kind, job, position, change);
+    }
+
+    /// `user` has opened a stream to a task.
+    pub fn announce_stream(&mut self, job: JobId, task: u64, user: Option<&str>, to: &Target) {
+        let port = if let Target::Port(port) = to { Some(port) } else { None };
+        self.announce("stream.opened", &json!({"job": job, "task": task, "user": user, "port": port}));
     }
 
     pub fn announce_allocation(&mut self, kind: &str, fleet: &Fleet, allocation: &Allocation) {

@@ -7,7 +7,8 @@ use fairq_common::JobId;
 use fairq_common::protocol::{Assignment, Call, Gang, Leg, Order, Orders, Steer, Token};
 use fairq_common::shared::SharedMap;
 use fairq_common::spec::TaskSpec;
-use fairq_policy::interrupting;
+use fairq_common::streams::console::Kind;
+use fairq_policy::{interrupting, streams};
 use fairq_state::ClusterState;
 use fairq_state::allocations::{Allocation, Role};
 
@@ -37,8 +38,10 @@ impl Journal {
         };
         let leg = |(id, start, end): &(JobId, u64, u64)| {
             let job = &state.jobs[*id];
-            let call =
-                |position| Call(job.spec.index_at(position), job.attempt_at(position), job.spec.input_at(position));
+            let input = |position| {
+                job.spec.input_at(if allocation.host().is_some() && job.spec.is_array() { rank } else { position })
+            };
+            let call = |position| Call(job.spec.index_at(position), job.attempt_at(position), input(position));
             let (spec, time_limit_ms) = match allocation.role {
                 // An exec task ends with its job, whose limit may yet be raised.
                 Role::Exec { .. } => {
@@ -48,6 +51,7 @@ impl Journal {
                     task.set_program(program);
                     (task.expand, task.stdout, task.stderr, task.signal) = Default::default();
                     (task.collect, task.checkpoint, task.checkpoint_every_ms) = Default::default();
+                    (task.console, task.ports) = (allocation.console, Default::default());
                     // It works on its host's copy of the files, or on one of its own if that is not there yet.
                     let directory = host.current.as_ref().and_then(|started| started.cwd.clone());
                     if task.uses_files() && task.cwd.is_none() && directory.is_some() {
@@ -60,6 +64,13 @@ impl Journal {
             Leg {
                 job: *id,
                 name: (!spec.stdout.is_empty() || !spec.stderr.is_empty()).then(|| job.record.name.clone()),
+                max_idle_ms: (spec.console == Some(Kind::Terminal))
+                    .then(|| streams::max_idle_ms(&state.config, &job.record.queue)),
+                ports: allocation
+                    .host()
+                    .and(host.current.as_ref())
+                    .map(|started| started.ports.clone())
+                    .unwrap_or_default(),
                 spec,
                 time_limit_ms,
                 grace_ms: job.grace_ms(),

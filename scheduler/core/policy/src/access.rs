@@ -16,12 +16,15 @@ pub struct Sender {
     pub caller: Option<Caller>,
     /// The person behind the message, where that is not its login. It counts only without `require_identity`.
     pub person: Option<String>,
+    /// A task sent it, and `login` is its job's user. It is never an admin, even without `require_identity`.
+    pub is_task: bool,
 }
 
 impl Sender {
     /// The one user whose jobs the sender may read and change, or `None` for anyone's.
     pub fn scope(&self, config: &Config) -> Result<Option<&str>, Refusal> {
         match self.login.as_deref() {
+            Some(user) if self.is_task => Ok(Some(user)),
             _ if !config.require_identity.0 => Ok(None),
             None => Err(Refusal::new(
                 "unauthenticated",
@@ -35,6 +38,9 @@ impl Sender {
     /// `action` continues "only admins may".
     pub fn check_admin(&self, config: &Config, action: &str) -> Result<(), Refusal> {
         match self.scope(config)? {
+            Some(_) if self.is_task => {
+                Err(Refusal::new("forbidden", format!("only admins may {action}, and a task never is one")))
+            }
             Some(login) => Err(Refusal::new("forbidden", format!("only admins may {action}, and {login} is not one"))),
             None => Ok(()),
         }
@@ -54,7 +60,7 @@ impl Sender {
 
     /// Who sent it, as far as that is known.
     pub fn known_as(&self, requires_identity: bool) -> Option<&str> {
-        self.person.as_deref().filter(|_| !requires_identity).or(self.login.as_deref())
+        self.person.as_deref().filter(|_| !requires_identity && !self.is_task).or(self.login.as_deref())
     }
 
     /// Like [`Self::user`], without its checks.

@@ -25,5 +25,6 @@ pub mod reopening;
 pub mod scheduling;
 pub mod secrets;
 pub mod store_room;
+pub mod streams;
 
 pub use access::Sender;

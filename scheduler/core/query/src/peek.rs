@@ -61,8 +61,7 @@ impl Peek {
     pub fn of(job: &Job, window: Window) -> Self {
         let start = match window.from {
             From::Start => job.record.kept.from,
-            From::Index(index) if job.spec.is_array() => job.spec.indices().position_from(index),
-            From::Index(index) => index,
+            From::Index(index) => job.spec.position_from(index),
         };
         let mut tasks = BTreeMap::new();
         // One more than the limit shows whether there is a next page.
@@ -214,7 +213,9 @@ impl Peek {
         (
             tasks,
             self.horizon
-                .filter(|horizon| !self.spec.is_array() || *horizon < self.spec.task_count())
+                .filter(|horizon| {
+                    !self.spec.is_array() || *horizon < self.spec.task_count() || self.shelves.contains(&Shelf::Exec)
+                })
                 .map(|horizon| self.spec.index_at(horizon)),
         )
     }

@@ -158,7 +158,12 @@ fn release_if_over(context: &mut Context, token: Token, jobs: &[JobId], kept_for
         }
     }
     if open.is_empty() && kept_for.is_none() {
+        let allocation = &state.allocations[token];
+        let inside = allocation.host().zip(allocation.legs.first().map(|(id, ..)| *id));
         release(context, token);
+        if let Some((host, id)) = inside {
+            super::exec::note_release(context, id, host);
+        }
     }
 }
 

@@ -42,7 +42,11 @@ pub(super) fn change_job(
         JobChange::Signal(signal, tasks) => send_signal(context, id, signal, tasks.as_ref())?,
         JobChange::Requeue(tasks) => requeue(context, id, tasks.as_ref(), sender)?,
         JobChange::Place(workers) => place(context, id, &workers)?,
-        JobChange::Exec { hosts, command } => exec::start(context, id, hosts, command, sender.caller.as_ref())?,
+        JobChange::Exec(request) => exec::start(context, id, request, sender.caller.as_ref())?,
+        JobChange::OpenStream { task, to } => {
+            let user = sender.known_as(context.state.config.require_identity.0);
+            context.journal.announce_stream(id, task, user, &to);
+        }
     }
     Ok(Applied::Done)
 }

@@ -226,7 +226,14 @@ impl Leader {
                     _ = self.cluster.apply(Command::Schedule { sender, user, name, change });
                 }
                 Request::Exec(job, hosts, command) => {
-                    _ = self.change(job, JobChange::Exec { hosts, command: Program::Shell(command.into()) })
+                    _ = self.change(
+                        job,
+                        JobChange::Exec(fairq_common::request::Exec {
+                            hosts,
+                            command: Program::Shell(command.into()),
+                            ..Default::default()
+                        }),
+                    )
                 }
                 Request::Drain(worker, on) => {
                     _ = self

@@ -157,7 +157,7 @@ impl Machine {
                 Action::NewTerms(terms) => {
                     self.daemon.iter_mut().for_each(|daemon| daemon.heartbeat_ms = terms.heartbeat_ms)
                 }
-                Action::ReadLog(_) => unreachable!("nobody asks for logs"),
+                Action::ReadLog(_) | Action::ExpectStreams => unreachable!("nobody asks for logs or streams"),
                 Action::Exit(_) => return self.kill_daemon(env.now + 1000, env),
             }
         }

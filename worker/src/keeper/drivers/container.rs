@@ -10,6 +10,7 @@ use std::process::Command;
 use fairq_common::Reason;
 use fairq_common::protocol::{Assignment, Call, End, Leg};
 use fairq_common::reason::Code;
+use fairq_common::streams::console::Kind;
 use nix::unistd::{getgid, getgroups, getuid};
 
 use crate::clock::{self, ms};
@@ -17,6 +18,7 @@ use crate::container::network::Network;
 use crate::container::{Ending, Mount, Order, SECRET_PREFIX, helper};
 use crate::keeper::attempt::Attempt;
 use crate::keeper::collection::Ended;
+use crate::keeper::door::{Console, IN_CONTAINER};
 use crate::keeper::meter::Meter;
 use crate::keeper::stages::{Launch, write_own_file};
 use crate::keeper::standby::Blocker;
@@ -41,9 +43,12 @@ impl Keeper {
             Err(end) => return attempt.unstarted(end),
         };
         self.main.tree = Some(tree);
+        self.start_console_or_fail(helper.socket.try_clone().ok());
         self.supervise(&mut attempt, &helper.output, None);
         self.main.tree = None;
-        let Ending { end, exit_code, peak_memory, cpu_ms, peak_cpus } = helper.ending().unwrap_or_else(|| {
+        let ending = helper.ending();
+        self.finish_console(&mut attempt, &helper.output, ending.as_ref().and_then(|ending| ending.exit_code));
+        let Ending { end, exit_code, peak_memory, cpu_ms, peak_cpus } = ending.unwrap_or_else(|| {
             while !self.clear_container(&mut attempt) {
                 let again = clock::now() + ms(1000);
                 while clock::now() < again {
@@ -78,7 +83,16 @@ impl Keeper {
         let secrets = Vec::from_iter(
             names.filter_map(|name| Some((format!("{SECRET_PREFIX}{name}"), launch.variables.remove(name)?))),
         );
-        let order = order(&self.workspace, launch, &attempt.name, image);
+        let mut order = order(&self.workspace, launch, &attempt.name, image);
+        order.input = self.console.as_ref().and_then(Console::input_path);
+        order.terminal =
+            self.console.as_ref().filter(|console| console.kind == Kind::Terminal).map(|console| console.size);
+        let (door, source) = (self.main.door.clone(), self.workspace.state.container_socket(self.workspace.id));
+        self.main
+            .blocking(Blocker::StateDir, || door.listen_for_container())
+            .map_err(|error| host_fault::file(&source, &error))?;
+        self.workspace.files.push(source.clone());
+        order.own_mounts.push(Mount { source, target: IN_CONTAINER.into(), read_only: false });
         let path = self.workspace.state.order_file(self.workspace.id);
         self.main.blocking(Blocker::StateDir, || write_own_file(&mut self.workspace, &path, &wire::line(&order)))?;
         self.main.run().check_not_stopped()?;
@@ -115,7 +129,7 @@ impl Keeper {
         let mut command = Command::new("/proc/self/exe");
         command.arg0(helper::PROGRAM).arg(state.order_file(*id)).args(mode);
         command.env(TAG, id.to_string()).envs(secrets).stdin(OwnedFd::from(stdin));
-        let spawn = || Tree::spawn(command, cwd, Meter::new(None, None), None);
+        let spawn = || Tree::spawn(command, cwd, Meter::new(None, None), None, self.console.as_mut(), true);
         let (mut tree, output) = self.main.blocking(Blocker::Spawn, spawn).map_err(host_fault::process)?;
         (tree.last_signal, tree.relay) = (helper::KILL_CONTAINER, socket.try_clone().ok());
         Ok((tree, Helper { output, socket }))
@@ -149,6 +163,8 @@ fn order(workspace: &Workspace, launch: Launch, attempt: &str, image: &str) -> O
         cards: assignment.booking.cards.iter().map(|(uuid, _)| uuid.clone()).collect(),
         network,
         settings,
+        input: None,
+        terminal: None,
     }
 }
 

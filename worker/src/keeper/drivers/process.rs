@@ -40,6 +40,8 @@ impl Keeper {
         let result_file = std::mem::take(&mut launch.result_file);
         drop(launch);
         self.supervise(&mut attempt, &output, None);
+        let code = self.main.tree().status.and_then(exit_code);
+        self.finish_console(&mut attempt, &output, code);
         if let Some(note) = self.main.tree().leftovers.take() {
             self.main.blocking(attempt.blocker(), || attempt.hint(note));
         }
@@ -52,9 +54,8 @@ impl Keeper {
                 End::Failed(tree.meter.killed_by_cgroup().unwrap_or_else(reason))
             }
         };
-        let exit_code = tree.status.and_then(exit_code);
         let mut ended = attempt.measured(end, &mut self.main);
-        (ended.outcome.exit_code, self.main.tree) = (exit_code, None);
+        (ended.outcome.exit_code, self.main.tree) = (code, None);
         self.take_result(&result_file, &mut ended.outcome);
         if let End::Failed(reason) = &ended.outcome.end
             && (reason.is(Code::ExitCode) || reason.is(Code::Signal))
@@ -88,7 +89,9 @@ impl Keeper {
         let mut command = Command::new(path);
         command.arg0(program).args(arguments).stdin(self.workspace.null.try_clone().map_err(host_fault::process)?);
         set_environment(&mut command, &self.workspace, launch);
-        self.spawn(command, launch)
+        let output = self.spawn(command, launch)?;
+        self.start_console_or_fail(None);
+        Ok(output)
     }
 
     /// Starts the process with the task's account and limits, and gives its tree to the event loop.
@@ -103,7 +106,7 @@ impl Keeper {
         let limited = workspace.cgroup.clone().zip(memory);
         let meter = Meter::new(memory, limited.as_ref().map(|(cgroup, _)| cgroup.clone()));
         let cwd = launch.cwd.to_string_lossy().into_owned();
-        let spawn = || Tree::spawn(command, cwd, meter, workspace.account.as_ref());
+        let spawn = || Tree::spawn(command, cwd, meter, workspace.account.as_ref(), self.console.as_mut(), false);
         let spawn = || inheritance::with_settings(&launch.leg.spec, spawn);
         let spawned = self.main.blocking(Blocker::Spawn, || match limited {
             Some((cgroup, bytes)) => cgroup.spawn_limited(bytes, spawn),

@@ -133,6 +133,9 @@ impl Keeper {
         self.run_stages(&BEFORE_FILES, launch, attempt)?;
         self.fetch_files(launch)?;
         self.run_stages(&AFTER_FILES, launch, attempt)?;
+        if launch.call.is_some() {
+            self.open_to_streams(launch, attempt)?;
+        }
         attempt.copy_to(std::mem::take(&mut launch.output_files));
         attempt.log_fault().map_or(Ok(()), Err)
     }

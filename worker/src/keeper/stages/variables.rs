@@ -3,6 +3,7 @@
 use std::fs;
 use std::path::Path;
 
+use fairq_common::endpoint::SOCKET_VARIABLE;
 use fairq_common::protocol::{Call, End};
 use fairq_common::reason::Code;
 use fairq_common::{Reason, units};
@@ -10,7 +11,8 @@ use fairq_common::{Reason, units};
 use super::{Input, Launch, card_variables, defaults, rendezvous};
 use crate::container::Settings;
 use crate::keeper::workspace::Workspace;
-use crate::keeper::{TAG, inheritance};
+use crate::keeper::{TAG, door, inheritance};
+use crate::wire;
 
 /// A job can't set these. One that is submitted from a task may have exported that task's.
 const FACTS: [&str; 7] = [
@@ -41,6 +43,10 @@ pub fn gather(workspace: &mut Workspace, launch: &mut Launch) -> Result<(), End>
             || leg.spec.secrets.iter().any(|it| it == name)
     };
     let mut facts = vec![(TAG, workspace.id.to_string()), ("FAIRQ_WORKER", workspace.setup.worker.clone())];
+    facts.push((
+        SOCKET_VARIABLE,
+        launch.container.as_ref().map_or_else(|| wire::door_of(workspace.id), |_| door::IN_CONTAINER.into()),
+    ));
     facts.push(("FAIRQ_CPUS", units::cores(assignment.booking.cpus).to_string()));
     facts.extend(card_variables::of(&workspace.cards, &assignment.booking, &leg.spec, has_own));
     if let (Some(gang), Some(host_file)) = (launch.rendezvous(), &launch.host_file) {

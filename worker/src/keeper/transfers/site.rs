@@ -97,7 +97,7 @@ impl Site {
     }
 
     fn ask_daemon(&self, message: &[u8], control: &Control) -> io::Result<Vec<u8>> {
-        let mut stream = self.state.with_store_socket(|path| UnixStream::connect(path))?;
+        let mut stream = self.state.with_relay_socket(state::STORE_SOCKET, |path| UnixStream::connect(path))?;
         stream.write_all(&(message.len() as u32).to_be_bytes()).and_then(|()| stream.write_all(message))?;
         stream.set_read_timeout(Some(STOP_CHECK))?;
         let mut length = [0; 4];

@@ -20,6 +20,9 @@ pub struct Allocation {
     pub user: String,
     #[serde(default, skip_serializing_if = "is_default")]
     pub role: Role,
+    /// An exec task's. Any other task has that of its job.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub console: Option<fairq_common::streams::console::Kind>,
     pub booking: Booking,
     /// What it books of cluster-wide resources.
     #[serde(default, skip_serializing_if = "is_default")]

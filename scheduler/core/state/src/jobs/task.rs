@@ -182,6 +182,7 @@ impl TaskRecord {
         let (outcome, started) = (&last.outcome, last.outcome.started.as_ref());
         let tail = |tail: &Tail| (!tail.bytes.is_empty()).then(|| String::from_utf8_lossy(&tail.bytes).into_owned());
         (task.worker, task.gpus) = (Some(last.site.worker.clone()), last.site.gpus.clone());
+        task.ports = started.map(|started| started.ports.clone()).unwrap_or_default();
         (task.pid, task.cwd) =
             (started.and_then(|started| started.pid), started.and_then(|started| started.cwd.clone()));
         task.progress = started.and_then(|started| started.progress.clone());

@@ -14,7 +14,15 @@ fn a_gang_and_exec_tasks_of_format_1_keep_their_roles() {
     let mut lab = Lab::new("", &[(2, &[]), (1, &[])]);
     let jobs = [lab.submit(r#""nodes": 2"#), lab.submit(r#""cpus": 1"#)];
     for id in jobs {
-        lab.change(id, JobChange::Exec { hosts: vec!["w0".into()], command: Program::Shell("top".into()) }).unwrap();
+        lab.change(
+            id,
+            JobChange::Exec(fairq_common::request::Exec {
+                hosts: vec!["w0".into()],
+                command: Program::Shell("top".into()),
+                ..Default::default()
+            }),
+        )
+        .unwrap();
         lab.pass(1);
     }
     let allocations = |lab: &Lab| -> Vec<(String, Value)> {
