@@ -22,6 +22,15 @@ impl Figures {
         }
     }
 
+    /// The figure must have been added.
+    pub fn last(&self, name: &str) -> f64 {
+        self.0
+            .iter()
+            .find(|(known, _)| known == name)
+            .and_then(|(_, values)| values.last().copied())
+            .expect("it was measured")
+    }
+
     pub fn median(&self, name: &str) -> Option<f64> {
         self.0.iter().find(|(known, _)| known == name).map(|(_, values)| percentile(values, 50))
     }

@@ -17,6 +17,7 @@ mod peers;
 mod rig;
 mod scale;
 mod speed;
+mod streams;
 mod targets;
 mod usage;
 
@@ -37,7 +38,7 @@ struct Args {
     /// Shrinks every count and duration to this percentage, for a smoke run
     #[arg(long, default_value_t = 100, value_parser = clap::value_parser!(u64).range(1..=100))]
     percent: u64,
-    /// How often to run speed, peers, floors and files; the table has the medians
+    /// How often to run speed, peers, floors, files and streams; the table has the medians
     #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u8).range(1..))]
     runs: u8,
     /// Another fairq program, whose speed is measured by turns with this one's
@@ -49,9 +50,9 @@ struct Args {
     /// The multiples of the usual size at which to run each of them
     #[arg(long, value_delimiter = ',', default_value = "1,10", value_parser = clap::value_parser!(u64).range(1..=10))]
     sizes: Vec<u64>,
-    /// The multiple of the usual size at which to run `files`
+    /// The multiple of the usual size at which to run `files` and `streams`
     #[arg(long, default_value_t = 1, value_parser = clap::value_parser!(u64).range(1..=10))]
-    file_scale: u64,
+    times: u64,
     /// A Python that has the peers
     #[arg(long, hide = true)]
     python: PathBuf,
@@ -67,6 +68,8 @@ enum Part {
     Floors,
     /// Uploads and downloads, beside rsync
     Files,
+    /// A terminal, stdin and a forwarded port, beside OpenSSH
+    Streams,
     /// A thousand simulated workers and a million pending tasks
     Scale,
     /// The dashboard of such a cluster, and what open pages cost
@@ -83,12 +86,12 @@ enum Part {
 
 #[tokio::main]
 async fn main() -> Result<()> {
-    let Args { parts, percent, runs, against, cases, sizes, file_scale, python } = Args::parse();
+    let Args { parts, percent, runs, against, cases, sizes, times, python } = Args::parse();
     let against = against.map(|path| path.canonicalize().context(path.display().to_string())).transpose()?;
     let load = std::fs::read_to_string("/proc/loadavg")?;
     let (rig, mut figures) = (Rig::start(python, percent).await?, Figures::default());
     // The contenders take turns, so that a slow minute doesn't fall on one alone.
-    let repeated = [Part::Speed, Part::Peers, Part::Floors, Part::Files].repeat(runs.into());
+    let repeated = [Part::Speed, Part::Peers, Part::Floors, Part::Files, Part::Streams].repeat(runs.into());
     let all = repeated.into_iter().chain([
         Part::Scale,
         Part::Pages,
@@ -116,7 +119,8 @@ async fn main() -> Result<()> {
             }
             Part::Peers => peers::run(&rig, &mut figures).await,
             Part::Floors => floors::run(&rig, &mut figures).await,
-            Part::Files => files::run(&rig, file_scale, &mut figures).await,
+            Part::Files => files::run(&rig, times, &mut figures).await,
+            Part::Streams => streams::run(&rig, times, &mut figures).await,
             Part::Scale => scale::run(&rig, &mut figures).await,
             Part::Pages => pages::run(&rig, &mut figures).await,
             Part::Flood => flood::run(&rig, &mut figures).await,

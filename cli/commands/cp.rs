@@ -103,7 +103,7 @@ fn pack(input: mpsc::Sender<Record>, path: &Path, name: &str) -> Result<()> {
     let mut archive = mem::ManuallyDrop::new(archive);
     match packed.and_then(|()| archive.finish()).and_then(|()| archive.get_mut().flush()) {
         Err(error) if !input.is_closed() => Err(error.into()),
-        _ => Ok(input.blocking_send(Record::Note(Note::InputEnds)).unwrap_or_default()),
+        _ => input.blocking_send(Record::Note(Note::InputEnds)).or(Ok(())),
     }
 }
 

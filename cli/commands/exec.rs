@@ -121,7 +121,7 @@ pub async fn join(session: &Session<'_>, job: JobId, task: u64) -> Result<u8> {
         parting => parting,
     };
     let ended = end_of(session, job, task).await?;
-    ended.reason.iter().for_each(|reason| note(reason));
+    ended.reason.iter().for_each(note);
     let is_whole = matches!(parting, Parting::Ended(_));
     ensure!(is_whole || ended.state != State::Succeeded, "the task has ended, and not all of its output has come here");
     Ok(first_failure([&ended]).unwrap_or(0))

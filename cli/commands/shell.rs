@@ -66,18 +66,20 @@ pub async fn stay_with(session: &Session<'_>, id: JobId, interrupted: &Notify) -
         }
         _ => {}
     }
+    let mut was_interrupted = false;
     let cancel = async {
         if parting.is_some() {
             interrupted.notified().await;
         }
+        was_interrupted = true;
         note(format_args!("cancelling job {id}; Ctrl-C again leaves without waiting"));
         session.call_patiently(&op::Cancel { job: session.reference(id), tasks: None }).await?;
         session.wait(id).await
     };
-    let (job, was_interrupted) = tokio::select! {
+    let job = tokio::select! {
         biased;
-        job = cancel => (job?.read()?.job, true),
-        job = end_of_attempt(session, id, attempt) => (job?, false),
+        job = cancel => job?.read()?.job,
+        job = end_of_attempt(session, id, attempt) => job?,
     };
     if !job.state.is_final() {
         let cause = job.tasks.first().and_then(|task| task.attempts.iter().rev().find_map(|it| it.reason.as_ref()));

@@ -4,9 +4,21 @@ use std::fs;
 
 use crate::harness::*;
 
-/// These start a daemon, never end, or need other hosts, so only their flags are checked here.
-const NOT_RUN: [&str; 9] =
-    ["dev", "worker", "spool", "setup", "accounts", "doctor", "events -f", "exec 17", "run --image"];
+/// These start a daemon, never end, or need other hosts or a person, so only their flags are checked here.
+const NOT_RUN: [&str; 12] = [
+    "dev",
+    "worker",
+    "spool",
+    "setup",
+    "accounts",
+    "doctor",
+    "events -f",
+    "exec 17",
+    "run --image",
+    "shell",
+    "cp",
+    "forward",
+];
 
 /// Each page's name and text.
 fn pages() -> Vec<(String, String)> {
@@ -40,7 +52,7 @@ fn commands() -> Vec<String> {
 fn lab() -> (Cluster, String) {
     let cluster = Cluster::new();
     fs::create_dir(cluster.path("bin")).unwrap();
-    for program in ["python", "python3", "nvidia-smi", "torchrun", "vllm", "curl", "rsync", "rabbitmqctl"] {
+    for program in ["python", "python3", "nvidia-smi", "torchrun", "jupyter", "vllm", "curl", "rsync", "rabbitmqctl"] {
         std::os::unix::fs::symlink("/bin/true", cluster.path("bin").join(program)).unwrap();
     }
     let path =

@@ -14,7 +14,7 @@ pub const GENERATION_STEP: u64 = 1_000_000;
 pub struct Evidence {
     /// With the ids that their submitter was told.
     pub accepted: Vec<(u64, Job)>,
-    /// The jobs of the transfers, which write nothing to the witness.
+    /// The jobs of the transfers and the stream, which write nothing to the witness.
     pub judged_apart: Vec<u64>,
     pub events: Vec<Value>,
     /// The answer to `jobs`, at the end.

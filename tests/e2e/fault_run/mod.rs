@@ -5,6 +5,7 @@
 //! at any size.
 
 mod compose;
+mod echoes;
 mod faults;
 mod judge;
 mod transfers;
@@ -18,6 +19,7 @@ use std::{env, fs, thread};
 
 use fastrand::Rng;
 
+use self::echoes::Echoes;
 use self::faults::Rig;
 pub use self::faults::kill_with_children;
 use self::judge::Evidence;
@@ -39,20 +41,26 @@ fn random_faults_lose_nothing() {
 
     let cluster = Cluster::private();
     let rig = Rig::start(&cluster);
+    let echoes = Echoes::start(&cluster, crate::streams::echo_server());
     let (began, released, is_over) = (Instant::now(), AtomicUsize::new(0), AtomicBool::new(false));
+    let trips = AtomicUsize::new(0);
     let witnessed = || fs::metadata(cluster.path(WITNESS)).map_or(0, |file| file.len());
     let (ids, moved) = thread::scope(|scope| {
         let submitter = scope.spawn(|| submit(&cluster, &cluster.path(WITNESS), &jobs, &released, rng));
         let mover = scope.spawn(|| {
-            let seeds = (0..).take_while(|_| !is_over.load(Ordering::Relaxed));
+            let seeds = (0..)
+                .take_while(|_| !is_over.load(Ordering::Relaxed))
+                .inspect(|seed| trips.store(*seed as usize, Ordering::Relaxed));
             Vec::from_iter(seeds.map(|seed| transfers::round_trip(&cluster, seed)))
         });
+        scope.spawn(|| println!("{}", echoes.run_until(&cluster, &is_over)));
         // A failed round must end the transfers too.
         let end = transfers::SetOnDrop(&is_over);
         for (number, round) in rounds.iter().enumerate() {
             // Each round has its share of the jobs. It waits until most of the last share are done, so
             // that the faults don't outrun the work, and strikes once tasks are running.
-            let backlog = || released.load(Ordering::Relaxed).saturating_sub(count(&cluster, ["succeeded", "failed"]));
+            let done = || count(&cluster, ["succeeded", "failed"]).saturating_sub(trips.load(Ordering::Relaxed));
+            let backlog = || released.load(Ordering::Relaxed).saturating_sub(done());
             eventually_within(STUCK, "the backlog shrinks", backlog, |jobs| *jobs <= job_count / rounds.len() / 2);
             let before = witnessed();
             released.store(job_count * (number + 1) / rounds.len(), Ordering::Relaxed);
@@ -73,7 +81,7 @@ fn random_faults_lose_nothing() {
         events: cluster.list(json!({"op": "events", "limit": 5000})),
         stored: cluster.list(json!({"op": "jobs", "limit": 2000})),
         witness: cluster.read(WITNESS),
-        judged_apart: moved.clone(),
+        judged_apart: [&moved[..], &[echoes.job]].concat(),
         leftovers,
     };
     println!("{job_count} jobs and {} transfers through {fault_count} faults in {} s", moved.len(), took.as_secs());

@@ -38,6 +38,11 @@ impl Cluster {
         self.cli(arguments).run()
     }
 
+    /// The user as whom the CLI submits.
+    pub fn login_name(&self) -> String {
+        self.program("id").args(["-un"]).run().success().trim().into()
+    }
+
     pub fn program(&self, program: impl Into<PathBuf>) -> Launch<'_> {
         self.launch(Role::Other, program.into())
     }

@@ -50,6 +50,8 @@ fn s3_holds_everything_across_a_takeover_and_an_outage_of_its_own() {
         } else {
             leader.kill()
         }
+        // A requeue that crosses a takeover is refused.
+        cluster.status(id);
         cluster.request(json!({"op": "requeue", "job": id}));
     }
     succeeds(&cluster, id);

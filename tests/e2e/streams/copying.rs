@@ -7,7 +7,7 @@ use crate::store::noise;
 fn files_and_folders_go_both_ways_as_with_cp() {
     let cluster = Cluster::start();
     let there = cluster.write("there/old", "old").with_file_name("");
-    running(&cluster, json!({"cwd": there, "key": "train"}));
+    running(&cluster, json!({"cwd": there, "key": "train", "user": cluster.login_name()}));
     cluster.write("tree/sub/-a $(b).bin", noise(1, 3 << 20));
     let check = |commands: &str| line(&cluster, &format!("set -e; {commands}")).run().success();
     check("mkdir tree/empty back; ln -s sub tree/link; echo one > 'a file'; chmod 751 'a file'");

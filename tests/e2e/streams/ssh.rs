@@ -17,7 +17,7 @@ fn ssh_lands_inside_the_job_and_ends_with_it() {
     let there = cluster.write("there/a", "").with_file_name("");
     let id = running(
         &cluster,
-        json!({"gpus": 1, "cwd": there, "env": {"OWN": "value"}, "key": "Train", "memory": "200MiB"}),
+        json!({"gpus": 1, "cwd": there, "env": {"OWN": "value"}, "key": "Train", "user": cluster.login_name(), "memory": "200MiB"}),
     );
     let card = cluster.status(id)["tasks"][0]["gpus"][0].as_str().unwrap().to_owned();
     let output =

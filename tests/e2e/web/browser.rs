@@ -204,3 +204,29 @@ fn a_visitor_sees_a_jobs_pictures_and_text_and_none_of_it_runs() {
     browser.expect("document.title == 'ran'", false);
     block_on(browser.0.close()).unwrap();
 }
+
+#[test]
+#[ignore = "scripts/test-examples runs it"]
+fn a_notebook_runs_on_its_card_through_a_forwarded_port() {
+    const SHIFT_ENTER: &str = "\u{e008}\u{e007}";
+    let (cluster, _worker) = crate::tasks::with_worker(&["--fake-gpus", "1x24GiB"]);
+    let kernel = json!({"kernelspec": {"name": "python3", "display_name": "Python 3"}});
+    let cell =
+        json!({"cell_type": "code", "id": "a", "metadata": {}, "source": "", "outputs": [], "execution_count": null});
+    cluster
+        .write("a.ipynb", json!({"nbformat": 4, "nbformat_minor": 5, "metadata": kernel, "cells": [cell]}).to_string());
+    cluster.cli(&["secret", "set", "JUPYTER_TOKEN"]).stdin("sesame").run().success();
+    let line = "jupyter lab --allow-root --no-browser --port $FAIRQ_PORT_WEB \
+        --LabApp.news_url=None --LabApp.extension_manager=readonly --LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate";
+    cluster.run(&["submit", "--gpus", "1", "--port", "web", "--secret", "JUPYTER_TOKEN", "-c", line]).success();
+    let (_forward, address) = crate::streams::forward(&cluster, 1, "web");
+    eventually("Jupyter serves", || cluster.stderr(1), |said| said.contains("is running at"));
+
+    let browser = Browser::start(&cluster);
+    block_on(browser.0.goto(&format!("http://{address}/lab/tree/a.ipynb?token=sesame"))).unwrap();
+    browser.expect("$('.jp-Notebook-ExecutionIndicator').dataset.status", "idle");
+    browser.type_in(".jp-Notebook .cm-content", &format!("%env FAIRQ_GPU_UUIDS{SHIFT_ENTER}"));
+    let card = cluster.status(1)["tasks"][0]["gpus"][0].take();
+    browser.expect("$('.jp-OutputArea-output').textContent.trim()", format!("'{}'", card.as_str().unwrap()));
+    block_on(browser.0.close()).unwrap();
+}
