@@ -19,7 +19,8 @@ use crate::session::{JobName, Session};
 
 const PACK: &str = r#"cd -- "$1" && exec tar -cf - "./$2""#;
 /// A new name is given only to a whole copy.
-const UNPACK: &str = r#"[ ! -d "$1" ] || exec tar -xof - -C "$1"
+const UNPACK: &str = r#"[ "$2" != . ] || [ -d "$1" ] || mkdir -- "$1" || exit
+[ ! -d "$1" ] || exec tar -xof - -C "$1"
 t=$(mktemp -d "$(dirname -- "$1")/.fairq-XXXXXX") && trap 'rm -rf "$t"' EXIT && tar -xof - -C "$t" && mv -- "$t/$2" "$1""#;
 
 #[derive(clap::Args)]
@@ -35,7 +36,14 @@ pub struct Args {
     task: Option<u64>,
 }
 
-type Work = Box<dyn FnOnce(mpsc::Sender<Record>, mpsc::Receiver<Vec<u8>>) -> Result<()> + Send>;
+type Work = Box<dyn FnOnce(mpsc::Sender<Record>, mpsc::Receiver<Vec<u8>>) -> Result<Option<Draft>> + Send>;
+
+/// What has come from a task. It takes its place once tar has said that it is whole.
+struct Draft {
+    _folder: tempfile::TempDir,
+    copy: PathBuf,
+    target: PathBuf,
+}
 
 pub async fn run(Args { source, target, task }: Args, session: &Session<'_>) -> Result<()> {
     let (job, words, work): (_, [String; 3], Work) = match (in_job(&source), in_job(&target)) {
@@ -48,7 +56,7 @@ pub async fn run(Args { source, target, task }: Args, session: &Session<'_>) -> 
         (None, Some((job, path))) => {
             let real = fs::canonicalize(&source).with_context(|| format!("can't read {source}"))?;
             let name = Path::new(&source).file_name().map_or(".".into(), |name| name.display().to_string());
-            (job, [UNPACK.into(), path.into(), name.clone()], Box::new(move |input, _| pack(input, &real, &name)))
+            (job, [UNPACK.into(), path.into(), name.clone()], Box::new(move |input, _| pack(input, &real, &name).map(|()| None)))
         }
         _ => bail!("one of the two must be JOB:PATH, and the other a path here; write ./ before one that has a colon"),
     };
@@ -76,8 +84,9 @@ pub async fn run(Args { source, target, task }: Args, session: &Session<'_>) -> 
         Ok(())
     };
     let failed = || format!("can't copy {source} to {target}");
-    match tokio::try_join!(local, remote, sort).with_context(failed)?.1 {
-        Ok(Ending::Exit(Some(0))) => Ok(()),
+    let (draft, ending, ()) = tokio::try_join!(local, remote, sort).with_context(failed)?;
+    match ending {
+        Ok(Ending::Exit(Some(0))) => draft.map_or(Ok(()), |it| merge(&it.copy, &it.target)).with_context(failed),
         Ok(Ending::Exit(Some(_))) => Err(anyhow!(failed())),
         _ => Err(anyhow!(
             "{}: {}",
@@ -108,7 +117,7 @@ fn pack(input: mpsc::Sender<Record>, path: &Path, name: &str) -> Result<()> {
 }
 
 /// It takes only what was asked for, and writes nothing outside the target.
-fn unpack(output: mpsc::Receiver<Vec<u8>>, name: &str, target: &Path) -> Result<()> {
+fn unpack(output: mpsc::Receiver<Vec<u8>>, name: &str, target: &Path) -> Result<Option<Draft>> {
     let parent = if target.is_dir() { target } else { target.parent().filter(|it| *it != "").unwrap_or(".".as_ref()) };
     let draft = tempfile::Builder::new().prefix(".fairq-").tempdir_in(parent);
     let draft = draft.with_context(|| format!("can't write to {}", parent.display()))?;
@@ -127,7 +136,7 @@ fn unpack(output: mpsc::Receiver<Vec<u8>>, name: &str, target: &Path) -> Result<
         has_any = true;
     }
     let target = if target.is_dir() { target.join(name) } else { target.into() };
-    if has_any { merge(&draft.path().join(name), &target) } else { Ok(()) }
+    Ok(has_any.then(|| Draft { copy: draft.path().join(name), target, _folder: draft }))
 }
 
 /// Moves a file into place, or what a folder holds into the folder that is there.

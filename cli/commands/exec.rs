@@ -82,7 +82,7 @@ pub async fn run(args: Args, session: &Session<'_>) -> Result<ExitCode> {
     };
     // Events can be lost in an outage, so the outcomes are asked for instead.
     let started = session.call(&request).await?.tasks;
-    let mut end = std::pin::pin!(async {
+    let mut end = Box::pin(async {
         match &started[..] {
             [only] if has_console => join(session, job, only.task).await,
             started => show_until_ended(session, job, started, args.rsh.is_empty() && task.is_none()).await,
@@ -102,6 +102,12 @@ pub async fn run(args: Args, session: &Session<'_>) -> Result<ExitCode> {
         let cancel = async { Ok(session.call_patiently(&request).await?) };
         match left {
             Some(error) => cancel.await.and(Err(error)),
+            // No more of stdin may go, least of all its end.
+            None if args.stdin => {
+                drop(end);
+                cancel.await?;
+                try_join_all(started.iter().map(|started| end_of(session, job, started.task))).await.map(drop)
+            }
             // Both are polled, since `end` may be making the connection that the cancel waits for.
             None => tokio::try_join!(end, cancel).map(drop),
         }

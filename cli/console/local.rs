@@ -21,6 +21,8 @@ use crate::session::Session;
 
 const WHY_AFTER: Duration = Duration::from_millis(300);
 const WHY_EVERY: Duration = Duration::from_secs(2);
+/// Ctrl-C also kills the program that writes stdin. The signal must come first, or a cut input would look whole.
+const BEFORE_THE_END: Duration = Duration::from_millis(50);
 const END_OF_FILE_KEY: u8 = 4;
 
 pub enum Parting {
@@ -41,7 +43,7 @@ type Typed = io::Result<Option<Parting>>;
 pub async fn join(session: &Session<'_>, job: JobId, task: u64) -> Result<(Parting, u32)> {
     let term = std::env::var("TERM").ok().filter(|term| term.len() < 100 && io::stdin().is_terminal());
     let ((typed, mut input), (output, mut shown)) = (mpsc::channel(1), mpsc::channel(1));
-    let (streams, greeting) = (session.streams().await?, Greeting { size: terminal::size(), term, from: 0 });
+    let (streams, greeting) = (session.streams().await?, Greeting { size: terminal::size(), term, ..Greeting::default() });
     let mut conversation = pin!(async move { converse(streams, (job, task), greeting, &mut input, &output).await });
     let (kind, attempt) = tokio::select! {
         biased;
@@ -129,7 +131,10 @@ fn read_stdin(input: &mpsc::Sender<Record>, kind: Kind, mut keys: Option<Keys>) 
             (Err(error), _) => return Err(error),
             (Ok(0), Some(_)) => return Ok(Some(Parting::Left(1))),
             (Ok(0), None) if kind == Kind::Terminal => (Record::Bytes(vec![END_OF_FILE_KEY]), true),
-            (Ok(0), None) => (Record::Note(Note::InputEnds), true),
+            (Ok(0), None) => {
+                std::thread::sleep(BEFORE_THE_END);
+                (Record::Note(Note::InputEnds), true)
+            }
             (Ok(length), None) => (Record::Bytes(buffer[..length].into()), false),
             (Ok(length), Some(keys)) => match keys.take(&buffer[..length]) {
                 (bytes, false) => (Record::Bytes(bytes), false),

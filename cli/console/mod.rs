@@ -49,7 +49,8 @@ pub async fn converse(
                     Record::Bytes(bytes) => greeting.from += bytes.len() as u64,
                     Record::Note(Note::Exit(code)) => ending = Some(Ending::Exit(*code)),
                     Record::Note(Note::Replaced) => ending = Some(Ending::Replaced),
-                    Record::Note(Note::Begins { at, kind, .. }) => {
+                    Record::Note(Note::Begins { at, kind, attempt }) => {
+                        greeting.rejoins = Some(*attempt);
                         let missed = at.saturating_sub(std::mem::replace(&mut greeting.from, *at));
                         may_rejoin = *kind == Kind::Terminal;
                         if is_back && missed > 0 {

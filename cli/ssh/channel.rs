@@ -1,28 +1,35 @@
-//! One session of an ssh connection: a shell, a command or sftp, as an exec task.
+//! One channel of an ssh connection: a shell, a command or sftp as an exec task, or a forwarded connection.
+
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use fairq_common::api::argument::{Argument, Command, TaskIndices};
 use fairq_common::api::op;
 use fairq_common::streams::console::{Greeting, Note, Record};
+use fairq_common::streams::{Open, Target};
 use russh::server::{Handle, Msg};
-use russh::{Channel, ChannelMsg, ChannelReadHalf, ChannelWriteHalf};
+use russh::{Channel, ChannelMsg, ChannelWriteHalf};
+use tokio::io::AsyncWriteExt;
 use tokio::sync::mpsc;
 
 use super::Inside;
+use super::backlog::Backlog;
 use crate::console::{Ending, converse, shell_command};
 
 /// ssh's own code for a failure that is not the command's.
 const FAILED: u32 = 255;
 const STDERR: u32 = 1;
+const AFTER_CLOSING: Duration = Duration::from_secs(10);
 const SFTP: &str = r#"for p in /usr/lib/openssh /usr/libexec/openssh /usr/lib/ssh /usr/libexec; do
 [ ! -x "$p/sftp-server" ] || exec "$p/sftp-server"; done
 echo "fairq: the task has no sftp-server; install OpenSSH's, or use fairq cp" >&2; exit 127"#;
 
 pub async fn serve(inside: Inside, channel: Channel<Msg>, handle: Handle) {
-    let (mut requests, writer) = channel.split();
+    let (requests, writer) = channel.split();
+    let mut requests = Backlog::of(requests);
     let mut greeting = Greeting::default();
     let command = loop {
-        let Some(request) = requests.wait().await else { return };
+        let Ok(Some(request)) = requests.next().await else { return };
         let command = match request {
             ChannelMsg::RequestPty { term, col_width, row_height, .. } => {
                 (greeting.size, greeting.term) = (size(col_width, row_height), Some(term));
@@ -61,7 +68,7 @@ async fn run(
     Inside { client, streams, job, task, .. }: &Inside,
     command: &[String],
     greeting: Greeting,
-    requests: &mut ChannelReadHalf,
+    requests: &mut Backlog,
     writer: &ChannelWriteHalf<Msg>,
 ) -> Result<u32> {
     let (has_terminal, command) = (greeting.term.is_some(), Command::parse("command", command)?);
@@ -85,8 +92,9 @@ async fn run(
             };
         }
     };
+    let closing = requests.closing();
     let until_closed = async {
-        while let Some(request) = requests.wait().await {
+        while let Some(request) = requests.next().await? {
             let record = match request {
                 ChannelMsg::Data { data } => {
                     for piece in data.chunks(fairq_common::limits::FRAME_BYTES) {
@@ -96,15 +104,19 @@ async fn run(
                 }
                 ChannelMsg::Eof => Some(Note::InputEnds),
                 ChannelMsg::WindowChange { col_width, row_height, .. } => size(col_width, row_height).map(Note::Resize),
-                ChannelMsg::Close => return,
                 _ => None,
             };
             if let Some(note) = record {
                 let _ = typed.send(Record::Note(note)).await;
             }
         }
+        anyhow::Ok(())
     };
-    let ending = tokio::select! { (ending, ()) = async { tokio::join!(conversation, show) } => Some(ending), () = until_closed => None };
+    let (ending, taken) = tokio::select! {
+        (ending, ()) = async { tokio::join!(conversation, show) } => (Some(ending), Ok(())),
+        taken = until_closed => (None, taken),
+        () = closing => (None, Ok(())),
+    };
     match ending {
         Some(Ok(Ending::Exit(Some(code)))) => Ok(code as u32),
         Some(Ok(Ending::Exit(None))) => bail!("the session was stopped; `fairq tasks {job}` says why"),
@@ -113,9 +125,35 @@ async fn run(
         None => {
             let cancel =
                 op::Cancel { job: (*job).into(), tasks: Some(TaskIndices::parse("tasks", &task.to_string())?) };
-            Ok(client.call(&cancel).await.map(|_| FAILED)?)
+            client.call(&cancel).await?;
+            taken.and(requests.failure()).map(|()| FAILED)
         }
     }
+}
+
+pub async fn forward(inside: Inside, port: u32, channel: Channel<Msg>) {
+    let open = Open { job: inside.job, task: inside.task, to: Target::Port(port.to_string()), resumes: false };
+    let ((requests, writer), (own, far)) = (channel.split(), tokio::io::duplex(fairq_common::limits::FRAME_BYTES));
+    let (mut requests, (mut from_task, mut to_task)) = (Backlog::of(requests), tokio::io::split(own));
+    let show = async {
+        let _ = tokio::io::copy(&mut from_task, &mut writer.make_writer()).await;
+        writer.eof().await
+    };
+    let send = async {
+        while let Some(request) = requests.next().await? {
+            match request {
+                ChannelMsg::Data { data } => _ = to_task.write_all(&data).await,
+                ChannelMsg::Eof => _ = to_task.shutdown().await,
+                _ => {}
+            }
+        }
+        // ssh closes a channel as soon as both ends are sent, and the task may not have taken everything yet.
+        to_task.shutdown().await?;
+        tokio::time::sleep(AFTER_CLOSING).await;
+        anyhow::Ok(())
+    };
+    tokio::select! { _ = async { tokio::join!(inside.streams.carry(open, far), show) } => {}, _ = send => {} }
+    let _ = writer.close().await;
 }
 
 fn size(columns: u32, rows: u32) -> Option<(u16, u16)> {

@@ -3,13 +3,13 @@
 //! The proxy is itself the ssh server, on its stdin and stdout. It makes each session an exec task, and each forwarded
 //! connection a stream. So no worker runs sshd or has a key, and the cluster's own login decides who gets in.
 
+mod backlog;
 mod channel;
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use fairq_common::streams::{Open, Target};
 use fairq_common::text::shell_word;
 use fairq_common::{Client, JobId, Streams};
 use ring::rand::{SystemRandom, generate};
@@ -131,8 +131,7 @@ impl server::Handler for Server {
             return Ok(());
         };
         reply.accept().await;
-        let open = Open { job: inside.job, task: inside.task, to: Target::Port(port.to_string()), resumes: false };
-        tokio::spawn(async move { inside.streams.carry(open, channel.into_stream()).await });
+        tokio::spawn(channel::forward(inside, port, channel));
         Ok(())
     }
 }

@@ -92,6 +92,10 @@ impl Line {
                 Side::Client { open, .. } => (open.resumes, false),
                 Side::Keeper { ends_with_output, .. } => (true, *ends_with_output),
             };
+            // The other end may be deaf too, and wait to hear that its bytes have gone somewhere.
+            if is_deaf {
+                flow.discard();
+            }
             if flow.is_delivered() && (flow.is_consumed() || is_deaf || ends_with_output) {
                 self.last_word = Some(Ok(()));
                 return Ok(());
@@ -183,4 +187,26 @@ impl Drop for Line {
             runtime.spawn(async move { outgoing.send(unsent.into_inner()).await });
         }
     }
+}
+
+#[cfg(all(test, feature = "client"))]
+#[tokio::test]
+async fn a_stream_ends_when_both_of_its_ends_close_while_bytes_cross() {
+    let open = Open { job: 1, task: 0, to: super::Target::Port("80".into()), resumes: true };
+    let sides =
+        [Side::Client { open, report: drop }, Side::Keeper { patience: [Duration::MAX; 2], ends_with_output: false }];
+    let ((near, from_near), (far, from_far)) = (Lines::new(), Lines::new());
+    let mut ends = Vec::new();
+    for (side, (own, other, mut sent)) in sides.into_iter().zip([(&near, &far, from_near), (&far, &near, from_far)]) {
+        let ((mut program, local), mut line, other) = (tokio::io::duplex(64), own.add("id".into()), other.clone());
+        program.write_all(b"unread").await.unwrap();
+        tokio::spawn(async move {
+            while let Some((id, frame)) = sent.recv().await {
+                other.deliver(&id, Frame::read(frame).unwrap());
+            }
+        });
+        ends.push(async move { line.carry(local, side).await });
+    }
+    let ended = tokio::time::timeout(Duration::from_secs(60), futures_util::future::try_join_all(ends)).await;
+    assert!(matches!(ended, Ok(Ok(_))), "{ended:?}");
 }

@@ -21,6 +21,8 @@ pub struct Greeting {
     pub term: Option<String>,
     /// How much of the terminal's output the client has already.
     pub from: u64,
+    /// The attempt whose terminal has given this client up. It enters no other, and replaces nobody.
+    pub rejoins: Option<u32>,
 }
 
 #[derive(Clone, Debug, PartialEq)]

@@ -67,6 +67,14 @@ impl Flow {
         (self.is_end_consumed, self.is_word_due) = (true, true);
     }
 
+    /// Consumes all that has come.
+    pub fn discard(&mut self) {
+        self.consume(self.unread.len());
+        if self.is_at_end() {
+            self.consume_end();
+        }
+    }
+
     pub fn is_consumed(&self) -> bool {
         self.is_end_consumed
     }

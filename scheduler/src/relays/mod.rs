@@ -43,7 +43,7 @@ async fn relay(endpoint: &Endpoint, senders: &Senders, handle: &Handle) -> Resul
     )?;
     let ways = Arc::new(Ways { link, replier: replier.into(), senders: senders.clone(), handle: handle.clone() });
     tokio::select! {
-        failed = streams::relay(&ways) => failed,
+        failed = streams::relay(&ways, endpoint) => failed,
         failed = tasks::relay(&ways) => failed,
     }
 }

@@ -10,19 +10,20 @@ use std::time::Duration;
 
 use fairq_common::amqp::{STREAMS_KEY, short, streams_key};
 use fairq_common::files::Digest;
-use fairq_common::protocol::{Order, Orders};
+use fairq_common::protocol::{Order, Orders, Token};
 use fairq_common::streams::{Frame, Head, Open, Target};
-use fairq_common::{Error, JobId, Refusal, json, limits};
+use fairq_common::{Endpoint, Error, JobId, Refusal, json, limits};
 use fairq_core::streams::{self, Route};
 use fairq_core::{Caller, Command, JobChange, Sender};
 use futures_util::StreamExt;
 use lapin::BasicProperties;
 use lapin::message::Delivery;
+use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, timeout_at};
 
 use super::Ways;
-use crate::broker::Batch;
+use crate::broker::{Batch, Replier};
 use crate::handle::lock;
 
 /// A client pings every second.
@@ -35,9 +36,11 @@ const LONGEST_REPEAT: Duration = Duration::from_millis(250);
 const OF_A_LOGIN: usize = 2 * limits::STREAMS_OF_A_USER;
 const LARGEST_FRAME: usize = limits::FRAME_BYTES + 4096;
 const LARGEST_OPEN: usize = 1024;
+const REFUSALS_WAITING: usize = 1024;
 
 struct Relay {
     ways: Arc<Ways>,
+    refusals: mpsc::Sender<(Caller, Refusal)>,
     /// By their names.
     streams: Mutex<HashMap<String, Stream>>,
 }
@@ -46,15 +49,18 @@ struct Stream {
     login: Option<String>,
     caller: Caller,
     heard_at: Instant,
-    /// It is there once the opening is allowed and on record.
+    /// It is there once the opening is allowed.
     way: Option<(JobId, Arc<Route>)>,
+    /// The opening that `stream.opened` has told of.
+    recorded: Option<(Token, Open)>,
     is_opening: bool,
     /// The keeper has answered since the last `open`.
     is_answered: bool,
 }
 
-pub async fn relay(ways: &Arc<Ways>) -> Result<Infallible, Error> {
-    let (names, relay) = (&ways.senders.names, Arc::new(Relay { ways: ways.clone(), streams: Mutex::default() }));
+pub async fn relay(ways: &Arc<Ways>, endpoint: &Endpoint) -> Result<Infallible, Error> {
+    let (refusals, mut refused) = mpsc::channel(REFUSALS_WAITING);
+    let (names, relay) = (&ways.senders.names, Arc::new(Relay { ways: ways.clone(), refusals, streams: Mutex::default() }));
     let mut of_workers = ways.listen(&names.reports, STREAMS_KEY).await?;
     let mut of_clients = ways.listen(&names.intake, STREAMS_KEY).await?;
     let to_clients = async {
@@ -72,7 +78,20 @@ pub async fn relay(ways: &Arc<Ways>) -> Result<Infallible, Error> {
             }
         }
     };
-    tokio::select! { failed = to_clients => failed, failed = to_workers => failed }
+    // Anyone can earn refusals, at addresses that cost a link each. So they have their own, and hold up no stream.
+    let to_refused = async {
+        let mut replier = None;
+        loop {
+            let (caller, refusal) = refused.recv().await.expect("the relay has the sender");
+            if replier.is_none() {
+                replier = Replier::open(endpoint.clone()).await.ok();
+            }
+            if let Some(replier) = &mut replier {
+                let _ = replier.send_one(&caller, &Frame::ending(Err(refusal)).write()).await;
+            }
+        }
+    };
+    tokio::select! { failed = to_clients => failed, failed = to_workers => failed, never = to_refused => never }
 }
 
 impl Relay {
@@ -105,12 +124,17 @@ impl Relay {
             (delivery.data.len() <= most).then_some(head).ok_or_else(too_large)
         });
         match head.and_then(|head| Ok((self.note(&name, &sender, &caller, &head)?, head.open))) {
-            Err(refusal) => self.ways.answer(&caller, &Frame::ending(Err(refusal)).write()).await,
+            Err(refusal) => self.refuse(caller, refusal),
             Ok((Next::Pass(route), _)) => self.pass(&name, &route, &delivery.data).await?,
             Ok((Next::Open, Some(open))) => _ = openings.spawn(self.clone().open(name, sender, *open, delivery.data)),
             Ok(_) => {}
         }
         Ok(())
+    }
+
+    /// A client whose refusal finds no room asks again in a second.
+    fn refuse(&self, caller: Caller, refusal: Refusal) {
+        let _ = self.refusals.try_send((caller, refusal));
     }
 
     fn note(&self, name: &str, sender: &Sender, caller: &Caller, head: &Head) -> Result<Next, Refusal> {
@@ -122,7 +146,7 @@ impl Relay {
             let (login, caller) = (sender.login.clone(), caller.clone());
             streams.insert(
                 name.into(),
-                Stream { login, caller, heard_at, way: None, is_opening: false, is_answered: false },
+                Stream { login, caller, heard_at, way: None, recorded: None, is_opening: false, is_answered: false },
             );
         }
         let Some(stream) = streams.get_mut(name) else { return Ok(Next::Nothing) };
@@ -154,7 +178,7 @@ impl Relay {
             opened.as_ref().is_ok_and(Result::is_err).then(|| streams.remove(&name)).flatten().map(|it| it.caller)
         };
         if let (Some(caller), Ok(Err(refusal))) = (caller, opened) {
-            self.ways.answer(&caller, &Frame::ending(Err(refusal)).write()).await;
+            self.refuse(caller, refusal);
         }
     }
 
@@ -170,13 +194,16 @@ impl Relay {
                 continue;
             };
             let route = Arc::new(route);
-            if self.admit(name, open.job, &route)? && !open.resumes {
+            let opening = Some((route.token, open.clone()));
+            self.admit(name, open.job, &route)?;
+            if !open.resumes && lock(&self.streams).get(name).is_none_or(|stream| stream.recorded != opening) {
                 let to = match &open.to {
                     Target::Port(port) => Target::Port(fairq_common::text::shorten(port, 32)),
                     console => console.clone(),
                 };
                 let change = JobChange::OpenStream { task: open.task, to };
                 handle.change(Command::Job { id: open.job, sender: sender.clone(), change }).await?;
+                lock(&self.streams).entry(name.into()).and_modify(|stream| stream.recorded = opening);
             }
             if pause > FIRST_REPEAT {
                 let orders = Orders::new(handle.epoch, Some(route.worker.id), now, vec![Order::ExpectStreams]);
@@ -189,17 +216,16 @@ impl Relay {
         Ok(())
     }
 
-    /// True if the stream had no way to this task before.
-    fn admit(&self, name: &str, job: JobId, route: &Arc<Route>) -> Result<bool, Refusal> {
+    fn admit(&self, name: &str, job: JobId, route: &Arc<Route>) -> Result<(), Refusal> {
         let mut streams = lock(&self.streams);
-        let known = streams.get_mut(name).and_then(|stream| stream.way.take());
+        streams.get_mut(name).into_iter().for_each(|stream| stream.way = None);
         let ways = || streams.values().filter_map(|stream| stream.way.as_ref());
         streams::check_room(
             ways().filter(|way| way.0 == job).count(),
             ways().filter(|way| way.1.owner == route.owner).count(),
         )?;
         streams.get_mut(name).into_iter().for_each(|stream| stream.way = Some((job, route.clone())));
-        Ok(known.is_none_or(|(_, known)| known.token != route.token))
+        Ok(())
     }
 }
 

@@ -96,6 +96,41 @@ fn another_user_can_neither_open_nor_read_nor_write_a_stream_and_each_opening_is
 }
 
 #[test]
+fn an_opening_is_recorded_whatever_came_before_it() {
+    let site = Site::start();
+    let (open, mut ops) = (serve_as_ana(&site), Peer::new(&site, "ops"));
+    let mut unanswered = crate::scheduling::with(open.clone(), json!({"is_closed": true}));
+    unanswered["open"]["resumes"] = json!(true);
+    ops.send("quiet", unanswered, "");
+    let is_answered = || {
+        ops.send("quiet", open.clone(), "");
+        block_on(async { tokio::time::timeout(std::time::Duration::from_millis(250), ops.answers.next()).await.is_ok() })
+    };
+    eventually("it is open", is_answered, |is| *is);
+    assert_eq!(column(&events(&site.cluster, "stream.opened"), "user"), json!([site.login("ops")]));
+}
+
+#[test]
+fn a_client_that_comes_back_enters_no_other_attempt_and_replaces_nobody() {
+    let site = Site::start();
+    let (cluster, mut ana) = (&site.cluster, Peer::new(&site, "ana"));
+    let shell = json!({"command": "sh", "pty": true, "user": site.login("ana")});
+    let (id, waiting) = (running(cluster, shell.clone()), cluster.submit(crate::scheduling::with(shell, json!({"gpus": 9}))));
+    let open = |job, rejoins: Option<u32>| {
+        json!({"open": {"job": job, "task": 0, "to": {"console": {"rejoins": rejoins}}}, "is_ping": true})
+    };
+    for job in [id, waiting] {
+        ana.send("back", open(job, Some(7)), "");
+        assert_eq!(ana.refusal(), "gone");
+    }
+    for (mut peer, rejoins, note) in [(Peer::new(&site, "ops"), None, "begins"), (ana, Some(1), "replaced")] {
+        peer.send("console", open(id, rejoins), "");
+        let first = std::iter::repeat_with(|| peer.receive().bytes).find(|bytes| bytes.len() > 5).unwrap();
+        assert_has(&String::from_utf8_lossy(&first), note);
+    }
+}
+
+#[test]
 fn a_worker_speaks_only_for_the_tasks_that_it_holds() {
     let site = Site::start();
     serve_as_ana(&site);

@@ -19,6 +19,7 @@ fn files_and_folders_go_both_ways_as_with_cp() {
         "fairq cp 1:tree back; fairq cp 1:tree back; fairq cp 1:tree/ copy; diff -r tree back/tree; diff -r tree copy",
     );
     check(&format!("fairq cp 1:{}old new; cmp new 'a file'; fairq cp 1: whole; diff -r there whole", there.display()));
+    check("(cd tree; fairq cp . 1:made); diff -r tree there/made");
     assert_eq!(check("find . -name '.fairq*'"), "");
 
     assert_has(&cluster.run(&["cp", "1:missing", "."]).failure(), "No such file");
@@ -36,7 +37,7 @@ fn a_copy_that_fails_halfway_replaces_nothing() {
     let cluster = Cluster::start();
     cluster.write(
         "bin/tar",
-        "#!/bin/sh\ncase $2$3 in *other) exec /bin/tar -cf - ./model;; esac\n/bin/tar \"$@\" | head -c 50000; exit 2",
+        "#!/bin/sh\ncase $2$3 in *other) exec /bin/tar -cf - ./model;; *shrunk) /bin/tar \"$@\"; exit 1;; esac\n/bin/tar \"$@\" | head -c 50000; exit 2",
     );
     line(&cluster, "chmod +x bin/tar").run().success();
     cluster.write("there/model", noise(1, 1 << 20));
@@ -46,6 +47,8 @@ fn a_copy_that_fails_halfway_replaces_nothing() {
         json!({"cwd": cluster.path("there"), "env": {"PATH": format!("{}:/bin", cluster.path("bin").display())}}),
     );
     cluster.run(&["cp", "1:model", "."]).failure();
+    cluster.write("there/shrunk", "padded");
+    cluster.run(&["cp", "1:shrunk", "model"]).failure();
     assert_has(&cluster.run(&["cp", "1:other", "."]).failure(), "the task sent");
     assert_eq!(cluster.read("model"), "mine");
 }

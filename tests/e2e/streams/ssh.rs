@@ -42,6 +42,23 @@ fn ssh_lands_inside_the_job_and_ends_with_it() {
 }
 
 #[test]
+fn a_session_that_falls_behind_holds_up_neither_its_own_output_nor_another_session() {
+    let cluster = Cluster::start();
+    configure(&cluster);
+    running(&cluster, json!({}));
+    cluster.write("large", noise(1, 40 << 20));
+    line(&cluster, &format!("{SSH} 1.fairq base64 < large | base64 -d | cmp - large")).run().success();
+
+    let go = crate::tasks::until(&cluster, "go");
+    let stalled = format!("{SSH} -MS shared 1.fairq \"{go}; cat\" < <(tee sent < large) | cmp - large");
+    let stalled = line(&cluster, &stalled).spawn();
+    eventually("all is sent", || cluster.path("sent").metadata().map_or(0, |it| it.len()), |sent| *sent == 40 << 20);
+    assert_eq!(line(&cluster, &format!("{SSH} -S shared 1.fairq echo heard")).run().success(), "heard\n");
+    cluster.write("go", "");
+    stalled.finish().success();
+}
+
+#[test]
 fn scp_rsync_and_forwarded_ports_work_as_editors_need_them() {
     let cluster = Cluster::start();
     configure(&cluster);

@@ -76,3 +76,15 @@ fn a_task_never_takes_a_part_of_its_input_for_the_whole() {
     }
     assert!(!cluster.path("whole").exists());
 }
+
+#[test]
+fn ctrl_c_on_a_pipeline_is_not_the_end_of_stdin() {
+    let cluster = Cluster::start();
+    running(&cluster, json!({"cwd": cluster.path("")}));
+    for command in ["exec 1", "run"] {
+        let pipeline = format!("(echo begun; sleep 600) | fairq {command} --stdin -- 'cat; touch whole'");
+        let mut screen = Screen::open(&cluster, &format!("trap : INT; {pipeline}"));
+        assert_eq!(screen.expect("begun").press_here("\x03").finish(), 130);
+        assert!(!cluster.path("whole").exists(), "{command}");
+    }
+}

@@ -131,6 +131,25 @@ fn exec_gives_a_terminal_beside_a_task_of_an_array_and_ends_with_that_task() {
 }
 
 #[test]
+fn a_worker_may_be_lost_while_exec_tasks_outlast_the_tasks_of_an_array() {
+    let (cluster, _scheduler) = without_workers("worker_timeout = '5s'");
+    let worker = cluster.worker("w1").start();
+    let command = crate::tasks::until(&cluster, "end");
+    let id = running(&cluster, json!({"command": command, "array": "1-8", "cpus": 0.1, "grace": "1m"}));
+    eventually("all run", || cluster.status(id)["counts"]["running"].take(), |count| *count == 8);
+    let stubborn = format!("trap '' TERM; echo there; {}", crate::tasks::until(&cluster, "over"));
+    for task in 1..=8 {
+        cluster.cli(&["exec", "1", "--task", &task.to_string(), "--", &stubborn]).spawn().wait_for_stdout("there");
+    }
+    cluster.write("end", "");
+    eventually("all end", || cluster.status(id)["counts"]["succeeded"].take(), |count| *count == 8);
+    worker.kill();
+    assert_eq!(cluster.wait(id)["state"], "succeeded");
+    crate::scheduling::assert_nothing_is_booked(&cluster);
+    cluster.write("over", "");
+}
+
+#[test]
 fn a_forgotten_shell_is_warned_and_ended_but_not_one_that_works() {
     let (cluster, _scheduler) = without_workers("worker_timeout = '5s'\n[queues.default]\nmax_shell_idle = '2s'");
     cluster.worker("w1").start();

@@ -3,7 +3,7 @@
 //! A keeper connects for each of its task's connections, and sends the task's grant first. All after that is the task's.
 
 use fairq_common::amqp::{DIRECT_REPLY_TO, EXPRESS_SUBMIT_KEY, Exposure, Link, Names, TASKS_KEY, short};
-use fairq_common::packet::Packet;
+use fairq_common::packet::{Packet, REFUSED};
 use fairq_common::{Endpoint, limits};
 use futures_util::StreamExt;
 use lapin::options::BasicConsumeOptions;
@@ -16,6 +16,9 @@ use crate::state::{StateDir, TASKS_SOCKET};
 
 /// The answers that a task has not read. Beyond this it loses its connection.
 const UNREAD_BYTES: usize = 32 << 20;
+/// What all of a worker's tasks share.
+static UNREAD_OF_ALL: Semaphore = Semaphore::const_new(8 * UNREAD_BYTES);
+static CONNECTIONS: Semaphore = Semaphore::const_new(2 * limits::TASK_CONNECTIONS);
 /// The broker closes a channel over an expiration beyond ten years.
 const EXPIRATION_DIGITS: usize = 9;
 
@@ -28,6 +31,10 @@ async fn serve(endpoint: Endpoint, stream: UnixStream) -> anyhow::Result<()> {
     let (reader, mut writer) = stream.into_split();
     let (mut reader, exchange) = (BufReader::new(reader), Names::new(endpoint.namespace()).reports);
     let grant = short(&Packet::read(&mut reader).await?.id);
+    let Ok(_place) = CONNECTIONS.try_acquire() else {
+        let why = format!("a worker's tasks may have {} connections to FAIRQ_SOCKET", 2 * limits::TASK_CONNECTIONS);
+        return Ok(writer.write_all(&Packet::new(REFUSED, "", why.into()).to_bytes()).await?);
+    };
     let link = Link::open(&endpoint, "task", Exposure::Internal).await?;
     let mut answers = link.consume(DIRECT_REPLY_TO, BasicConsumeOptions { no_ack: true, ..Default::default() }).await?;
     writer.write_all(&Packet::default().to_bytes()).await?;
@@ -54,7 +61,8 @@ async fn serve(endpoint: Endpoint, stream: UnixStream) -> anyhow::Result<()> {
         while let Some(Ok(answer)) = answers.next().await {
             let id = answer.properties.correlation_id().as_ref().map_or("", |id| id.as_str());
             let packet = Packet::new("", id, answer.data).to_bytes();
-            let _ = unread.send((room.try_acquire_many(packet.len() as u32)?, packet));
+            let length = packet.len() as u32;
+            let _ = unread.send(([room.try_acquire_many(length)?, UNREAD_OF_ALL.try_acquire_many(length)?], packet));
         }
         anyhow::Ok(())
     };

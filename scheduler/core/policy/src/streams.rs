@@ -3,7 +3,7 @@
 use fairq_common::config::Config;
 use fairq_common::files::Grant;
 use fairq_common::protocol::{Capability, Incarnation, Token};
-use fairq_common::streams::{GONE, Open};
+use fairq_common::streams::{GONE, Open, Target};
 use fairq_common::{Refusal, limits};
 use fairq_state::ClusterState;
 use fairq_state::allocations::Allocation;
@@ -30,7 +30,8 @@ pub fn route(state: &ClusterState, sender: &Sender, open: &Open) -> Result<Optio
     let not_running = || Refusal::new(GONE, format!("task {} of job {} is not running", open.task, open.job));
     let job = sender.own_job(state, open.job)?.ok_or_else(not_running)?;
     let Some(allocation) = allocation_of(state, job, open.task) else {
-        let may_start = !open.resumes && job.spec.task_count() == 1 && job.spec.position_of(open.task) == Some(0);
+        let is_new = !open.resumes && !matches!(&open.to, Target::Console(greeting) if greeting.rejoins.is_some());
+        let may_start = is_new && job.spec.task_count() == 1 && job.spec.position_of(open.task) == Some(0);
         return if may_start { Ok(None) } else { Err(not_running()) };
     };
     let worker = state.fleet.find(&allocation.worker).ok_or_else(not_running)?;

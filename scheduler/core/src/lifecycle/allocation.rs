@@ -114,6 +114,12 @@ pub(super) fn lose_tasks(context: &mut Context, token: Token, reason: &Reason) {
     }
 }
 
+/// Takes tokens from the front until one is still held. An exec task's end may release the allocation that it was in, so
+/// a walk that ends allocations goes by this.
+pub(crate) fn next_held(context: &Context, tokens: &mut impl Iterator<Item = Token>) -> Option<Token> {
+    tokens.find(|token| context.state.allocations.get(*token).is_some())
+}
+
 /// Ends an allocation whose worker can no longer say what became of it.
 pub(crate) fn lose(context: &mut Context, token: Token, reason: &Reason) {
     let jobs = context.state.allocations[token].open_jobs();

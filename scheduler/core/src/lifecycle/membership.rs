@@ -120,7 +120,8 @@ fn see_off(context: &mut Context, id: WorkerId, holds_nothing: bool) {
         // It has results on its disk, and may be back with them.
         return context.change_fleet(|fleet| fleet.set_phase(id, Phase::Leaving));
     }
-    for token in tokens {
+    let mut tokens = tokens.into_iter();
+    while let Some(token) = allocation::next_held(context, &mut tokens) {
         let held = &context.state.allocations[token];
         let jobs = held.open_jobs();
         if held.current.is_some() {
@@ -141,7 +142,8 @@ fn lose(context: &mut Context, id: WorkerId, cause: Reason) {
     let (now, name) = (context.state.now, &context.state.fleet[id].record.name);
     let reason = Reason::new(Code::WorkerLost, format!("worker {name} was lost: {cause}"));
     context.change_fleet(|fleet| fleet.lose(id, cause, now));
-    for token in context.state.fleet[id].allocations.clone() {
+    let mut tokens = context.state.fleet[id].allocations.clone().into_iter();
+    while let Some(token) = allocation::next_held(context, &mut tokens) {
         allocation::lose(context, token, &reason);
     }
 }

@@ -71,7 +71,8 @@ pub(super) fn lose_unadopted(context: &mut Context, id: WorkerId, held: &[(Token
     let adopted: BTreeSet<Token> = held.iter().map(|(token, _)| *token).collect();
     let hosts: BTreeSet<Token> =
         adopted.iter().filter_map(|token| context.state.allocations.get(*token)?.host()).collect();
-    for token in worker.allocations.clone() {
+    let mut tokens = worker.allocations.clone().into_iter();
+    while let Some(token) = allocation::next_held(context, &mut tokens) {
         if adopted.contains(&token) {
             context.state.allocations.forget_revision(token);
         } else if hosts.contains(&token) {

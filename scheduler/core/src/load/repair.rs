@@ -127,7 +127,8 @@ fn drop_unsound_allocations(context: &mut Context, bookings: &BTreeSet<Token>, i
     for token in bookings.iter().filter(|token| context.state.allocations.get(**token).is_none()) {
         context.journal.enter(Entry::Release { token: *token });
     }
-    for token in context.state.allocations.tokens() {
+    let mut tokens = context.state.allocations.tokens().into_iter();
+    while let Some(token) = allocation::next_held(context, &mut tokens) {
         let state = &mut context.state;
         let held = &state.allocations[token];
         state.examine(held.job());

@@ -181,13 +181,17 @@ impl Console {
         }
     }
 
-    async fn take(&mut self, Client { greeting, stream, accepted, closed }: Client) {
+    async fn take(&mut self, Client { greeting, mut stream, accepted, closed }: Client) {
         let is_late = accepted.is_some();
         if let Some(accepted) = accepted {
             if self.kind == Kind::Stdin {
                 return;
             }
             let _ = accepted.send(self.kind);
+        }
+        if greeting.rejoins.is_some() && self.client.is_some() {
+            let _ = Record::Note(Note::Replaced).write(&mut stream).await;
+            return;
         }
         if let Some(mut earlier) = self.client.take() {
             tokio::spawn(async move { Record::Note(Note::Replaced).write(&mut earlier.writer).await });

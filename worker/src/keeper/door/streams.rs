@@ -81,6 +81,9 @@ async fn carry(task: &Arc<Task>, to: Target, line: &mut Line) -> Result<(), Refu
     let Some(place) = task.place.get() else { return Ok(()) };
     match to {
         Target::Port(port) => ports::forward(task, place, &port, line).await,
+        Target::Console(greeting) if greeting.rejoins.is_some_and(|attempt| attempt != task.attempt) => {
+            Err(Refusal::new(GONE, "that attempt has ended"))
+        }
         Target::Console(greeting) => console::attach(place, greeting, line).await,
     }
 }
