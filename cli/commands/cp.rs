@@ -56,7 +56,11 @@ pub async fn run(Args { source, target, task }: Args, session: &Session<'_>) -> 
         (None, Some((job, path))) => {
             let real = fs::canonicalize(&source).with_context(|| format!("can't read {source}"))?;
             let name = Path::new(&source).file_name().map_or(".".into(), |name| name.display().to_string());
-            (job, [UNPACK.into(), path.into(), name.clone()], Box::new(move |input, _| pack(input, &real, &name).map(|()| None)))
+            (
+                job,
+                [UNPACK.into(), path.into(), name.clone()],
+                Box::new(move |input, _| pack(input, &real, &name).map(|()| None)),
+            )
         }
         _ => bail!("one of the two must be JOB:PATH, and the other a path here; write ./ before one that has a colon"),
     };

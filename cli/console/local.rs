@@ -43,7 +43,8 @@ type Typed = io::Result<Option<Parting>>;
 pub async fn join(session: &Session<'_>, job: JobId, task: u64) -> Result<(Parting, u32)> {
     let term = std::env::var("TERM").ok().filter(|term| term.len() < 100 && io::stdin().is_terminal());
     let ((typed, mut input), (output, mut shown)) = (mpsc::channel(1), mpsc::channel(1));
-    let (streams, greeting) = (session.streams().await?, Greeting { size: terminal::size(), term, ..Greeting::default() });
+    let (streams, greeting) =
+        (session.streams().await?, Greeting { size: terminal::size(), term, ..Greeting::default() });
     let mut conversation = pin!(async move { converse(streams, (job, task), greeting, &mut input, &output).await });
     let (kind, attempt) = tokio::select! {
         biased;

@@ -143,8 +143,7 @@ fn the_java_client_gets_a_gpu_jobs_output_and_exit_code() {
 fn mpirun_starts_its_remote_ranks_through_exec() {
     let (site, script) = (site_of_two(), source("examples/mpi_hello.sh"));
     let path = format!("PATH={}:{}", site.cluster.fairq().parent().unwrap().display(), std::env::var("PATH").unwrap());
-    let variables =
-        [&path, "FAIRQ_AMQP", "FAIRQ_NAMESPACE", "OMPI_ALLOW_RUN_AS_ROOT=1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1"];
+    let variables = [&path, "OMPI_ALLOW_RUN_AS_ROOT=1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1"];
     let mut arguments = vec!["run", "--nodes", "2", "--cpus", "2", "--script", script.to_str().unwrap()];
     arguments.extend(variables.into_iter().flat_map(|variable| ["-e", variable]));
     let text = site.cli("ana", &arguments).success();

@@ -60,7 +60,8 @@ struct Stream {
 
 pub async fn relay(ways: &Arc<Ways>, endpoint: &Endpoint) -> Result<Infallible, Error> {
     let (refusals, mut refused) = mpsc::channel(REFUSALS_WAITING);
-    let (names, relay) = (&ways.senders.names, Arc::new(Relay { ways: ways.clone(), refusals, streams: Mutex::default() }));
+    let (names, relay) =
+        (&ways.senders.names, Arc::new(Relay { ways: ways.clone(), refusals, streams: Mutex::default() }));
     let mut of_workers = ways.listen(&names.reports, STREAMS_KEY).await?;
     let mut of_clients = ways.listen(&names.intake, STREAMS_KEY).await?;
     let to_clients = async {

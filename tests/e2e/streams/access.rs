@@ -104,7 +104,9 @@ fn an_opening_is_recorded_whatever_came_before_it() {
     ops.send("quiet", unanswered, "");
     let is_answered = || {
         ops.send("quiet", open.clone(), "");
-        block_on(async { tokio::time::timeout(std::time::Duration::from_millis(250), ops.answers.next()).await.is_ok() })
+        block_on(async {
+            tokio::time::timeout(std::time::Duration::from_millis(250), ops.answers.next()).await.is_ok()
+        })
     };
     eventually("it is open", is_answered, |is| *is);
     assert_eq!(column(&events(&site.cluster, "stream.opened"), "user"), json!([site.login("ops")]));
@@ -115,10 +117,9 @@ fn a_client_that_comes_back_enters_no_other_attempt_and_replaces_nobody() {
     let site = Site::start();
     let (cluster, mut ana) = (&site.cluster, Peer::new(&site, "ana"));
     let shell = json!({"command": "sh", "pty": true, "user": site.login("ana")});
-    let (id, waiting) = (running(cluster, shell.clone()), cluster.submit(crate::scheduling::with(shell, json!({"gpus": 9}))));
-    let open = |job, rejoins: Option<u32>| {
-        json!({"open": {"job": job, "task": 0, "to": {"console": {"rejoins": rejoins}}}, "is_ping": true})
-    };
+    let (id, waiting) =
+        (running(cluster, shell.clone()), cluster.submit(crate::scheduling::with(shell, json!({"gpus": 9}))));
+    let open = |job, rejoins: Option<u32>| json!({"open": {"job": job, "task": 0, "to": {"console": {"rejoins": rejoins}}}, "is_ping": true});
     for job in [id, waiting] {
         ana.send("back", open(job, Some(7)), "");
         assert_eq!(ana.refusal(), "gone");
