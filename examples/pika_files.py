@@ -12,7 +12,6 @@ import uuid
 from pathlib import Path
 
 import pika
-
 from pika_client import Fairq, Message
 
 BLOB = 1 << 20
