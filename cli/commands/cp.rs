@@ -48,14 +48,14 @@ struct Draft {
 pub async fn run(Args { source, target, task }: Args, session: &Session<'_>) -> Result<()> {
     let (job, words, work): (_, [String; 3], Work) = match (in_job(&source), in_job(&target)) {
         (Some((job, path)), None) => {
-            let (path, target) = (Path::new(path), PathBuf::from(&target));
-            let (folder, name) = path.parent().zip(path.file_name()).unwrap_or((path, ".".as_ref()));
+            let (name, path, target) = (own_name(path), Path::new(path), PathBuf::from(&target));
+            let (folder, name) = path.parent().zip(name).unwrap_or((path, ".".as_ref()));
             let (folder, name) = (Path::new(".").join(folder).display().to_string(), name.display().to_string());
             (job, [PACK.into(), folder, name.clone()], Box::new(move |_, output| unpack(output, &name, &target)))
         }
         (None, Some((job, path))) => {
             let real = fs::canonicalize(&source).with_context(|| format!("can't read {source}"))?;
-            let name = Path::new(&source).file_name().map_or(".".into(), |name| name.display().to_string());
+            let name = own_name(&source).map_or(".".into(), |name| name.display().to_string());
             (
                 job,
                 [UNPACK.into(), path.into(), name.clone()],
@@ -98,6 +98,11 @@ pub async fn run(Args { source, target, task }: Args, session: &Session<'_>) -> 
             end_of(session, job, task).await?.reason.map_or("the stream was cut".into(), |it| it.to_string())
         )),
     }
+}
+
+/// As for cp, `tree/.` has none, and stands for what the folder holds.
+fn own_name(path: &str) -> Option<&OsStr> {
+    Path::new(path).file_name().filter(|_| !path.trim_end_matches('/').ends_with("/."))
 }
 
 /// The job and the path of `JOB:PATH`.

@@ -24,6 +24,7 @@ const WHY_EVERY: Duration = Duration::from_secs(2);
 /// Ctrl-C also kills the program that writes stdin. The signal must come first, or a cut input would look whole.
 const BEFORE_THE_END: Duration = Duration::from_millis(50);
 const END_OF_FILE_KEY: u8 = 4;
+const END_OF_FILE_EVERY: Duration = Duration::from_secs(1);
 
 pub enum Parting {
     /// The task is over, and all of its output has come. It has the code of one that ended by itself.
@@ -131,7 +132,13 @@ fn read_stdin(input: &mpsc::Sender<Record>, kind: Kind, mut keys: Option<Keys>) 
             (Err(error), _) if error.kind() == io::ErrorKind::Interrupted => continue,
             (Err(error), _) => return Err(error),
             (Ok(0), Some(_)) => return Ok(Some(Parting::Left(1))),
-            (Ok(0), None) if kind == Kind::Terminal => (Record::Bytes(vec![END_OF_FILE_KEY]), true),
+            // A terminal forgets that key when its program changes the mode, as a shell does around each command.
+            (Ok(0), None) if kind == Kind::Terminal => {
+                while input.blocking_send(Record::Bytes(vec![END_OF_FILE_KEY])).is_ok() {
+                    std::thread::sleep(END_OF_FILE_EVERY);
+                }
+                return Ok(None);
+            }
             (Ok(0), None) => {
                 std::thread::sleep(BEFORE_THE_END);
                 (Record::Note(Note::InputEnds), true)

@@ -1,12 +1,11 @@
 //! One channel of an ssh connection: a shell, a command or sftp as an exec task, or a forwarded connection.
 
-use std::time::Duration;
-
 use anyhow::{Context, Result, bail};
 use fairq_common::api::argument::{Argument, Command, TaskIndices};
 use fairq_common::api::op;
 use fairq_common::streams::console::{Greeting, Note, Record};
 use fairq_common::streams::{Open, Target};
+use futures_util::FutureExt;
 use russh::server::{Handle, Msg};
 use russh::{Channel, ChannelMsg, ChannelWriteHalf};
 use tokio::io::AsyncWriteExt;
@@ -15,11 +14,11 @@ use tokio::sync::mpsc;
 use super::Inside;
 use super::backlog::Backlog;
 use crate::console::{Ending, converse, shell_command};
+use crate::output::{escape, note};
 
 /// ssh's own code for a failure that is not the command's.
 const FAILED: u32 = 255;
 const STDERR: u32 = 1;
-const AFTER_CLOSING: Duration = Duration::from_secs(10);
 const SFTP: &str = r#"for p in /usr/lib/openssh /usr/libexec/openssh /usr/lib/ssh /usr/libexec; do
 [ ! -x "$p/sftp-server" ] || exec "$p/sftp-server"; done
 echo "fairq: the task has no sftp-server; install OpenSSH's, or use fairq cp" >&2; exit 127"#;
@@ -135,24 +134,37 @@ pub async fn forward(inside: Inside, port: u32, channel: Channel<Msg>) {
     let open = Open { job: inside.job, task: inside.task, to: Target::Port(port.to_string()), resumes: false };
     let ((requests, writer), (own, far)) = (channel.split(), tokio::io::duplex(fairq_common::limits::FRAME_BYTES));
     let (mut requests, (mut from_task, mut to_task)) = (Backlog::of(requests), tokio::io::split(own));
+    let carried = inside.streams.carry(open, far).shared();
     let show = async {
         let _ = tokio::io::copy(&mut from_task, &mut writer.make_writer()).await;
         writer.eof().await
     };
     let send = async {
+        let mut is_whole = false;
         while let Some(request) = requests.next().await? {
             match request {
                 ChannelMsg::Data { data } => _ = to_task.write_all(&data).await,
-                ChannelMsg::Eof => _ = to_task.shutdown().await,
+                ChannelMsg::Eof => is_whole = to_task.shutdown().await.is_ok(),
                 _ => {}
             }
         }
-        // ssh closes a channel as soon as both ends are sent, and the task may not have taken everything yet.
-        to_task.shutdown().await?;
-        tokio::time::sleep(AFTER_CLOSING).await;
-        anyhow::Ok(())
+        anyhow::Ok(is_whole)
     };
-    tokio::select! { _ = async { tokio::join!(inside.streams.carry(open, far), show) } => {}, _ = send => {} }
+    let ended = tokio::select! {
+        (ended, _) = async { tokio::join!(carried.clone(), show) } => ended.map_err(Into::into),
+        sent = send => match sent {
+            // ssh closes a channel as soon as both ends are sent, and the task may not have taken everything yet.
+            Ok(true) => {
+                drop((from_task, to_task));
+                carried.clone().await.map_err(Into::into)
+            }
+            // A stream that is dropped resets the task's connection.
+            cut => cut.map(drop),
+        },
+    };
+    // ssh has no reset to pass on.
+    ended.unwrap_or_else(|error| note(format_args!("port {port}: {}\r", escape(&format!("{error:#}")))));
+    drop(carried);
     let _ = writer.close().await;
 }
 

@@ -203,7 +203,10 @@ fn every_example_of_every_field_is_written_as_it_was_read() {
         for example in field.examples.as_array().unwrap() {
             let mut jobs = vec![json!({field.name: example})];
             if !PROGRAMS.contains(&field.name) {
-                (jobs[0]["script"], jobs[0]["on_time_limit"]) = (json!("true"), json!("requeue"));
+                jobs[0]["script"] = json!("true");
+            }
+            if !PROGRAMS.contains(&field.name) && field.name != "stdin" {
+                jobs[0]["on_time_limit"] = json!("requeue");
             }
             if field.level == Level::Task && field.name != "function" {
                 let gang = json!([{"name": "a", field.name: example}, {"name": "b", "gpus": 0, "resources": {"r": 0}}]);

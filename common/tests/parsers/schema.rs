@@ -16,10 +16,11 @@ fn properties() -> Map<String, Value> {
 }
 
 fn accepts(field: &str, value: Value) -> bool {
-    let mut job = if field == "command" || field == "function" {
-        json!({})
-    } else {
-        json!({"script": "true", "on_time_limit": "requeue"})
+    let mut job = match field {
+        "command" | "function" => json!({}),
+        "stdin" => json!({"script": "true"}),
+        "checkpoint_every" => json!({"script": "true", "checkpoint": "ckpt"}),
+        _ => json!({"script": "true", "on_time_limit": "requeue"}),
     };
     job[field] = value;
     spec::parse(job.to_string().as_bytes()).is_ok()

@@ -19,7 +19,7 @@ fn files_and_folders_go_both_ways_as_with_cp() {
         "fairq cp 1:tree back; fairq cp 1:tree back; fairq cp 1:tree/ copy; diff -r tree back/tree; diff -r tree copy",
     );
     check(&format!("fairq cp 1:{}old new; cmp new 'a file'; fairq cp 1: whole; diff -r there whole", there.display()));
-    check("(cd tree; fairq cp . 1:made); diff -r tree there/made");
+    check("(cd tree; fairq cp . 1:made); diff -r tree there/made; fairq cp 1:made/. flat; diff -r tree flat");
     assert_eq!(check("find . -name '.fairq*'"), "");
 
     assert_has(&cluster.run(&["cp", "1:missing", "."]).failure(), "No such file");

@@ -59,6 +59,25 @@ fn a_session_that_falls_behind_holds_up_neither_its_own_output_nor_another_sessi
 }
 
 #[test]
+fn a_forwarded_connection_that_is_cut_is_reset_and_one_that_fails_says_why() {
+    let cluster = Cluster::start();
+    configure(&cluster);
+    running(&cluster, json!({}));
+    let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let forward = format!("exec {SSH} -W localhost:{} 1.fairq", listener.local_addr().unwrap().port());
+    let mut screen = Screen::open(&cluster, &forward);
+    listener.set_nonblocking(true).unwrap();
+    let (mut server, _) = eventually("it connects", || listener.accept(), Result::is_ok).unwrap();
+    server.set_read_timeout(Some(DEADLINE)).unwrap();
+    screen.signal(Signal::KILL);
+    let read = std::io::Read::read(&mut server, &mut [0]);
+    assert_eq!(read.unwrap_err().kind(), std::io::ErrorKind::ConnectionReset);
+    drop(listener);
+    screen = Screen::open(&cluster, &forward);
+    screen.expect("nothing answers at the task's port");
+}
+
+#[test]
 fn scp_rsync_and_forwarded_ports_work_as_editors_need_them() {
     let cluster = Cluster::start();
     configure(&cluster);

@@ -53,7 +53,7 @@ fn a_short_command_loses_no_output_and_a_pipe_serves_as_the_keyboard() {
     let cluster = Cluster::start();
     let output = cluster.run(&["run", "--pty", "-c", "test -t 0 && seq 100000; exit 3"]);
     assert_eq!((output.code, output.stdout.lines().count(), output.stdout.ends_with("100000\r\n")), (3, 100_000, true));
-    assert_has(&cluster.cli(&["shell"]).stdin("echo $((6*7))\n").run().success(), "42");
+    assert_has(&cluster.cli(&["shell"]).stdin("sleep 0.2; echo $((6*7))\n").run().success(), "42");
     assert_has(&cluster.run(&["run", "--pty", "--", "no-such-program"]).failure(), "no such program");
     assert_has(&cluster.run(&["shell", "--array", "0-1"]).failure(), "is for a job of one task");
     let plain = running(&cluster, json!({}));

@@ -77,6 +77,8 @@ struct Console {
     /// Nothing is lost if the client leaves once it has sent all.
     is_logged: bool,
     client: Option<Attached>,
+    /// The client was given up for one that has arrived since.
+    is_ousted: bool,
     arrivals: mpsc::Receiver<Client>,
     standing: watch::Receiver<Standing>,
     recent: VecDeque<u8>,
@@ -126,8 +128,17 @@ pub async fn serve(
     let (mut logs, kind) = ([stdout?, stderr?], if terminal.is_some() { Kind::Terminal } else { Kind::Stdin });
     let input = Arc::new(Input { task, pipe: Mutex::new(Some(sender(input)?)), terminal });
     let is_logged = logs[0].is_some();
-    let mut console =
-        Console { input, kind, is_logged, client: None, arrivals, standing, recent: VecDeque::new(), written: 0 };
+    let mut console = Console {
+        input,
+        kind,
+        is_logged,
+        client: None,
+        is_ousted: false,
+        arrivals,
+        standing,
+        recent: VecDeque::new(),
+        written: 0,
+    };
     if let Some(first) = first {
         console.take(first).await;
     }
@@ -189,7 +200,7 @@ impl Console {
             }
             let _ = accepted.send(self.kind);
         }
-        if greeting.rejoins.is_some() && self.client.is_some() {
+        if (std::mem::take(&mut self.is_ousted) || self.client.is_some()) && greeting.rejoins.is_some() {
             let _ = Record::Note(Note::Replaced).write(&mut stream).await;
             return;
         }
@@ -239,7 +250,10 @@ impl Console {
             biased;
             sent = record.write(&mut client.writer) => sent.is_ok(),
             () = haste(self.standing.clone()) => false,
-            () = is_replaced => false,
+            () = is_replaced => {
+                self.is_ousted = true;
+                false
+            }
         };
         if !is_sent {
             self.lose_client();
