@@ -208,11 +208,9 @@ fn a_visitor_sees_a_jobs_pictures_and_text_and_none_of_it_runs() {
 #[test]
 #[ignore = "scripts/test-examples runs it"]
 fn a_notebook_runs_on_its_card_through_a_forwarded_port() {
-    const SHIFT_ENTER: &str = "\u{e008}\u{e007}";
     let (cluster, _worker) = crate::tasks::with_worker(&["--fake-gpus", "1x24GiB"]);
     let kernel = json!({"kernelspec": {"name": "python3", "display_name": "Python 3"}});
-    let cell =
-        json!({"cell_type": "code", "id": "a", "metadata": {}, "source": "", "outputs": [], "execution_count": null});
+    let cell = json!({"cell_type": "code", "id": "a", "metadata": {}, "source": "%env FAIRQ_GPU_UUIDS", "outputs": [], "execution_count": null});
     cluster
         .write("a.ipynb", json!({"nbformat": 4, "nbformat_minor": 5, "metadata": kernel, "cells": [cell]}).to_string());
     cluster.cli(&["secret", "set", "JUPYTER_TOKEN"]).stdin("sesame").run().success();
@@ -224,8 +222,10 @@ fn a_notebook_runs_on_its_card_through_a_forwarded_port() {
 
     let browser = Browser::start(&cluster);
     block_on(browser.0.goto(&format!("http://{address}/lab/tree/a.ipynb?token=sesame"))).unwrap();
-    browser.expect("$('.jp-Notebook-ExecutionIndicator').dataset.status", "idle");
-    browser.type_in(".jp-Notebook .cm-content", &format!("%env FAIRQ_GPU_UUIDS{SHIFT_ENTER}"));
+    browser.expect("$('#jp-main-statusbar').textContent.includes('(ipykernel) | Idle')", true);
+    browser.expect("$('#jupyterlab-splash') === null", true);
+    let run = block_on(browser.0.find(fantoccini::Locator::Css("[data-command='notebook:run-cell-and-select-next']")));
+    block_on(run.unwrap().click()).unwrap();
     let card = cluster.status(1)["tasks"][0]["gpus"][0].take();
     browser.expect("$('.jp-OutputArea-output').textContent.trim()", format!("'{}'", card.as_str().unwrap()));
     block_on(browser.0.close()).unwrap();
