@@ -33,6 +33,18 @@ fn files_and_folders_go_both_ways_as_with_cp() {
 }
 
 #[test]
+fn a_task_in_its_scratch_directory_gets_its_copy_there() {
+    let cluster = Cluster::start();
+    cluster.write("sent", "arrived");
+    let command = "until [ -e copy ]; do sleep 0.02; done; cat copy";
+    for place in [json!({}), json!({"cwd": "/no/such/place", "cwd_optional": true})] {
+        let id = running(&cluster, crate::scheduling::with(place, json!({"command": format!("{command}; sleep 600")})));
+        cluster.run(&["cp", "sent", &format!("{id}:copy")]).success();
+        eventually("it has the copy", || cluster.stdout(id), |said| said == "arrived");
+    }
+}
+
+#[test]
 fn a_copy_that_fails_halfway_replaces_nothing() {
     let cluster = Cluster::start();
     cluster.write(

@@ -56,6 +56,9 @@ impl Journal {
                     let directory = host.current.as_ref().and_then(|started| started.cwd.clone());
                     if task.uses_files() && task.cwd.is_none() && directory.is_some() {
                         (task.files, task.cwd) = (None, directory.filter(|_| task.image.is_none()).map(Into::into));
+                    } else if let Some(directory) = directory.filter(|_| task.image.is_none()) {
+                        // That may be its host's scratch directory.
+                        task.cwd_optional |= task.cwd.replace(directory.into()).is_none();
                     }
                     (Arc::new(task), None)
                 }
