@@ -39,7 +39,7 @@ services:
       - --address=${FAIRQ_ADDRESS:-localhost}:${FAIRQ_TLS_PORT_3:-5691}
       - --broker=rabbitmq-1,rabbitmq-2,rabbitmq-3
       - --redis=redis+sentinel://${FAIRQ_STATE_NET:-172.30.247}.21,${FAIRQ_STATE_NET:-172.30.247}.22,${FAIRQ_STATE_NET:-172.30.247}.23/fairq
-      - --files=${FAIRQ_S3:-s3://fairq?endpoint=http://s3:8333&skip_signature=true}
+      - --files=${FAIRQ_S3:-s3://fairq:no-secret@fairq?endpoint=http://s3:8333}
 
   rabbitmq-1:
     <<: *rabbitmq
@@ -87,7 +87,9 @@ services:
     restart: unless-stopped
     logging: { driver: local }
     entrypoint: [weed]
-    # Only its S3 port is open. That asks for no key, and tasks can't reach this network.
+    # Only its S3 port is open, on a network that tasks can't reach. The key guards nothing, but it makes no bucket
+    # for a caller without one.
+    environment: { AWS_ACCESS_KEY_ID: fairq, AWS_SECRET_ACCESS_KEY: no-secret }
     command: >-
       server -dir=/data -ip=127.0.0.1 -ip.bind=127.0.0.1 -master.telemetry=false
       -master.volumeSizeLimitMB=1024 -volume.max=0 -s3 -s3.ip.bind=0.0.0.0 -s3.port.iceberg=0

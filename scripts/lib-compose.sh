@@ -23,7 +23,8 @@ build_images() {
         context=$work/image
         mkdir "$context"
         cp "$FAIRQ_BINARY" "$context/fairq"
-        sed -e '/ AS build$/,/^$/d' -e '/--from=build.*certs/d' -e 's|--from=build /out/bin/||' Dockerfile >"$context/Dockerfile"
+        cp /etc/ssl/certs/ca-certificates.crt "$context"
+        sed -e '/ AS build$/,/^$/d' -e 's|--from=build /etc/ssl/certs/||' -e 's|--from=build /out/bin/||' Dockerfile >"$context/Dockerfile"
     fi
     for image in worker:worker scheduler:scheduler scheduler:scheduler-2 scheduler:setup; do
         docker build --quiet --target "${image%:*}" --tag "$COMPOSE_PROJECT_NAME-${image#*:}" \
