@@ -7,6 +7,8 @@ use fairq_common::indices::Indices;
 
 /// An array's indices are below this.
 pub const ARRAY_SIZE: u64 = 1_000_000;
+/// An array's elements are a job each if they have several nodes.
+pub const MOST_SPREAD_ELEMENTS: u64 = 1000;
 /// Numbers from here on stand for an element of an array. No job's id is that high.
 const ELEMENTS: u64 = 1_000_000_000_000_000;
 /// Programs make a port of an id's last digits, so those differ between arrays too.

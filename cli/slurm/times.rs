@@ -70,6 +70,11 @@ pub fn now() -> Timestamp {
     Timestamp(jiff::Timestamp::now().as_millisecond() as u64)
 }
 
+/// In seconds. Without an end it counts until now.
+pub fn elapsed(start: Option<Timestamp>, end: Option<Timestamp>) -> u64 {
+    start.map_or(0, |start| (end.unwrap_or_else(now).0 / 1000).saturating_sub(start.0 / 1000))
+}
+
 pub fn written(Timestamp(ms): Timestamp) -> String {
     let time = jiff::Timestamp::from_millisecond(ms as i64).unwrap_or_default().to_zoned_datetime(ZONE.clone());
     jiff::fmt::strtime::format(FORMAT.as_str(), &time).unwrap_or_else(|_| time.datetime().to_string())

@@ -133,6 +133,16 @@ pub fn look_into<T>(pid: i32, look: impl Fn() -> io::Result<T>) -> io::Result<T>
     }
 }
 
+/// What `pick` makes of the links to a process's open files.
+pub fn open_files<T>(pid: i32, pick: impl Fn(fs::DirEntry) -> io::Result<Option<T>>) -> Vec<T> {
+    let look = || {
+        let picked = fs::read_dir(format!("/proc/{pid}/fd"))?.flatten().filter_map(|link| pick(link).transpose());
+        // A file may be closed meanwhile.
+        picked.filter(|found| !found.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::NotFound)).collect()
+    };
+    look_into(pid, look).unwrap_or_default()
+}
+
 /// The variables that a process was started with, each ended by a NUL.
 pub fn environment(pid: i32) -> io::Result<Vec<u8>> {
     look_into(pid, || fs::read(format!("/proc/{pid}/environ")))

@@ -10,6 +10,7 @@ use fairq_common::{Job, JobId, Reason, State, Task, Timestamp};
 use futures_util::{StreamExt, TryStreamExt, stream};
 
 use super::select::{self, ASKED_AT_ONCE};
+use crate::selection::UNFINISHED;
 use crate::session::Session;
 use crate::slurm::ids::{self, Name};
 use crate::slurm::launch::Exit;
@@ -145,7 +146,7 @@ async fn elements(job: &Job, wants_ended: bool, session: &Session<'_>) -> Result
     let ended =
         [(State::Succeeded, counts.succeeded), (State::Failed, counts.failed), (State::Cancelled, counts.cancelled)];
     // In this order, a task that moves on meanwhile is seen at least once.
-    let open = [State::Pending, State::Starting, State::Running].into_iter().filter(|_| !job.state.is_final());
+    let open = UNFINISHED.iter().copied().filter(|_| !job.state.is_final());
     let ended = ended
         .into_iter()
         .filter(|(_, count)| wants_ended && (*count > 0 || !job.state.is_final()))
@@ -314,8 +315,7 @@ impl Row {
 
     /// In seconds.
     pub fn elapsed(&self) -> u64 {
-        self.started_at()
-            .map_or(0, |at| (self.finished_at().unwrap_or_else(times::now).0 / 1000).saturating_sub(at.0 / 1000))
+        times::elapsed(self.started_at(), self.finished_at())
     }
 
     pub fn limit(&self) -> Option<u64> {
@@ -333,6 +333,10 @@ impl Row {
     /// For each node.
     pub fn memory(&self) -> Option<u64> {
         self.job.memory.map(|bytes| bytes.div_ceil(values::MIB))
+    }
+
+    pub fn is_on_any(&self, nodes: &[String]) -> bool {
+        self.workers.iter().any(|worker| nodes.contains(worker))
     }
 
     pub fn node_list(&self) -> String {

@@ -174,7 +174,7 @@ async fn rows(
         !options.has("state")
             || states.iter().any(|(_, name)| *name == Line { row, part: Part::Job, unit: None }.state())
     });
-    rows.retain(|row| nodes.as_ref().is_none_or(|nodes| row.workers.iter().any(|worker| nodes.contains(worker))));
+    rows.retain(|row| nodes.as_ref().is_none_or(|nodes| row.is_on_any(nodes)));
     Ok(rows)
 }
 
@@ -297,8 +297,7 @@ impl Line<'_> {
     }
 
     fn elapsed(self) -> u64 {
-        self.started_at()
-            .map_or(0, |at| (self.finished_at().unwrap_or_else(times::now).0 / 1000).saturating_sub(at.0 / 1000))
+        times::elapsed(self.started_at(), self.finished_at())
     }
 
     fn node_list(self) -> String {

@@ -12,6 +12,7 @@ use futures_util::{StreamExt, stream};
 use super::rows::{self, Element, Row, Wanted};
 use super::select::{ASKED_AT_ONCE, Selection};
 use super::squeue::{self, ONE_CLUSTER};
+use crate::selection::UNFINISHED;
 use crate::session::Session;
 use crate::slurm::getopt::Fate::Refused;
 use crate::slurm::getopt::{Entry, Options, Parser, YES};
@@ -40,7 +41,7 @@ pub async fn run(words: &[String], session: &Session<'_>) -> Result<u8> {
     ensure!(!ids.is_empty() || FILTERS.iter().any(is_narrow), "No job identification provided");
     let signal = options.read("signal", str::parse::<Signal>)?;
     let is_cancel = signal.is_none_or(|signal| signal == KILL);
-    let states = vec![State::Pending, State::Starting, State::Running];
+    let states = UNFINISHED.to_vec();
     let mut selection = Selection { ids: ids.clone(), states, ..squeue::selection(&options, session).await? };
     // Where no identity is required, anybody could cancel everyone's jobs by a slip.
     if ids.is_empty() && selection.users.is_empty() {
@@ -87,7 +88,7 @@ async fn chosen_rows(
         rows::add_workers(&mut rows, session).await?;
     }
     rows.retain(|row| !options.has("state") || states.contains(&row.state()));
-    rows.retain(|row| nodes.as_ref().is_none_or(|nodes| row.workers.iter().any(|worker| nodes.contains(worker))));
+    rows.retain(|row| nodes.as_ref().is_none_or(|nodes| row.is_on_any(nodes)));
     Ok(rows)
 }
 

@@ -7,7 +7,7 @@ use futures_util::{StreamExt, TryStreamExt, future, stream};
 
 use super::rows;
 use crate::session::Session;
-use crate::slurm::ids::Name;
+use crate::slurm::ids::{MOST_SPREAD_ELEMENTS, Name};
 
 /// The leader works on so many lists of one client at once.
 const LISTS_AT_ONCE: u64 = 4;
@@ -131,7 +131,7 @@ pub fn place_in_array(job: &Job) -> Option<(u64, u64)> {
         .parse()
         .ok()
         .filter(|place| *place < job.id)
-        .zip(count.parse().ok().filter(|count| (1..=1000).contains(count)))
+        .zip(count.parse().ok().filter(|count| (1..=MOST_SPREAD_ELEMENTS).contains(count)))
 }
 
 /// The index of such an element.

@@ -2,13 +2,14 @@
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use fairq_common::api::op;
-use fairq_common::{State, text};
+use fairq_common::text;
 
 use super::rows::{self, Element, Row, Wanted};
 use super::select::Selection;
 use super::sinfo::{self, Group};
 use super::squeue::{MIN_JOB_AGE, end, tag};
 use crate::output::{escape, print_bytes, print_line};
+use crate::selection::UNFINISHED;
 use crate::session::Session;
 use crate::slurm::launch::{Names, Variables};
 use crate::slurm::submit::nodes::Fleet;
@@ -66,7 +67,7 @@ fn config() -> String {
 }
 
 async fn jobs(name: Option<&str>, session: &Session<'_>) -> Result<Vec<Vec<String>>> {
-    let (ids, states) = (ids::list(name)?, vec![State::Pending, State::Starting, State::Running]);
+    let (ids, states) = (ids::list(name)?, UNFINISHED.to_vec());
     let jobs = Selection { ids: ids.clone(), states, ..Selection::default() }.jobs(session).await?;
     let wanted = Wanted {
         ended: name.is_some(),

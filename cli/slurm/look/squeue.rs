@@ -4,12 +4,13 @@ use std::cmp::Reverse;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use fairq_common::{Job, State, Timestamp};
+use fairq_common::{Job, Timestamp};
 
 use super::columns::{self, Field, Format};
 use super::rows::{self, Element, Row, STATES, Wanted};
 use super::select::Selection;
 use crate::output::{print_bytes, print_line};
+use crate::selection::UNFINISHED;
 use crate::session::Session;
 use crate::slurm::getopt::Fate::{Honoured, Refused};
 use crate::slurm::getopt::{Entry, Options, Parser, YES};
@@ -155,7 +156,7 @@ async fn table(options: &Options, ids: &[ids::Name], session: &Session<'_>) -> R
     let states = if options.has("states") { rows::read_states(&options.list("states"))? } else { STATES[..3].into() };
     let (ended, since) =
         (states.iter().any(|state| !STATES[..3].contains(state)), Timestamp(times::now().0 - 1000 * MIN_JOB_AGE));
-    let native = if ended { Vec::new() } else { vec![State::Pending, State::Starting, State::Running] };
+    let native = if ended { Vec::new() } else { UNFINISHED.to_vec() };
     let selection =
         Selection { ids: ids.into(), states: native, since: Some(since), ..selection(options, session).await? };
     let jobs = selection.jobs(session).await?;
@@ -175,7 +176,7 @@ async fn table(options: &Options, ids: &[ids::Name], session: &Session<'_>) -> R
     if is_detailed || nodes.is_some() {
         rows::add_workers(&mut rows, session).await?;
     }
-    rows.retain(|row| nodes.as_ref().is_none_or(|nodes| row.workers.iter().any(|worker| nodes.contains(worker))));
+    rows.retain(|row| nodes.as_ref().is_none_or(|nodes| row.is_on_any(nodes)));
     rows.sort_by(|a, b| {
         let key = |row: &Row| (row.native_state(), Reverse(row.job.priority));
         a.job.queue.cmp(&b.job.queue).then(key(a).cmp(&key(b)))

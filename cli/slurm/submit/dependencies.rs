@@ -1,9 +1,10 @@
 //! `--dependency`, as the conditions of `after`.
 
 use anyhow::Result;
-use fairq_common::{JobId, State};
+use fairq_common::JobId;
 use serde_json::{Value, json};
 
+use crate::selection::UNFINISHED;
 use crate::session::Session;
 use crate::slurm::getopt::Options;
 use crate::slurm::ids::Name;
@@ -28,7 +29,7 @@ pub async fn after(options: &Options, own_name: &str, session: &Session<'_>) -> 
         after.extend(jobs.iter().map(|job| (job.id, on)));
     }
     if is_singleton {
-        let (users, states) = (vec![session.own_name().await?], vec![State::Pending, State::Starting, State::Running]);
+        let (users, states) = (vec![session.own_name().await?], UNFINISHED.to_vec());
         let selection = Selection { users, states, names: vec![own_name.into()], ..Selection::default() };
         after.extend(selection.jobs(session).await?.iter().map(|job| (job.id, "end")));
     }

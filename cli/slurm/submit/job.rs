@@ -16,11 +16,10 @@ use super::sizing::{self, MEMORY_OPTIONS, Size};
 use super::{dependencies, values};
 use crate::session::Session;
 use crate::slurm::getopt::{Fate, Options, count};
+use crate::slurm::ids::MOST_SPREAD_ELEMENTS;
 use crate::slurm::launch::{WARNING, WRAPPED, is_of_a_gang, is_of_a_job};
 use crate::slurm::{CLUSTER, host_name, say, times, variable};
 
-/// An array's elements are a job each if they have several nodes.
-const MOST_SPREAD_ELEMENTS: u64 = 1000;
 const LANE_AWAITED: usize = 32;
 const TAG_BYTES: usize = 1000;
 
@@ -266,7 +265,9 @@ fn array_of(mut job: Value, mut plan: Plan, indices: &Indices, most: Option<u32>
         // It waits for several before it in its lane, since one that is cancelled ends out of turn.
         let lane = most.into_iter().flat_map(|most| (0..=place).rev().step_by(most as usize).skip(1));
         let earlier = lane.take(LANE_AWAITED).map(|place| json!({"job": key(place), "on": "end"}));
-        job["after"].as_array_mut().into_iter().zip([earlier]).for_each(|(after, earlier)| after.extend(earlier));
+        if let Some(after) = job["after"].as_array_mut() {
+            after.extend(earlier);
+        }
         with_script(job, &Plan { element: Some((place, index)), ..plan.clone() })
     };
     let jobs: Value = (0..count).map(element).collect();

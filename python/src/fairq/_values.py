@@ -130,8 +130,6 @@ def write_result(value: Any, most: int, overflow: Callable[[], Sink]) -> Json | 
 
 
 def read_result(form: Json, cluster: Cluster, job: Json) -> Any:
-    if "value" in form:
-        return form["value"]
     check_version(job)
     if "pickle" in form:
         return pickle.loads(base64.b64decode(form["pickle"]))

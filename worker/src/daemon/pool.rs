@@ -95,7 +95,7 @@ impl Pool {
 
     pub fn steer(&mut self, steer: Steer) {
         let token = steer.token;
-        if let Some(member) = self.members.values().find(|member| member.run() == Some(token)) {
+        if let Some((_, member)) = running(&self.members, token) {
             member.mailbox.send(ToKeeper::Steer(steer));
         } else if !steer.stop.is_empty() {
             self.stop(|run| run == token, &End::Stopped);
@@ -115,7 +115,7 @@ impl Pool {
 
     /// Also says whether an earlier daemon started it.
     pub fn keeper_of(&self, run: Token) -> Option<(Token, bool)> {
-        self.members.iter().find(|(_, member)| member.run() == Some(run)).map(|(id, member)| (*id, member.is_inherited))
+        running(&self.members, run).map(|(id, member)| (id, member.is_inherited))
     }
 
     pub fn note_hosts_in_use(&self) {
@@ -168,11 +168,10 @@ impl Pool {
     /// Tells the keepers whose cores have changed.
     fn pin(&mut self) {
         let Some(pinning) = &mut self.pinning else { return };
-        let keeper_of = |run| self.members.iter().find(|(_, member)| member.run() == Some(run)).map(|(id, _)| *id);
         let busy = self.members.iter().filter(|(_, member)| member.run().is_some()).map(|(keeper, member)| Busy {
             keeper: *keeper,
             booking: &member.booking,
-            host: member.inside.map(|host| keeper_of(host).unwrap_or(host)),
+            host: member.inside.map(|host| running(&self.members, host).map_or(host, |(keeper, _)| keeper)),
         });
         for (keeper, cores) in pinning.review(&Vec::from_iter(busy)) {
             self.members[&keeper].mailbox.send(ToKeeper::Cores(cores));
@@ -187,7 +186,7 @@ impl Pool {
     }
 
     pub fn hint(&self, run: Token, hint: Reason) {
-        if let Some(member) = self.members.values().find(|member| member.run() == Some(run)) {
+        if let Some((_, member)) = running(&self.members, run) {
             member.mailbox.send(ToKeeper::Hint(hint));
         }
     }
@@ -399,7 +398,7 @@ impl Pool {
     pub fn owner(&self, keeper: Token) -> Option<(Owner, &Booking)> {
         let member = self.members.get(&keeper)?;
         let Some(run) = member.run() else { return Some((Owner::Warm, &member.booking)) };
-        let host = member.inside.and_then(|host| self.members.values().find(|other| other.run() == Some(host)));
+        let host = member.inside.and_then(|host| running(&self.members, host)).map(|(_, host)| host);
         Some((Owner::Allocation(member.inside.unwrap_or(run)), &host.unwrap_or(member).booking))
     }
 
@@ -442,6 +441,11 @@ impl Waiting {
     fn token(&self) -> Token {
         self.start.assignment.token
     }
+}
+
+/// The keeper that has this run.
+fn running(members: &BTreeMap<Token, Member>, run: Token) -> Option<(Token, &Member)> {
+    members.iter().find(|(_, member)| member.run() == Some(run)).map(|(id, member)| (*id, member))
 }
 
 fn handed_back(token: Token) -> Report {

@@ -25,8 +25,7 @@ impl SharedFiles {
     /// The size of those that it has been seen writing. It looks for more only if the folder holds more than `notable`.
     pub fn bytes(&mut self, processes: &[Stat], notable: u64) -> u64 {
         if rustix::fs::statvfs(FOLDER).is_ok_and(|disk| (disk.f_blocks - disk.f_bfree) * disk.f_frsize > notable) {
-            let written =
-                processes.iter().flat_map(|it| procs::look_into(it.pid, || open_for_writing(it.pid))).flatten();
+            let written = processes.iter().flat_map(|it| procs::open_files(it.pid, written_file));
             let room = MOST_FILES.saturating_sub(self.known.len());
             self.known.extend(written.filter(|path| path.starts_with(FOLDER)).take(room));
         }
@@ -39,10 +38,8 @@ impl SharedFiles {
     }
 }
 
-fn open_for_writing(pid: i32) -> std::io::Result<Vec<PathBuf>> {
+fn written_file(link: fs::DirEntry) -> std::io::Result<Option<PathBuf>> {
     // A link's mode tells how its file was opened.
-    let links = fs::read_dir(format!("/proc/{pid}/fd"))?.flatten();
-    let links = links.filter(|link| link.metadata().is_ok_and(|found| found.mode() & 0o200 != 0));
-    let paths = links.map(|link| fs::read_link(link.path()));
-    paths.filter(|path| !path.as_ref().is_err_and(|error| error.kind() == std::io::ErrorKind::NotFound)).collect()
+    let is_written = link.metadata().is_ok_and(|found| found.mode() & 0o200 != 0);
+    is_written.then(|| fs::read_link(link.path())).transpose()
 }

@@ -42,14 +42,7 @@ impl Writers {
             let is_written = |flags: &i32| flags & libc::O_ACCMODE != libc::O_RDONLY && flags & libc::O_APPEND == 0;
             io::Result::Ok(flags.filter(is_written).map(|_| file.to_owned()))
         };
-        let of_one = |pid: i32| {
-            let links = fs::read_dir(format!("/proc/{pid}/fd"))?.flatten().map(written);
-            // A file may be closed meanwhile.
-            let links =
-                links.filter(|found| !found.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::NotFound));
-            links.collect::<io::Result<Vec<_>>>()
-        };
-        processes.iter().flat_map(|it| procs::look_into(it.pid, || of_one(it.pid))).flatten().flatten().collect()
+        processes.iter().flat_map(|it| procs::open_files(it.pid, written)).collect()
     }
 
     /// Call it just before the task gets this signal.
