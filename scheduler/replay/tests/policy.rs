@@ -84,12 +84,12 @@ fn idle_cores_are_used_while_the_first_job_waits_for_cards_or_fits_nowhere() {
     ];
     let visits = stage("", &[(8, 2)]).play(&jobs);
     let starts: Vec<_> = visits.iter().map(|visit| visit.started_at.map(|ms| ms / 1000)).collect();
-    // The last would take a core that the reservation needs.
+    // The last would take a core that the earmark needs.
     assert_eq!(starts, [Some(0), None, Some(100), Some(3), Some(110)]);
 }
 
 #[test]
-fn a_reservation_takes_only_the_worker_that_is_free_soonest() {
+fn an_earmark_takes_only_the_worker_that_is_free_soonest() {
     let jobs = [
         job(0, 900, json!({"user": "a", "gpus": 1, "hosts": "w0", "time_limit": 900})),
         job(0, 100, json!({"user": "a", "gpus": 1, "hosts": "w1", "time_limit": 100})),

@@ -250,7 +250,7 @@ fn check_copies(state: &ClusterState, submission: &Submission) -> Result<(), Ref
 fn check_constraints(queue: &str, spec: &JobSpec) -> Result<(), Refusal> {
     let count = match spec.members() {
         [] => Shape::constraints_of(&spec.task.demand),
-        _ => Shape::of(queue, spec).parts().map(|part| Shape::constraints_of(&part.demand)).sum(),
+        _ => Shape::asked_by(queue, spec, None).parts().map(|part| Shape::constraints_of(&part.demand)).sum(),
     };
     if count <= limits::CONSTRAINTS {
         return Ok(());

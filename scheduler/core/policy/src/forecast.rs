@@ -27,10 +27,10 @@ pub(crate) fn usual(state: &ClusterState, job: &Job) -> Option<u64> {
     times(state, job).map(|times| times.last_two[0].midpoint(times.last_two[1]))
 }
 
-/// How long a task is taken to run, when it asks to pass the reserved job. To pass a job that has waited
+/// How long a task is taken to run, when it asks to pass the earmarked job. To pass a job that has waited
 /// long, that is its limit, or else the longest that its like has lately taken.
 pub fn time_to_pass(state: &ClusterState, job: &Job) -> Option<u64> {
-    match state.backlog.reservation().is_some_and(|held| held.is_aged) {
+    match state.backlog.earmark().is_some_and(|held| held.is_aged) {
         true => job.record.time_limit_ms.or_else(|| times(state, job).map(|times| times.longest)),
         false => run_time(state, job),
     }

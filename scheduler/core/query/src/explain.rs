@@ -39,7 +39,7 @@ impl Query<'_> {
     /// What to tell the submitter of a job that the present cluster could never start. Each shape is judged
     /// once, and is then in `seen`.
     pub fn warning(&self, job: &Job, seen: &mut HashSet<Shape>) -> Option<String> {
-        let shape = Shape::of(&job.record.queue, &job.spec);
+        let shape = Shape::of(job);
         if !seen.insert(shape.clone()) {
             return None;
         }
@@ -72,7 +72,7 @@ impl Query<'_> {
         if job.ready_tasks() == 0 || job.record.held_for.is_some() {
             return reasons;
         }
-        let shape = Shape::of(&job.record.queue, &job.spec);
+        let shape = Shape::of(job);
         reasons.extend(self.lasting_cap(job, &shape).or_else(|| self.cap_reason(job, &shape)));
         if let Some((name, free)) = eligibility::lacking_resource(state, &shape.demand.resources) {
             let (wanted, total) = (
@@ -93,14 +93,14 @@ impl Query<'_> {
         };
         reasons.extend(surveys.entry(shape).or_insert_with_key(survey).clone());
         if reasons.is_empty() {
-            reasons.extend(self.reservation_reason(job));
+            reasons.extend(self.earmark_reason(job));
         }
         reasons
     }
 
     /// The reason of a job that fits now, and is kept out of the room.
-    fn reservation_reason(&self, job: &Job) -> Option<Reason> {
-        let held = self.state.backlog.reservation().filter(|held| held.job != job.id)?;
+    fn earmark_reason(&self, job: &Job) -> Option<Reason> {
+        let held = self.state.backlog.earmark().filter(|held| held.job != job.id)?;
         let user = &self.state.accounts[self.state.backlog.listing(held.job)?.user].name;
         Some(Reason::new(
             Code::Reserved,
@@ -144,7 +144,7 @@ impl Query<'_> {
         for worker in self.present_workers().filter(|worker| worker.is_ready() && !worker.used.barred.is_empty()) {
             let (unbarred, nothing) = (Used { barred: Vec::new(), ..worker.used.clone() }, Used::default());
             let is_kept_out = |part: &&Shape| {
-                let fits = |used| filters::fits(self.config(), part, worker, used);
+                let fits = |used| filters::fits(self.state, part, worker, used);
                 (fits(&unbarred) && !fits(&worker.used)) || (fits(&nothing) && !fits(&worker.vacant))
             };
             let Some(part) = shape.parts().find(is_kept_out) else { continue };
@@ -189,7 +189,7 @@ impl Query<'_> {
         for task in shape.parts().take(MEMBERS_NAMED) {
             let mut counts: BTreeMap<Vec<Obstacle>, u64> = BTreeMap::new();
             for worker in self.present_workers() {
-                *counts.entry(obstacles(self.config(), task, worker)).or_default() += 1;
+                *counts.entry(obstacles(self.state, task, worker)).or_default() += 1;
             }
             for (obstacles, count) in counts {
                 let causes = Vec::from_iter(obstacles.into_iter().map(|obstacle| describe(task, obstacle, count)));
@@ -197,7 +197,7 @@ impl Query<'_> {
                 parts.push(format!("{} {cause}", text::count(count, "worker")));
             }
         }
-        let able = || self.present_workers().filter(|worker| filters::could_hold(self.config(), shape, worker));
+        let able = || self.present_workers().filter(|worker| filters::could_hold(self.state, shape, worker));
         let sick =
             able().filter_map(|it| Some(format!("{} is out, since {}", it.record.name, it.record.sickness.as_ref()?)));
         parts.extend(sick.take(MEMBERS_NAMED));

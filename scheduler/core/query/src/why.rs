@@ -9,8 +9,8 @@ use fairq_common::{JobId, Reason, Refusal, Timestamp, text, units, view};
 use fairq_policy::admission::{self, Candidate};
 use fairq_policy::conditions;
 use fairq_policy::placement::{self, Draft, filters};
+use fairq_policy::plan::earmark::{self, Outlook};
 use fairq_policy::plan::order::{Lineup, Tier};
-use fairq_policy::plan::reservation::{self, Outlook};
 use fairq_policy::plan::{giving_way, preemption};
 use fairq_policy::{Sender, eligibility, forecast};
 use fairq_state::backlog::{Shape, ShapeId, Ticket};
@@ -26,7 +26,7 @@ const USERS_NAMED: usize = 5;
 impl Query<'_> {
     /// `None` if the job is not unfinished.
     pub fn why(&self, id: JobId, sender: &Sender) -> Result<Option<view::Why>, Refusal> {
-        Ok(sender.own_job(self.state, id)?.map(|job| self.account_for(job, reservation::outlook(self.state).as_ref())))
+        Ok(sender.own_job(self.state, id)?.map(|job| self.account_for(job, earmark::outlook(self.state).as_ref())))
     }
 
     /// What would become of each job.
@@ -37,8 +37,7 @@ impl Query<'_> {
         recalled: &Recalled,
     ) -> Result<Vec<view::Why>, Refusal> {
         let state = self.state;
-        let (candidates, outlook) =
-            (admission::check(state, recalled, submission, sender)?, reservation::outlook(state));
+        let (candidates, outlook) = (admission::check(state, recalled, submission, sender)?, earmark::outlook(state));
         let answer = |candidate: Candidate| {
             let Some(spec) = candidate.spec else {
                 let reason = Reason::new(Code::Duplicate, format!("its key makes it a repeat of job {}", candidate.id));
@@ -65,7 +64,7 @@ impl Query<'_> {
     /// Whom a job would displace, if only a lack of room holds it back.
     fn preemption_for(&self, job: &Job, why: &view::Why) -> Option<Reason> {
         why.reasons.first().filter(|reason| reason.is(Code::Resources))?;
-        let victims = preemption::displaced_by(self.state, job, &Shape::of(&job.record.queue, &job.spec));
+        let victims = preemption::displaced_by(self.state, job, &Shape::of(job));
         let names = Vec::from_iter(
             victims.iter().take(USERS_NAMED).map(|job| format!("job {} of {}", job.id, job.record.user)),
         );
@@ -84,11 +83,11 @@ impl Query<'_> {
         if job.ready_tasks() == 0 || job.record.held_for.is_some() {
             return why;
         }
-        let shape = Shape::of(&job.record.queue, &job.spec);
+        let shape = Shape::of(job);
         let is_only = |why: &view::Why, codes: &[Code]| {
             why.reasons.iter().all(|reason| codes.iter().any(|code| reason.is(*code)))
         };
-        let outlook = outlook.filter(|outlook| outlook.reservation.job != job.id);
+        let outlook = outlook.filter(|outlook| outlook.earmark.job != job.id);
         let gap = outlook.map(|outlook| outlook.start.at.saturating_sub(state.now));
         let would_pass = gap.is_none_or(|gap| forecast::time_to_pass(state, job).is_some_and(|ms| ms < gap));
         let (nothing, open): (_, Vec<WorkerId>) = (Draft::default(), state.fleet.open().iter().copied().collect());
@@ -111,7 +110,7 @@ impl Query<'_> {
             why.reasons.extend(
                 (why.ahead > 0).then(|| ahead_reason(why.ahead, &why.ahead_by_user, state.backlog.has_overflow())),
             );
-            let soonest = reservation::earliest_start(state, &shape).filter(|start| !start.is_guess && why.ahead == 0);
+            let soonest = earmark::earliest_start(state, &shape).filter(|start| !start.is_guess && why.ahead == 0);
             why.expected_start = soonest.map(|start| Timestamp(start.at));
         }
         if is_a_matter_of_room || is_only(&why, &[Code::NoFit]) {
@@ -131,10 +130,10 @@ impl Query<'_> {
     fn jobs_ahead(&self, job: &Job, shape: &Shape) -> BTreeMap<String, u64> {
         let (state, config, mut by_user) = (self.state, self.config(), BTreeMap::new());
         let Some(tier) = Tier::of(config, &shape.queue) else { return by_user };
-        let wanted = state.fleet.ids_where(|worker| worker.is_ready() && filters::could_hold(config, shape, worker));
+        let wanted = state.fleet.ids_where(|worker| worker.is_ready() && filters::could_hold(state, shape, worker));
         let competes = |other: &Shape| {
             (other.demand.gpus > 0 || shape.demand.gpus == 0)
-                && wanted.iter().any(|id| filters::could_hold(config, other, &state.fleet[*id]))
+                && wanted.iter().any(|id| filters::could_hold(state, other, &state.fleet[*id]))
         };
         let rivals = state
             .backlog

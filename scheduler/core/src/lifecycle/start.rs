@@ -21,14 +21,14 @@ pub(crate) fn plan(context: &mut Context) {
             Decision::Review(review) => move_lines(&mut context.state, review),
             Decision::Start { run, place, has_passed } => start_run(context, run, place, has_passed),
             Decision::Launch { job, places, has_passed } => start_gang(context, job, places, has_passed),
-            Decision::Reserve(reservation) => context.state.backlog.reserve(reservation),
+            Decision::Earmark(earmark) => context.state.backlog.set_earmark(earmark),
             Decision::Conclude(findings) => remember(&mut context.state, findings),
             Decision::Preempt(preemption) => preempt(context, preemption),
         }
     }
 }
 
-/// `has_passed` is true if it takes reserved room.
+/// `has_passed` is true if it takes earmarked room.
 pub(super) fn start_run(
     context: &mut Context,
     Run { kind, legs }: Run,
@@ -56,7 +56,7 @@ pub(super) fn start_gang(context: &mut Context, id: JobId, places: Vec<Place>, h
 }
 
 fn note_start(state: &mut ClusterState, id: JobId) {
-    state.backlog.unreserve(id);
+    state.backlog.end_earmark(id);
     waiting::relist(state, id);
 }
 

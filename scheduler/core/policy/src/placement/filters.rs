@@ -3,6 +3,7 @@
 use fairq_common::config::Config;
 use fairq_common::protocol::Card;
 use fairq_common::spec::Demand;
+use fairq_state::ClusterState;
 use fairq_state::backlog::Shape;
 use fairq_state::fleet::{Used, Worker};
 
@@ -31,7 +32,8 @@ const TRAITS: [TraitFilter; 6] = [hosts, queue_hosts, labels, function, containe
 const ROOM: [RoomFilter; 4] = [cards, cores, memory, resources];
 
 /// `used` need not be what is booked now.
-pub fn fits(config: &Config, shape: &Shape, worker: &Worker, used: &Used) -> bool {
+pub fn fits(state: &ClusterState, shape: &Shape, worker: &Worker, used: &Used) -> bool {
+    let config = &state.config;
     // Cores are the quickest to rule a worker out.
     cores(config, &shape.demand, worker, used).is_none()
         && lack_of_room(config, &shape.demand, worker, used).is_none()
@@ -39,13 +41,13 @@ pub fn fits(config: &Config, shape: &Shape, worker: &Worker, used: &Used) -> boo
 }
 
 /// Whether the worker could hold one of the shape's tasks if it were idle.
-pub fn could_hold(config: &Config, shape: &Shape, worker: &Worker) -> bool {
-    shape.parts().any(|part| fits(config, part, worker, &worker.vacant))
+pub fn could_hold(state: &ClusterState, shape: &Shape, worker: &Worker) -> bool {
+    shape.parts().any(|part| fits(state, part, worker, &worker.vacant))
 }
 
 /// Whether the worker has room for one of the shape's tasks now.
-pub(crate) fn has_room(config: &Config, shape: &Shape, worker: &Worker) -> bool {
-    shape.parts().any(|part| fits(config, part, worker, &worker.used))
+pub(crate) fn has_room(state: &ClusterState, shape: &Shape, worker: &Worker) -> bool {
+    shape.parts().any(|part| fits(state, part, worker, &worker.used))
 }
 
 pub(super) fn wrong_trait(config: &Config, shape: &Shape, worker: &Worker) -> Option<Misfit> {
@@ -57,7 +59,8 @@ pub(super) fn lack_of_room(config: &Config, demand: &Demand, worker: &Worker, us
 }
 
 /// All that would rule the worker out even if it were idle.
-pub(super) fn lasting_misfits(config: &Config, shape: &Shape, worker: &Worker) -> Vec<Misfit> {
+pub(super) fn lasting_misfits(state: &ClusterState, shape: &Shape, worker: &Worker) -> Vec<Misfit> {
+    let config = &state.config;
     let (traits, nothing) = (TRAITS.into_iter().filter_map(|filter| filter(config, shape, worker)), Used::default());
     traits.chain(ROOM.into_iter().filter_map(|filter| filter(config, &shape.demand, worker, &nothing))).collect()
 }

@@ -61,7 +61,7 @@ pub(super) fn reaches(offer: &Offer, has_images: bool) -> impl Iterator<Item = R
 fn among(state: &ClusterState, shape: &Shape, workers: &[WorkerId], draft: &Draft, cards: Cards) -> Option<Vec<Place>> {
     let mut members = Vec::new();
     for (at, (member, _)) in shape.members.iter().enumerate() {
-        let fits = |id: &WorkerId| filters::fits(&state.config, member, &state.fleet[*id], draft.used(state, *id));
+        let fits = |id: &WorkerId| filters::fits(state, member, &state.fleet[*id], draft.used(state, *id));
         members.push((at, workers.iter().copied().filter(fits).collect::<Vec<_>>()));
     }
     // The members with the least choice go first, and then the largest.

@@ -103,7 +103,7 @@ fn would_fit<'a>(
     is_chosen: impl Fn(&Worker) -> bool,
     used: impl Fn(WorkerId) -> &'a Used,
 ) -> bool {
-    let holds = |id, worker| shape.parts().any(|part| filters::fits(&state.config, part, worker, used(id)));
+    let holds = |id, worker| shape.parts().any(|part| filters::fits(state, part, worker, used(id)));
     let mut able = state.fleet.iter().filter(|(id, worker)| is_chosen(worker) && holds(*id, worker)).map(|(id, _)| id);
     if !shape.is_gang() {
         return able.next().is_some();
@@ -113,13 +113,13 @@ fn would_fit<'a>(
 }
 
 fn best_place(state: &ClusterState, shape: &Shape, workers: &[WorkerId], draft: &Draft) -> Option<Place> {
-    let (config, demand) = (&state.config, &shape.demand);
+    let demand = &shape.demand;
     let choice =
         |id: WorkerId| Choice { mix: &state.mix, demand, worker: &state.fleet[id], used: draft.used(state, id) };
     let mut fitting = workers
         .iter()
         .copied()
-        .filter(|id| filters::fits(config, shape, &state.fleet[*id], draft.used(state, *id)))
+        .filter(|id| filters::fits(state, shape, &state.fleet[*id], draft.used(state, *id)))
         .peekable();
     let first = fitting.next()?;
     let id = if fitting.peek().is_some() {

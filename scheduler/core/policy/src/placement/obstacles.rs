@@ -1,8 +1,8 @@
 //! What rules a worker out for a task, in words.
 
-use fairq_common::config::Config;
 use fairq_common::json::to_bytes;
 use fairq_common::{text, units};
+use fairq_state::ClusterState;
 use fairq_state::backlog::Shape;
 use fairq_state::fleet::{Used, Worker};
 
@@ -17,7 +17,8 @@ pub enum Obstacle {
     Never(Misfit),
 }
 
-pub fn obstacle(config: &Config, shape: &Shape, worker: &Worker, used: &Used) -> Option<Obstacle> {
+pub fn obstacle(state: &ClusterState, shape: &Shape, worker: &Worker, used: &Used) -> Option<Obstacle> {
+    let config = &state.config;
     let lack = |used: &Used| filters::lack_of_room(config, &shape.demand, worker, used);
     let never = filters::wrong_trait(config, shape, worker).or_else(|| lack(&Used::default()));
     never
@@ -28,10 +29,10 @@ pub fn obstacle(config: &Config, shape: &Shape, worker: &Worker, used: &Used) ->
 }
 
 /// Like [`obstacle`], but with every lasting one, since mending only the first would not help.
-pub fn obstacles(config: &Config, shape: &Shape, worker: &Worker) -> Vec<Obstacle> {
-    match obstacle(config, shape, worker, &worker.used) {
+pub fn obstacles(state: &ClusterState, shape: &Shape, worker: &Worker) -> Vec<Obstacle> {
+    match obstacle(state, shape, worker, &worker.used) {
         Some(Obstacle::Never(_)) => {
-            filters::lasting_misfits(config, shape, worker).into_iter().map(Obstacle::Never).collect()
+            filters::lasting_misfits(state, shape, worker).into_iter().map(Obstacle::Never).collect()
         }
         passing => Vec::from_iter(passing),
     }

@@ -68,7 +68,7 @@ fn fit(state: &ClusterState, shape: &Shape, workers: &[String]) -> Result<Vec<Pl
                 workers[0]
             )));
         }
-        if let Some(obstacle) = obstacle(&state.config, task, &state.fleet[id], draft.used(state, id)) {
+        if let Some(obstacle) = obstacle(state, task, &state.fleet[id], draft.used(state, id)) {
             return Err(no_room(format!("worker {name} {}", describe(task, obstacle, 1))));
         }
         let place = best_place(state, task, &[id], &draft).expect("a task fits where nothing is in its way");

@@ -40,7 +40,7 @@ fn warm_place(state: &ClusterState, shape: &Shape, kind: u64, id: WorkerId, draf
     };
     let mut own = worker.warm(state.now).filter(|warm| warm.kind == kind);
     let warm = own.find(|warm| warm.booking.cards.iter().all(|(uuid, _)| is_usable(uuid)))?;
-    filters::fits(&state.config, shape, worker, used).then(|| place_on(state, shape, id, warm.booking.cards.clone()))
+    filters::fits(state, shape, worker, used).then(|| place_on(state, shape, id, warm.booking.cards.clone()))
 }
 
 /// Counts what idle processes hold as taken. It gives nothing if that makes no difference.

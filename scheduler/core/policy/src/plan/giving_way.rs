@@ -15,17 +15,17 @@ use crate::fair_share::Standings;
 use crate::forecast;
 use crate::placement::filters::{could_hold, has_room};
 
-/// With fewer tasks waiting, the reservation serves the user who is behind well enough.
+/// With fewer tasks waiting, the earmark serves the user who is behind well enough.
 const BACKLOG: u128 = 8;
 /// How far a user's usage may be ahead before their jobs give way.
 const LEAD: f64 = 1.05;
 /// The part of the cards, or of the cores, that may stand idle for this.
 const MOST_IDLE: f64 = 0.2;
 
-/// Tells whether a waiting job should leave the room that it fits to the reserved job's user.
+/// Tells whether a waiting job should leave the room that it fits to the earmarked job's user.
 pub fn judge(state: &ClusterState) -> impl FnMut(&Job) -> bool {
     let (config, backlog) = (&state.config, &state.backlog);
-    let claim = backlog.reservation().and_then(|held| {
+    let claim = backlog.earmark().and_then(|held| {
         let listing = backlog.listing(held.job)?;
         let shape = &*backlog[listing.shape].shape;
         let is_due =
@@ -38,7 +38,7 @@ pub fn judge(state: &ClusterState) -> impl FnMut(&Job) -> bool {
         let Some((user, wanted, run_ms)) = claim else { return false };
         let Some(listing) = backlog.listing(job.id) else { return false };
         let shape = &backlog[listing.shape].shape;
-        let is_contested = |worker: &Worker| could_hold(config, wanted, worker) || !has_room(config, shape, worker);
+        let is_contested = |worker: &Worker| could_hold(state, wanted, worker) || !has_room(state, shape, worker);
         let (own, other) = (standings.score(state, listing.user), standings.score(state, user));
         (if own.group == other.group { own.user > other.user * LEAD } else { own.group > other.group * LEAD })
             && shape.queue == wanted.queue
@@ -52,8 +52,7 @@ pub fn judge(state: &ClusterState) -> impl FnMut(&Job) -> bool {
 /// Whether little is idle on the workers that could hold the shape.
 fn is_tight_for(state: &ClusterState, shape: &Shape) -> bool {
     let (mut idle, mut all) = (0, 0);
-    for (_, worker) in
-        state.fleet.iter().filter(|(_, worker)| worker.takes_work() && could_hold(&state.config, shape, worker))
+    for (_, worker) in state.fleet.iter().filter(|(_, worker)| worker.takes_work() && could_hold(state, shape, worker))
     {
         let (offer, used) = (&worker.record.offer, &worker.used);
         let cards = offer.cards.len();

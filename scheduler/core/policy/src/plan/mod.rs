@@ -1,14 +1,14 @@
 //! Decides what starts, one decision at a time, since each start changes the shares.
 //!
-//! Jobs start in order until one is blocked. That one gets the reservation, and the rest start only
+//! Jobs start in order until one is blocked. That one gets the earmark, and the rest start only
 //! where they won't delay it: first those that will be gone in time, shortest first, and then, in
 //! order again, those that leave it its room. Last, room is made for the queues that preempt.
 
+pub mod earmark;
 pub mod giving_way;
 pub mod idleness;
 pub mod order;
 pub mod preemption;
-pub mod reservation;
 pub mod runs;
 mod windows;
 
@@ -18,7 +18,7 @@ use std::mem;
 use fairq_common::JobId;
 use fairq_state::ClusterState;
 use fairq_state::accounts::UserId;
-use fairq_state::backlog::{Reservation, Shape, ShapeId};
+use fairq_state::backlog::{Earmark, Shape, ShapeId};
 use fairq_state::fleet::WorkerId;
 
 use self::order::{Lineup, Pick, Tier};
@@ -35,7 +35,7 @@ const BACKFILL_DEPTH: usize = 16;
 /// Each must be carried out before the next is asked for.
 pub enum Decision {
     Review(Review),
-    /// `has_passed` if it takes reserved room, since it should be gone in time.
+    /// `has_passed` if it takes earmarked room, since it should be gone in time.
     Start {
         run: Run,
         place: Place,
@@ -47,7 +47,7 @@ pub enum Decision {
         places: Vec<Place>,
         has_passed: bool,
     },
-    Reserve(Reservation),
+    Earmark(Earmark),
     /// Nothing more starts in this round.
     Conclude(Findings),
     Preempt(Preemption),
@@ -76,7 +76,7 @@ pub struct Round {
     open: BTreeSet<ShapeId>,
     blocked: Vec<(ShapeId, bool)>,
     servable: Servable,
-    has_reserved: bool,
+    has_earmarked: bool,
 }
 
 enum Step {
@@ -86,7 +86,7 @@ enum Step {
     /// The user is the one whose task has just started.
     InOrder(Lineup, Option<UserId>),
     BeginBackfill,
-    /// The reserved job should start in `gap_ms`.
+    /// The earmarked job should start in `gap_ms`.
     FindShort {
         gap_ms: u64,
         guarded: Draft,
@@ -96,7 +96,7 @@ enum Step {
         picks: Vec<Pick>,
         guarded: Option<Draft>,
     },
-    /// Works out anew what the reserved job needs.
+    /// Works out anew what the earmarked job needs.
     Guard(Option<(Lineup, UserId)>),
     FillBeside {
         lineup: Option<Lineup>,
@@ -120,7 +120,7 @@ type Next = (Step, Option<Decision>);
 impl Round {
     pub fn new(budget: usize) -> Self {
         let (tiers, tried, open, blocked, servable) = Default::default();
-        Self { step: Step::Review, budget, tiers, tried, open, blocked, servable, has_reserved: false }
+        Self { step: Step::Review, budget, tiers, tried, open, blocked, servable, has_earmarked: false }
     }
 
     pub fn decide(&mut self, state: &ClusterState) -> Option<Decision> {
@@ -177,7 +177,7 @@ impl Round {
 
     fn begin_tier(&self, state: &ClusterState) -> Step {
         match self.tiers.first_key_value() {
-            Some(_) if self.has_reserved => Step::BeginBackfill,
+            Some(_) if self.has_earmarked => Step::BeginBackfill,
             Some((tier, shapes)) if !self.is_spent(state) => Step::InOrder(Lineup::new(state, *tier, shapes), None),
             _ => Step::Conclude,
         }
@@ -195,10 +195,10 @@ impl Round {
                 Try::Starts(decision) => return (Step::InOrder(lineup, Some(pick.user)), Some(decision)),
                 Try::Barred => lineup.drop_line(state, pick.user),
                 Try::NoRoom if self.servable.contains(state, pick.shape) => {
-                    self.has_reserved = true;
+                    self.has_earmarked = true;
                     return (
                         Step::BeginBackfill,
-                        Some(Decision::Reserve(reservation::for_job(state, pick.ticket.job, is_aged))),
+                        Some(Decision::Earmark(earmark::for_job(state, pick.ticket.job, is_aged))),
                     );
                 }
                 Try::NoRoom => lineup.drop_shape(state, pick.shape),
@@ -221,20 +221,20 @@ impl Round {
         if self.is_spent(state) || self.shapes().is_empty() {
             return (Step::EndTier, None);
         }
-        match reservation::outlook(state) {
+        match earmark::outlook(state) {
             Some(outlook) => {
                 let gap_ms = outlook.start.at.saturating_sub(state.now);
-                (Step::FindShort { gap_ms, guarded: outlook.guarded }, Some(Decision::Reserve(outlook.reservation)))
+                (Step::FindShort { gap_ms, guarded: outlook.guarded }, Some(Decision::Earmark(outlook.earmark)))
             }
             None => (Step::FillBeside { lineup: None, guarded: Draft::default() }, None),
         }
     }
 
-    /// The jobs that fit the reserved workers and should be gone within `gap_ms`, the longest first.
+    /// The jobs that fit the earmarked workers and should be gone within `gap_ms`, the longest first.
     fn short_jobs(&self, state: &ClusterState, gap_ms: u64) -> Vec<Pick> {
-        let reserved = state.backlog.reservation().map_or(&[][..], |held| &held.workers);
+        let earmarked = state.backlog.earmark().map_or(&[][..], |held| &held.workers);
         let fits_there = |shape: &Shape| {
-            shape.is_gang() || reserved.iter().any(|id| filters::has_room(&state.config, shape, &state.fleet[*id]))
+            shape.is_gang() || earmarked.iter().any(|id| filters::has_room(state, shape, &state.fleet[*id]))
         };
         let mut short = Vec::new();
         for &shape in self.shapes().iter().filter(|id| fits_there(&state.backlog[**id].shape)) {
@@ -264,7 +264,7 @@ impl Round {
         (guarded.map_or(Step::Guard(None), |guarded| Step::FillBeside { lineup: None, guarded }), None)
     }
 
-    /// Starts a job that leaves the reserved one its room.
+    /// Starts a job that leaves the earmarked one its room.
     fn fill_beside(&mut self, state: &ClusterState, lineup: Option<Lineup>, guarded: &Draft) -> Next {
         let Some(mut lineup) = lineup.or_else(|| self.lineup_beside(state, guarded)) else {
             return (Step::EndTier, None);
@@ -286,9 +286,7 @@ impl Round {
     fn lineup_beside(&self, state: &ClusterState, guarded: &Draft) -> Option<Lineup> {
         let has_room = |id: &ShapeId| {
             let Some(waiting) = state.backlog.get(*id) else { return false };
-            let fits = |worker| {
-                filters::fits(&state.config, &waiting.shape, &state.fleet[worker], guarded.used(state, worker))
-            };
+            let fits = |worker| filters::fits(state, &waiting.shape, &state.fleet[worker], guarded.used(state, worker));
             waiting.shape.is_gang() || candidates(state, &waiting.shape, waiting.is_blocked).any(fits)
         };
         let (tier, shapes) = self.tiers.first_key_value()?;
@@ -296,7 +294,7 @@ impl Round {
         (!shapes.is_empty()).then(|| Lineup::new(state, *tier, &shapes))
     }
 
-    /// `guarded` stands in for what some workers hold. A job that `passes` goes only on the reserved ones.
+    /// `guarded` stands in for what some workers hold. A job that `passes` goes only on the earmarked ones.
     fn try_start(&mut self, state: &ClusterState, pick: Pick, guarded: &Draft, passes: bool) -> Try {
         let waiting = &state.backlog[pick.shape];
         let shape = &*waiting.shape;
@@ -308,9 +306,9 @@ impl Round {
             self.open.remove(&pick.shape);
             return Try::NoRoom;
         }
-        let reserved = state.backlog.reservation().filter(|_| passes && !shape.is_gang()).map(|held| &held.workers);
+        let earmarked = state.backlog.earmark().filter(|_| passes && !shape.is_gang()).map(|held| &held.workers);
         let is_allowed = |id: &WorkerId| {
-            reserved.is_none_or(|reserved| reserved.contains(id))
+            earmarked.is_none_or(|earmarked| earmarked.contains(id))
                 && !preemption::is_being_cleared(state, *id, &shape.queue)
         };
         let workers: Vec<WorkerId> = worth_a_look(state, is_blocked).filter(is_allowed).collect();
@@ -353,14 +351,13 @@ fn guard(state: &ClusterState, started: Option<(Lineup, UserId)>) -> Next {
         lineup.started(state, user);
         lineup
     });
-    let (guarded, reservation) =
-        reservation::outlook(state).map(|outlook| (outlook.guarded, outlook.reservation)).unzip();
-    (Step::FillBeside { lineup, guarded: guarded.unwrap_or_default() }, reservation.map(Decision::Reserve))
+    let (guarded, earmark) = earmark::outlook(state).map(|outlook| (outlook.guarded, outlook.earmark)).unzip();
+    (Step::FillBeside { lineup, guarded: guarded.unwrap_or_default() }, earmark.map(Decision::Earmark))
 }
 
 /// The workers that could take a task of the shape, among those that are worth a look.
 fn candidates<'a>(state: &'a ClusterState, shape: &'a Shape, is_blocked: bool) -> impl Iterator<Item = WorkerId> {
-    worth_a_look(state, is_blocked).filter(move |id| filters::has_room(&state.config, shape, &state.fleet[*id]))
+    worth_a_look(state, is_blocked).filter(move |id| filters::has_room(state, shape, &state.fleet[*id]))
 }
 
 fn worth_a_look(state: &ClusterState, is_blocked: bool) -> impl Iterator<Item = WorkerId> {

@@ -58,7 +58,7 @@ struct Contender {
     /// The head has waited long, whether or not that counts.
     is_old: bool,
     /// Workers are being drained for the head, for its long wait.
-    has_reserved: bool,
+    has_earmarked: bool,
 }
 
 impl Tier {
@@ -92,7 +92,7 @@ impl Lineup {
                 stride: Score::default(),
                 aged: None,
                 is_old: false,
-                has_reserved: false,
+                has_earmarked: false,
             };
             contender.find_head(state, &dropped).then_some(contender)
         };
@@ -167,7 +167,7 @@ impl Lineup {
             return a.head.ticket.cmp(&b.head.ticket);
         }
         let age = |contender: &Contender| {
-            contender.aged.filter(|_| goes_by_age || contender.has_reserved).unwrap_or(Millis::MAX)
+            contender.aged.filter(|_| goes_by_age || contender.has_earmarked).unwrap_or(Millis::MAX)
         };
         age(a)
             .cmp(&age(b))
@@ -197,10 +197,10 @@ impl Contender {
         };
         let job = &state.jobs[self.head.ticket.job];
         // Once workers are being drained for it, it keeps its place, or that would be for nothing.
-        self.has_reserved = state.backlog.reservation().is_some_and(|held| held.is_aged && held.job == job.id);
+        self.has_earmarked = state.backlog.earmark().is_some_and(|held| held.is_aged && held.job == job.id);
         self.is_old = job.waiting_since + LONG_WAIT_MS <= state.now;
         // A week-old backlog must not shut newcomers out, so age counts only while one holds little.
-        let is_aged = self.is_old && (self.has_reserved || !fair_share::holds_much(state, user));
+        let is_aged = self.is_old && (self.has_earmarked || !fair_share::holds_much(state, user));
         self.aged = is_aged.then_some(job.waiting_since);
 
         // A user's usage swings between where they start a task and a whole task above that. Ranked

@@ -185,9 +185,7 @@ impl<'a> Search<'a> {
     }
 
     fn able_workers(&self, shape: &Shape) -> Vec<WorkerId> {
-        self.state
-            .fleet
-            .ids_where(|worker| worker.takes_work() && filters::could_hold(&self.state.config, shape, worker))
+        self.state.fleet.ids_where(|worker| worker.takes_work() && filters::could_hold(self.state, shape, worker))
     }
 
     fn find_prey(&self, queue: &str) -> Prey {

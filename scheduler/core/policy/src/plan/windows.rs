@@ -58,7 +58,7 @@ pub(super) fn review(state: &ClusterState, servable: &mut Servable) -> Option<Re
         let mut reviewer = Reviewer { state, lane, user: id.0, servable, moves: &mut review.moves };
         reviewer.fill_window();
         let mut sweep = lane.sweep;
-        if state.fleet.has_news() || state.backlog.has_unreserved() {
+        if state.fleet.has_news() || state.backlog.has_freed_earmark() {
             sweep.passes = if sweep.after.is_some() { 2 } else { 1 };
         }
         if has_swept && sweep.passes > 0 {
@@ -103,9 +103,8 @@ impl Reviewer<'_> {
             let is_parked = line.standing == Standing::Parked;
             let workers =
                 if is_parked && self.servable.known(state, line.shape).is_some() { 0 } else { state.fleet.count() };
-            let has_room = || {
-                state.fleet.open().iter().any(|id| filters::has_room(&state.config, &waiting.shape, &state.fleet[*id]))
-            };
+            let has_room =
+                || state.fleet.open().iter().any(|id| filters::has_room(state, &waiting.shape, &state.fleet[*id]));
             if (is_parked || has_room()) && self.wake_or_park(line) {
                 woken += waiting.weight;
             }

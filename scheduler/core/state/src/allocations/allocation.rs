@@ -54,7 +54,7 @@ pub struct Allocation {
     pub forecast_ms: Option<u64>,
     /// A digest of its tasks' user, program and request. Tasks of one kind tend to behave alike.
     pub kind: u64,
-    /// It took reserved room, since it was expected to be gone in time.
+    /// It took earmarked room, since it was expected to be gone in time.
     #[serde(skip)]
     pub has_passed: bool,
     /// The revision of the last report that this leader applied.

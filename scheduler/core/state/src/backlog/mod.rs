@@ -16,7 +16,7 @@ use fairq_common::JobId;
 use fairq_common::time::Millis;
 
 pub use self::lane::{Lane, LanePlace, Standing, Sweep, WINDOW};
-pub use self::shape::Shape;
+pub use self::shape::{Shape, Stay};
 use crate::accounts::UserId;
 use crate::fleet::WorkerId;
 use crate::jobs::Job;
@@ -52,12 +52,12 @@ pub struct Backlog {
     awake: BTreeSet<(ShapeId, UserId)>,
     lanes: BTreeMap<LaneId, Lane>,
     crowded: BTreeSet<LaneId>,
-    reservation: Option<Reservation>,
+    earmark: Option<Earmark>,
     swept_at: Millis,
     searched_at: Millis,
     has_news: bool,
-    /// Reserved room has come free since the crowded lanes were last reviewed.
-    has_unreserved: bool,
+    /// Earmarked room has come free since the crowded lanes were last reviewed.
+    has_freed_earmark: bool,
     /// A lane is crowded no longer, and a plan that has already begun doesn't see its lines.
     has_woken: bool,
 }
@@ -82,7 +82,7 @@ pub struct Line {
 
 /// The first blocked job's claim on the workers that will serve it soonest. It is not stored.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Reservation {
+pub struct Earmark {
     pub job: JobId,
     /// Since when the job has held it.
     pub since: Millis,
@@ -134,17 +134,17 @@ impl Backlog {
         self.crowded_lanes().any(|(_, lane)| lane.lines(Standing::Overflow).next().is_some())
     }
 
-    pub fn has_unreserved(&self) -> bool {
-        self.has_unreserved
+    pub fn has_freed_earmark(&self) -> bool {
+        self.has_freed_earmark
     }
 
     /// The crowded lanes have been reviewed, and perhaps a slice of them swept.
     pub fn note_review(&mut self, swept_at: Option<Millis>) {
-        (self.swept_at, self.has_unreserved) = (swept_at.unwrap_or(self.swept_at), false);
+        (self.swept_at, self.has_freed_earmark) = (swept_at.unwrap_or(self.swept_at), false);
     }
 
-    pub fn reservation(&self) -> Option<&Reservation> {
-        self.reservation.as_ref()
+    pub fn earmark(&self) -> Option<&Earmark> {
+        self.earmark.as_ref()
     }
 
     /// When lines outside the windows were last looked at.
@@ -172,8 +172,8 @@ impl Backlog {
     /// Puts a job that could start where it now belongs.
     pub fn list(&mut self, job: &Job, user: UserId) {
         let old = self.listing(job.id);
-        let known = old.map(|old| old.shape).filter(|shape| *self[*shape].shape.queue == job.record.queue);
-        let shape = known.unwrap_or_else(|| self.intern(Shape::of(&job.record.queue, &job.spec)));
+        let known = old.map(|old| old.shape).filter(|shape| self[*shape].shape.has_settings_of(job));
+        let shape = known.unwrap_or_else(|| self.intern(Shape::of(job)));
         let new = Listing { shape, user, ticket: Ticket::of(job), tasks: job.ready_tasks() };
         match old {
             Some(old) if old == new => return,
@@ -197,26 +197,26 @@ impl Backlog {
         self.listings.insert(job.id, new);
     }
 
-    /// Takes out a job that can't start, and ends its reservation.
+    /// Takes out a job that can't start, and ends its earmark.
     pub fn unlist(&mut self, job: JobId) {
         if let Some(old) = self.listings.remove(&job) {
             self.leave_line(old);
-            self.has_news |= self.unreserve(job);
+            self.has_news |= self.end_earmark(job);
         }
     }
 
-    pub fn reserve(&mut self, new: Reservation) {
-        self.has_unreserved |= self
-            .reservation
+    pub fn set_earmark(&mut self, new: Earmark) {
+        self.has_freed_earmark |= self
+            .earmark
             .as_ref()
             .is_some_and(|old| (old.job, &old.workers) != (new.job, &new.workers) && !old.workers.is_empty());
-        self.reservation = Some(new);
+        self.earmark = Some(new);
     }
 
-    /// Ends the job's reservation. False if it had none.
-    pub fn unreserve(&mut self, job: JobId) -> bool {
-        let had_it = self.reservation.take_if(|held| held.job == job).is_some();
-        self.has_unreserved |= had_it;
+    /// Ends the job's earmark. False if it had none.
+    pub fn end_earmark(&mut self, job: JobId) -> bool {
+        let had_it = self.earmark.take_if(|held| held.job == job).is_some();
+        self.has_freed_earmark |= had_it;
         had_it
     }
 
@@ -250,7 +250,7 @@ impl Backlog {
 
     /// Brings each crowded lane's awake lines back to the size of the window, once a plan has seen them.
     pub fn trim_windows(&mut self) {
-        self.has_news |= std::mem::take(&mut self.has_woken) || (self.has_unreserved && self.has_overflow());
+        self.has_news |= std::mem::take(&mut self.has_woken) || (self.has_freed_earmark && self.has_overflow());
         for id in self.crowded.clone() {
             let (lane, mut weight) = (&self.lanes[&id], 0);
             let is_inside = |place: &LanePlace| {

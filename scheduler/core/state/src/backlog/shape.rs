@@ -6,6 +6,8 @@ use std::sync::Arc;
 use fairq_common::protocol::Capabilities;
 use fairq_common::spec::{Demand, JobSpec, Program, TaskSpec, Tasks};
 
+use crate::jobs::Job;
+
 /// Placing this many tasks, or matching this many hosts and labels, costs about as much as one shape.
 const ITEMS_PER_WEIGHT: usize = 32;
 
@@ -20,17 +22,32 @@ pub struct Shape {
     pub members: Vec<(Shape, u32)>,
     /// No two members may share a worker.
     pub is_spread: bool,
+    pub stay: Stay,
+}
+
+/// How long a task may hold its room.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Stay {
+    pub time_limit_ms: Option<u64>,
 }
 
 impl Shape {
-    pub fn of(queue: &str, spec: &JobSpec) -> Self {
-        let queue: Arc<str> = queue.into();
+    pub fn of(job: &Job) -> Self {
+        Self::asked_by(&job.record.queue, &job.spec, job.record.time_limit_ms)
+    }
+
+    /// Whether `update` has left the job's queue and time limit as they were when this shape was made.
+    pub(super) fn has_settings_of(&self, job: &Job) -> bool {
+        *self.queue == job.record.queue && self.stay.time_limit_ms == job.record.time_limit_ms
+    }
+
+    pub fn asked_by(queue: &str, spec: &JobSpec, time_limit_ms: Option<u64>) -> Self {
+        let (queue, stay): (Arc<str>, _) = (queue.into(), Stay { time_limit_ms });
+        let of_task = |task: &TaskSpec| Self::of_task(queue.clone(), stay.clone(), task);
         let mut members: Vec<(Self, u32)> = match &spec.tasks {
-            Tasks::Nodes(nodes) => vec![(Self::of_task(queue.clone(), &spec.task), *nodes)],
-            Tasks::Gang(members) => {
-                members.iter().map(|member| (Self::of_task(queue.clone(), &member.task), member.replicas)).collect()
-            }
-            _ => return Self::of_task(queue, &spec.task),
+            Tasks::Nodes(nodes) => vec![(of_task(&spec.task), *nodes)],
+            Tasks::Gang(members) => members.iter().map(|member| (of_task(&member.task), member.replicas)).collect(),
+            _ => return of_task(&spec.task),
         };
         // Neighbours that differ only in what they run are placed like replicas.
         members.dedup_by(|next, kept| {
@@ -46,12 +63,13 @@ impl Shape {
             }
         }
         demand.resources = resources.into();
-        Self { queue, demand, members, is_spread: matches!(spec.tasks, Tasks::Nodes(_)), ..Self::default() }
+        Self { queue, stay, demand, members, is_spread: matches!(spec.tasks, Tasks::Nodes(_)), ..Self::default() }
     }
 
-    fn of_task(queue: Arc<str>, task: &TaskSpec) -> Self {
+    fn of_task(queue: Arc<str>, stay: Stay, task: &TaskSpec) -> Self {
         Self {
             queue,
+            stay,
             demand: Demand { cpus: Some(task.demand.cpus()), ..task.demand.clone() },
             function: if let Program::Function(name) = &task.program { Some(name.clone()) } else { None },
             needs_containers: task.image.is_some(),

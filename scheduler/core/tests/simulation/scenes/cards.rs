@@ -75,13 +75,13 @@ fn use_is_entered_once_and_a_new_leader_counts_from_what_it_first_hears() {
 }
 
 #[test]
-fn a_job_that_an_outsider_keeps_out_leaves_the_reservation_to_the_next() {
+fn a_job_that_an_outsider_keeps_out_leaves_the_earmark_to_the_next() {
     let mut lab = Lab::new("", &[(8, &[&[], &[], &[]])]);
     let taken = CardState { condition: Condition { outside: 2 * GIB, fault: None }, reading: None };
     lab.beat(0, Heartbeat { cards: vec![taken], ..Heartbeat::default() });
     let [_, _, next] = [1, 3, 2].map(|gpus| lab.submit(&format!(r#""gpus": {gpus}"#)));
     lab.submit(r#""gpus": 1"#);
-    assert_eq!((lab.held.len(), lab.cluster.query().state.backlog.reservation().map(|held| held.job)), (1, Some(next)));
+    assert_eq!((lab.held.len(), lab.cluster.query().state.backlog.earmark().map(|held| held.job)), (1, Some(next)));
 }
 
 #[test]

@@ -100,15 +100,15 @@ fn a_capped_users_shares_of_cards_are_parked_too() {
 }
 
 #[test]
-fn a_job_outside_the_window_starts_when_the_reservation_that_kept_it_out_ends() {
+fn a_job_outside_the_window_starts_when_the_earmark_that_kept_it_out_ends() {
     let mut lab = Lab::new("", &[(4, &[&[]])]);
     lab.submit(r#""user": "ann", "gpus": 1"#);
-    let reserved = lab.submit(r#""user": "bob", "cpus": 4"#);
+    let earmarked = lab.submit(r#""user": "bob", "cpus": 4"#);
     lab.submit_all((1..=2 * WINDOW).map(|kib| format!(r#""user": "ann", "gpus": 1, "memory": "{kib}KiB""#)));
     let small = lab.submit(r#""user": "ann", "cpus": 1"#);
     rest(&mut lab);
     assert_eq!(lab.held.len(), 1);
-    lab.change(reserved, JobChange::Cancel(None)).unwrap();
+    lab.change(earmarked, JobChange::Cancel(None)).unwrap();
     rest(&mut lab);
     assert_eq!(lab.running()[1..], [small]);
 }

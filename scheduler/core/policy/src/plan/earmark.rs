@@ -1,12 +1,12 @@
 //! The first blocked job's claim on the workers that will serve it soonest.
 //!
-//! There is one reservation. Other work may use the reserved workers if it leaves the job its room, or is
+//! There is one earmark. Other work may use the earmarked workers if it leaves the job its room, or is
 //! expected to be gone by the time that the room is there.
 
 use fairq_common::JobId;
 use fairq_state::ClusterState;
 use fairq_state::allocations::Allocation;
-use fairq_state::backlog::{Reservation, Shape};
+use fairq_state::backlog::{Earmark, Shape};
 use fairq_state::fleet::WorkerId;
 
 use crate::forecast::{self, Expected};
@@ -19,13 +19,13 @@ const WORTH_A_MOVE_MS: u64 = 10 * 60_000;
 /// A gang is costly to try, so it is tried about this many times at most.
 const GANG_TRIES: usize = 32;
 
-/// How things stand for the reservation now.
+/// How things stand for the earmark now.
 pub struct Outlook {
     pub start: Expected,
     /// What work that may outlast the wait must fit beside.
     pub guarded: Draft,
-    /// The reservation, with the workers that it should now have.
-    pub reservation: Reservation,
+    /// The earmark, with the workers that it should now have.
+    pub earmark: Earmark,
 }
 
 /// When and where a shape should first fit.
@@ -43,31 +43,31 @@ struct Release<'a> {
     allocation: &'a Allocation,
 }
 
-/// The reservation of the first job that is blocked. Its workers are not worked out until they matter.
-pub(super) fn for_job(state: &ClusterState, job: JobId, is_aged: bool) -> Reservation {
-    match state.backlog.reservation().filter(|held| held.job == job) {
-        Some(held) => Reservation { is_aged, ..held.clone() },
-        None => Reservation { job, since: state.now, is_aged, workers: Vec::new(), chosen_at: None },
+/// The earmark of the first job that is blocked. Its workers are not worked out until they matter.
+pub(super) fn for_job(state: &ClusterState, job: JobId, is_aged: bool) -> Earmark {
+    match state.backlog.earmark().filter(|held| held.job == job) {
+        Some(held) => Earmark { is_aged, ..held.clone() },
+        None => Earmark { job, since: state.now, is_aged, workers: Vec::new(), chosen_at: None },
     }
 }
 
-/// `None` if there is no reservation, or no worker that could serve it.
+/// `None` if there is no earmark, or no worker that could serve it.
 pub fn outlook(state: &ClusterState) -> Option<Outlook> {
-    let mut reservation = state.backlog.reservation()?.clone();
-    let shape = &state.backlog[state.backlog.listing(reservation.job)?.shape].shape;
-    let mut best = soonest(state, shape, &reservation.workers, Some(&reservation));
+    let mut earmark = state.backlog.earmark()?.clone();
+    let shape = &state.backlog[state.backlog.listing(earmark.job)?.shape].shape;
+    let mut best = soonest(state, shape, &earmark.workers, Some(&earmark));
     let wait = |opening: &Opening| opening.start.at.saturating_sub(state.now);
-    let is_due = reservation.chosen_at.is_none_or(|at| state.now >= at + CHOICE_LASTS_MS);
-    let has_choice = state.fleet.count() > reservation.workers.len();
+    let is_due = earmark.chosen_at.is_none_or(|at| state.now >= at + CHOICE_LASTS_MS);
+    let has_choice = state.fleet.count() > earmark.workers.len();
     if best.as_ref().is_none_or(|best| is_due && has_choice && wait(best) > WORTH_A_MOVE_MS) {
-        reservation.chosen_at = Some(state.now);
-        let other = soonest(state, shape, &state.fleet.ids_where(|_| true), Some(&reservation));
+        earmark.chosen_at = Some(state.now);
+        let other = soonest(state, shape, &state.fleet.ids_where(|_| true), Some(&earmark));
         best = other.filter(|other| best.as_ref().is_none_or(|best| wait(other) < wait(best) / 2)).or(best);
     }
     let Opening { start, places, mut then } = best?;
     places.iter().for_each(|place| then.add(state, place.worker, &place.booking));
-    reservation.workers = workers_of(&places);
-    Some(Outlook { start, guarded: then.with_present(state, &reservation.workers), reservation })
+    earmark.workers = workers_of(&places);
+    Some(Outlook { start, guarded: then.with_present(state, &earmark.workers), earmark })
 }
 
 /// When the shape should first fit anywhere, if nothing else starts.
@@ -82,12 +82,9 @@ fn workers_of(places: &[Place]) -> Vec<WorkerId> {
     workers
 }
 
-fn soonest(state: &ClusterState, shape: &Shape, workers: &[WorkerId], held: Option<&Reservation>) -> Option<Opening> {
+fn soonest(state: &ClusterState, shape: &Shape, workers: &[WorkerId], held: Option<&Earmark>) -> Option<Opening> {
     let is_able = |id: &WorkerId| {
-        state
-            .fleet
-            .get(*id)
-            .is_some_and(|worker| worker.takes_work() && filters::could_hold(&state.config, shape, worker))
+        state.fleet.get(*id).is_some_and(|worker| worker.takes_work() && filters::could_hold(state, shape, worker))
     };
     let workers: Vec<WorkerId> = workers.iter().copied().filter(is_able).collect();
     let mut draft = Draft::default();
