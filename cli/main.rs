@@ -23,6 +23,7 @@ mod spool;
 mod ssh;
 mod table;
 mod transfer;
+mod when;
 
 use std::process::ExitCode;
 
@@ -159,9 +160,12 @@ enum Command {
     Setup(setup::Args),
     /// Print the rabbitmqctl lines that give broker accounts a role
     Permissions(permissions::Args),
-    /// Let workers finish their tasks and take no more
+    /// Keep cards or hosts for someone, for a time
+    #[command(subcommand)]
+    Reserve(reserve::Action),
+    /// Let workers finish their tasks and take no more, now or from some time on
     Drain(drain::Args),
-    /// Let drained workers take tasks again
+    /// Let drained workers take tasks again, or call off a timed drain
     Resume(drain::Workers),
     /// Run a job for each file that is put in a folder
     Spool(spool::Args),
@@ -263,6 +267,7 @@ async fn dispatch(command: Command, globals: &Globals) -> Result<ExitCode> {
         Command::Doctor(args) => doctor::run(args, globals).await,
         Command::Setup(args) => done(setup::run(args, globals)),
         Command::Permissions(args) => done(permissions::run(args, globals)),
+        Command::Reserve(action) => done(reserve::run(action, &session).await),
         Command::Drain(args) => done(drain::drain(args, &session).await),
         Command::Resume(args) => done(drain::resume(args, &session).await),
         Command::Spool(args) => done(spool::run(args, &session).await),

@@ -1,8 +1,12 @@
 //! Shows the output of several tasks at once, with each line marked by where it came from.
 
+use std::time::Duration;
+
 use anyhow::Result;
-use fairq_common::JobId;
 use fairq_common::logs::Stream;
+use fairq_common::{Error, JobId};
+use futures_util::future::try_join_all;
+use tokio::sync::Mutex;
 
 use crate::follow::{self, print_to};
 use crate::output::note;
@@ -10,6 +14,7 @@ use crate::session::Session;
 
 /// A longer line is broken, so that a task that never ends one is still shown.
 const LINE_BYTES: usize = 64 << 10;
+const ASKING_PAUSE: Duration = Duration::from_millis(250);
 
 /// Prints both streams of a task until it has ended. An empty prefix leaves the bytes as they are.
 pub async fn follow(session: &Session<'_>, job: JobId, task: u64, prefix: &str) -> Result<()> {
@@ -27,6 +32,31 @@ pub async fn follow(session: &Session<'_>, job: JobId, task: u64, prefix: &str) 
         followed.await
     };
     tokio::try_join!(copy(Stream::Stdout), copy(Stream::Stderr)).map(drop)
+}
+
+/// Follows each rank that a gang can have. A launch may leave out those from `least` on, and a later one have them.
+pub async fn follow_gang(session: &Session<'_>, job: JobId, [least, most]: [u32; 2], name: &str) -> Result<()> {
+    let is_missing =
+        |error: &anyhow::Error| matches!(error.downcast_ref(), Some(Error::Refused(it)) if it.code == "not_found");
+    // The ranks that are left out ask one at a time, however many they are.
+    let asking = Mutex::new(());
+    let show = async |rank: u32| loop {
+        match follow(session, job, rank.into(), &format!("[{name}{rank}] ")).await {
+            Err(error) if rank >= least && is_missing(&error) => {}
+            result => return result,
+        }
+        loop {
+            let _turn = asking.lock().await;
+            let status = session.status(job).await?;
+            if status.nodes > Some(rank) {
+                break;
+            } else if status.state.is_final() {
+                return Ok(());
+            }
+            tokio::time::sleep(ASKING_PAUSE).await;
+        }
+    };
+    try_join_all((0..most).map(show)).await.map(drop)
 }
 
 struct Lines<'a> {

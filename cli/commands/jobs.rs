@@ -63,15 +63,22 @@ pub async fn run(Args { ids, watch, rejected, limit, selection, search }: Args, 
             return Ok(());
         }
         // A terminal is drawn anew each time, since the elapsed times go on.
-        let shown = list.to_json();
+        let shown = without_estimates(&list)?;
         loop {
             tokio::time::sleep(WATCH_PERIOD).await;
             list = client.outlast(fetch).await?;
-            if redraws || list.to_json() != shown {
+            if redraws || without_estimates(&list)? != shown {
                 break;
             }
         }
     }
+}
+
+/// Estimates move with the clock, which is no change of a job.
+fn without_estimates(list: &List<Job>) -> Result<Vec<Job>> {
+    let mut jobs = list.read()?;
+    jobs.iter_mut().for_each(|job| job.expected_start = None);
+    Ok(jobs)
 }
 
 /// Joins lists, of which there is at least one.
@@ -86,8 +93,19 @@ fn newest_first(mut lists: Vec<List<Job>>) -> Result<List<Job>, fairq_common::Er
 }
 
 fn print_jobs(jobs: Vec<Job>) -> Result<()> {
-    let mut table =
-        Table::new(&["ID", "NAME", "USER", "QUEUE", "STATE", "TASKS", "NEEDS", "SUBMITTED", "ELAPSED", "REASON"]);
+    let mut table = Table::new(&[
+        "ID",
+        "NAME",
+        "USER",
+        "QUEUE",
+        "STATE",
+        "TASKS",
+        "NEEDS",
+        "SUBMITTED",
+        "ELAPSED",
+        "EXPECTED START",
+        "REASON",
+    ]);
     for job in jobs {
         let tasks = match task_count(&job) {
             Some(1) => String::new(),
@@ -104,6 +122,7 @@ fn print_jobs(jobs: Vec<Job>) -> Result<()> {
             needs(&job),
             local_time(job.submitted_at),
             optional(elapsed(job.started_at, job.finished_at)),
+            optional(job.expected_start.map(local_time)),
             brief(job.reason),
         ]);
     }

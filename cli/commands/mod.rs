@@ -15,6 +15,7 @@ pub mod logs;
 pub mod permissions;
 pub mod pipeline;
 pub mod queues;
+pub mod reserve;
 pub mod resources;
 pub mod results;
 pub mod run;

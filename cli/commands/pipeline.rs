@@ -49,12 +49,13 @@ async fn follow_one(session: &Session<'_>, id: JobId, shows_output: bool) -> Res
     let output = async {
         let job = if shows_output { session.status(id).await? } else { return Ok(false) };
         let name = escape(&job.name);
-        let show = async |index, prefix: String| prefixed::follow(session, id, index, &prefix).await;
         match (job.nodes, job.tasks.first().filter(|_| task_count(&job) == Some(1))) {
             (Some(nodes), _) => {
-                try_join_all((0..nodes.into()).map(|rank| show(rank, format!("[{name} {rank}] ")))).await.map(|_| true)
+                prefixed::follow_gang(session, id, job.node_range.unwrap_or([nodes; 2]), &format!("{name} "))
+                    .await
+                    .map(|()| true)
             }
-            (_, Some(task)) => show(task.index, format!("[{name}] ")).await.map(|()| true),
+            (_, Some(task)) => prefixed::follow(session, id, task.index, &format!("[{name}] ")).await.map(|()| true),
             _ => Ok(false),
         }
     };

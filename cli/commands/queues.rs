@@ -24,7 +24,7 @@ pub async fn run(Args { action }: Args, session: &Session<'_>) -> Result<()> {
     match action {
         None => session.call_and_show(&op::Queues {}, print).await,
         Some(Action::Pause { queue }) => {
-            let request = op::Drain { worker: None, queue: Some(queue.clone()) };
+            let request = op::Drain { queue: Some(queue.clone()), ..op::Drain::default() };
             session.call_and_show(&request, |_| say(&queue, "paused")).await
         }
         Some(Action::Resume { queue }) => {

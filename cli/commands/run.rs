@@ -5,7 +5,6 @@ use anyhow::Result;
 use fairq_common::api::op;
 use fairq_common::logs::{Attempts, Reader, Stream};
 use fairq_common::{Job, JobId, State, Task, limits};
-use futures_util::future::try_join_all;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::Notify;
 
@@ -119,17 +118,14 @@ async fn show_until_ended(
     session: &Session<'_>,
     id: JobId,
     is_many: bool,
-    nodes: Option<u64>,
+    nodes: Option<[u32; 2]>,
     interrupted: &Notify,
 ) -> Result<(u8, Vec<Job>)> {
     let progress = Progress::new();
     let output = async {
         match nodes {
             _ if session.wants_json() => Ok(()),
-            Some(nodes) => {
-                let show = async |rank| prefixed::follow(session, id, rank, &format!("[{rank}] ")).await;
-                try_join_all((0..nodes).map(show)).await.map(drop)
-            }
+            Some(nodes) => prefixed::follow_gang(session, id, nodes, "").await,
             None if is_many => print_tasks(session, id, &progress).await,
             None => {
                 tokio::try_join!(follow(session, id, Stream::Stdout), follow(session, id, Stream::Stderr)).map(drop)

@@ -60,10 +60,12 @@ fn job_facts(job: &Job) -> Vec<(&'static str, String)> {
         ("Schedule", optional(job.schedule.as_ref())),
         ("User", job.user.clone()),
         ("Queue", format!("{}, priority {}", job.queue, job.priority)),
+        ("Reservation", optional(job.reservation.as_ref())),
         // Each member has its own.
         ("Needs", optional(job.tasks.iter().all(|task| task.member.is_none()).then(|| needs(job)))),
         ("Time limit", optional(job.time_limit.map(seconds))),
         ("Submitted", local_time(job.submitted_at)),
+        ("Expected start", optional(job.expected_start.map(local_time))),
         ("Started", optional(job.started_at.map(local_time))),
         ("Finished", optional(job.finished_at.map(local_time))),
         ("Elapsed", optional(elapsed(job.started_at, job.finished_at))),

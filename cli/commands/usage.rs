@@ -5,7 +5,7 @@ use fairq_common::api::op;
 
 use crate::output::{number, print_line};
 use crate::session::Session;
-use crate::table::Table;
+use crate::table::{Table, optional};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -32,14 +32,16 @@ pub async fn run(Args { from, to, by, csv }: Args, session: &Session<'_>) -> Res
 
 fn print_table(by: &str, rows: Vec<Hours>) -> Result<()> {
     let mut table = Table::new(match by {
-        "group" => &["GROUP", "GPU HOURS", "MEASURED", "USED", "CORE HOURS", "JOBS"],
-        _ => &["USER", "GPU HOURS", "MEASURED", "USED", "CORE HOURS", "JOBS"],
+        "group" => &["GROUP", "GPU HOURS", "MEASURED", "USED", "CORE HOURS", "JOBS", "BUDGET"],
+        _ => &["USER", "GPU HOURS", "MEASURED", "USED", "CORE HOURS", "JOBS", "BUDGET"],
     });
-    for Hours { name, gpu_hours, gpu_hours_measured: measured, gpu_hours_used: used, core_hours, jobs } in rows {
+    for Hours { name, gpu_hours, gpu_hours_measured: measured, gpu_hours_used: used, core_hours, jobs, budget } in rows
+    {
+        let budget = optional(budget.map(|it| super::users::budget(&it, &name)));
         let shown =
             (measured > 0.0).then(|| (number(measured), format!("{} ({:.0}%)", number(used), used / measured * 100.0)));
         let (measured, used) = shown.unwrap_or_default();
-        table.row([name, number(gpu_hours), measured, used, number(core_hours), jobs.to_string()]);
+        table.row([name, number(gpu_hours), measured, used, number(core_hours), jobs.to_string(), budget]);
     }
     table.print()
 }
@@ -47,7 +49,7 @@ fn print_table(by: &str, rows: Vec<Hours>) -> Result<()> {
 fn print_csv(by: &str, rows: &[Hours]) -> Result<()> {
     print_line(format_args!("{by},gpu_hours,core_hours,jobs,gpu_hours_measured,gpu_hours_used"))?;
     rows.iter().try_for_each(
-        |Hours { name, gpu_hours, gpu_hours_measured: measured, gpu_hours_used: used, core_hours, jobs }| {
+        |Hours { name, gpu_hours, gpu_hours_measured: measured, gpu_hours_used: used, core_hours, jobs, .. }| {
             print_line(format_args!(
                 "{},{gpu_hours:.6},{core_hours:.6},{jobs},{measured:.6},{used:.6}",
                 text_cell(name)

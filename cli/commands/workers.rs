@@ -3,9 +3,9 @@ use std::collections::BTreeMap;
 use anyhow::Result;
 use fairq_common::api::op;
 use fairq_common::units::size;
-use fairq_common::view::{Card, CardProcess, CardReading, Resource, Worker, WorkerState};
+use fairq_common::view::{Card, CardProcess, CardReading, PlannedDrain, Resource, Worker, WorkerState};
 
-use crate::output::{number, print_line};
+use crate::output::{local_time, number, print_line};
 use crate::paging::show_list;
 use crate::session::Session;
 use crate::table::{Table, brief, optional};
@@ -62,10 +62,15 @@ fn print_workers(workers: Vec<Worker>) -> Result<()> {
             resources(&worker.resources),
             worker.labels.iter().map(|(key, value)| format!("{key}={value}")).collect::<Vec<_>>().join(", "),
             worker.functions.join(", "),
-            optional(worker.reason),
+            Vec::from_iter(worker.reason.map(|reason| reason.message).into_iter().chain(worker.drain.map(planned)))
+                .join("; "),
         ]);
     }
     table.print()
+}
+
+fn planned(PlannedDrain { at, reason }: PlannedDrain) -> String {
+    format!("will be drained at {}{}", local_time(at), optional(reason.map(|text| format!(": {text}"))))
 }
 
 fn print_cards(workers: Vec<Worker>) -> Result<()> {

@@ -40,7 +40,7 @@ impl TlsPort {
     /// Writes the settings in force, changed so that people can't act for each other. The file is theirs to edit.
     pub fn write_config(path: &Path, mut config: Config, admin: &str) -> Result<()> {
         config.require_identity.0 = true;
-        if !config.lists_user(&config.admins, admin) {
+        if !config.lists_user(&config.admins.0, admin) {
             config.admins.0.push(admin.into());
         }
         std::fs::write(path, config.to_toml()).with_context(|| format!("can't write {}", path.display()))

@@ -208,10 +208,10 @@ impl Submission {
         }
     }
 
-    /// The first job's `nodes`.
-    pub fn nodes(&self) -> Option<u64> {
+    /// The least and the most tasks of the first job, if it is a gang.
+    pub fn nodes(&self) -> Option<[u32; 2]> {
         let (job, _) = spec::parse(&json::to_bytes(self.jobs.first()?)).ok()?.jobs.pop()?;
-        job.is_gang().then(|| job.task_count())
+        job.is_gang().then(|| job.node_range.unwrap_or([job.task_count() as u32; 2]))
     }
 }
 

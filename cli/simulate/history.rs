@@ -11,6 +11,7 @@ use fairq_replay::{Stage, Waits, history};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use serde::Serialize;
 
+use super::plans::Plans;
 use crate::output::{note, seconds};
 use crate::paging::Limit;
 use crate::session::Session;
@@ -32,6 +33,8 @@ pub struct Args {
     /// Leave this worker out
     #[arg(long, value_name = "WORKER")]
     without: Vec<String>,
+    #[command(flatten)]
+    plans: Plans,
     #[command(flatten)]
     limit: Limit,
 }
@@ -75,6 +78,7 @@ pub async fn run(args: Args, config: Option<Config>, session: &Session<'_>) -> R
         .iter()
         .try_for_each(|worker| stage.add_worker(&worker.name, history::offer(worker)))
         .map_err(anyhow::Error::msg)?;
+    args.plans.lay_out(&mut stage)?;
     let visits = stage.play(&arrivals);
 
     let mut pairs = Vec::new();

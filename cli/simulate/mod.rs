@@ -1,6 +1,7 @@
 //! `fairq simulate`: a workload through the real scheduling core, on virtual time.
 
 mod history;
+mod plans;
 mod traces;
 
 use std::fs;

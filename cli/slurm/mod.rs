@@ -25,6 +25,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use fairq_common::{passwords, text};
 
 use self::getopt::{Answered, BadOption};
+pub use self::times::moment;
 use crate::output::{ClosedPipe, eprint_bytes, escape, note};
 use crate::session::Session;
 

@@ -49,6 +49,9 @@ pub const SCHEDULE_BYTES: usize = 256 * KIB;
 pub const ALL_SCHEDULES_BYTES: usize = 64 * MIB;
 pub const FIRINGS_PER_MINUTE: usize = 6000;
 pub const JOBS_IN_SCHEDULE: usize = 100;
+/// The reservations of a cluster, and the cards of one.
+pub const RESERVATIONS: usize = 1000;
+pub const RESERVED_CARDS: u64 = 10_000;
 pub const GANG_TASKS: u64 = 1024;
 /// The named resources of a gang's members, added up. Each member books its own.
 pub const GANG_RESOURCES: usize = 100_000;

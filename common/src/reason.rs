@@ -69,7 +69,9 @@ codes! {
     // Why a job waits.
     Ahead = "ahead", Public;
     BackOff = "back_off", Private;
+    Budget = "budget", Public;
     Dependency = "dependency", Public;
+    Drain = "drain", Public;
     External = "external", Public;
     Held = "held", Public;
     MaxGpus = "max_gpus", Public;
@@ -80,6 +82,7 @@ codes! {
     Outsider = "outsider", Public;
     OverShare = "over_share", Public;
     QueuePaused = "queue_paused", Public;
+    Reservation = "reservation", Public;
     Reserved = "reserved", Public;
     Preempts = "preempts", Public;
     Resource = "resource", Public;
@@ -95,6 +98,7 @@ codes! {
     GpuIdle = "gpu_idle", Public;
     JobEnded = "job_ended", Public;
     MaxFailures = "max_failures", Public;
+    NotLaunched = "not_launched", Public;
     NotNeeded = "not_needed", Public;
     Preempted = "preempted", Public;
     Requeued = "requeued", Public;

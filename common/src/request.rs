@@ -6,6 +6,7 @@ use crate::indices::Indices;
 use crate::protocol::{Secret, Stream};
 use crate::spec::{Program, Signal, Submission};
 use crate::streams::console;
+use crate::time::When;
 use crate::view::Overlap;
 use crate::{JobId, Json, Refusal, State};
 
@@ -29,10 +30,18 @@ pub enum Request {
         to_day: Option<u64>,
         by_group: bool,
     },
+    /// Without a drain, the worker is resumed.
     Drain {
         worker: String,
-        on: bool,
+        drain: Option<Drain>,
     },
+    Reservations(Page),
+    /// Without a wish, the reservation is removed.
+    Reserve {
+        name: String,
+        wish: Option<Wish>,
+    },
+    Timeline(Page),
     RemoveWorker(String),
     Pause {
         queue: String,
@@ -78,6 +87,62 @@ pub enum Request {
         user: Option<String>,
         value: Option<Secret>,
     },
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Drain {
+    pub at: Option<When>,
+    pub reason: Option<String>,
+}
+
+/// What a reservation is asked to be.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Wish {
+    pub users: Vec<String>,
+    pub from: When,
+    pub length: Length,
+    /// `None` keeps the whole hosts.
+    pub gpus: Option<u32>,
+    pub gpu_model: Option<String>,
+    pub hosts: Vec<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Length {
+    Ms(u64),
+    Until(When),
+}
+
+impl Wish {
+    pub fn new(
+        users: Vec<String>,
+        from: Option<When>,
+        duration: Option<u64>,
+        until: Option<When>,
+        gpus: Option<u32>,
+        gpu_model: Option<String>,
+        hosts: Option<Vec<String>>,
+    ) -> Result<Self, Refusal> {
+        let refuse = |field, message| Err(Refusal::new(CODE, message).at(field));
+        let length = match (duration, until) {
+            (Some(_), Some(_)) => return refuse("until", "until and duration exclude one another"),
+            (None, None) => return refuse("duration", "duration is missing; give that, or until"),
+            (Some(ms), _) => Length::Ms(ms),
+            (_, Some(time)) => Length::Until(time),
+        };
+        match (gpus, &hosts) {
+            (None, None) => refuse("gpus", "gpus is missing; give that, or hosts to keep them whole"),
+            (None, _) if gpu_model.is_some() => refuse("gpu_model", "gpu_model counts for nothing without gpus"),
+            _ => Ok(Self {
+                users,
+                from: from.unwrap_or(When::DelayMs(0)),
+                length,
+                gpus,
+                gpu_model,
+                hosts: hosts.unwrap_or_default(),
+            }),
+        }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq)]

@@ -37,6 +37,43 @@ impl FromStr for Timestamp {
     }
 }
 
+/// A time, or a delay from when the scheduler hears of it.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum When {
+    At(Millis),
+    DelayMs(u64),
+}
+
+impl When {
+    pub fn after(self, now: Millis) -> Millis {
+        match self {
+            Self::At(at) => at,
+            Self::DelayMs(delay) => now + delay,
+        }
+    }
+}
+
+impl fmt::Display for When {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match *self {
+            Self::At(at) => Timestamp(at).fmt(f),
+            Self::DelayMs(ms) => f.write_str(&crate::units::exact_duration(ms)),
+        }
+    }
+}
+
+impl FromStr for When {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        match text.trim().split_once('-').is_some_and(|(year, rest)| year.len() == 4 && rest.contains('-')) {
+            true => text.parse().map(|Timestamp(at)| Self::At(at)),
+            false => crate::units::parse_duration(text).map(Self::DelayMs),
+        }
+    }
+}
+
 impl Serialize for Timestamp {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         serializer.collect_str(self)

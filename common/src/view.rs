@@ -1,5 +1,6 @@
 //! What answers and events say about jobs, tasks, workers and users.
 
+mod sharing;
 mod unattended;
 
 use std::collections::BTreeMap;
@@ -8,6 +9,7 @@ use std::fmt;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+pub use self::sharing::{Budget, PlannedDrain, Reservation, ReservedWorker, Span, WorkerTimeline};
 pub use self::unattended::{After, Channel, Condition, Firing, Overlap, Schedule};
 use crate::json::is_default;
 use crate::{JobId, Json, Reason, Timestamp};
@@ -90,7 +92,7 @@ pub struct Job {
     /// The bytes that a task books on each of its cards.
     #[serde(skip_serializing_if = "is_default")]
     pub gpu_memory: Option<u64>,
-    /// Lists of jobs leave out `gpu_model`, `resources`, `hosts`, `labels`, `max_parallel` and `nodes`.
+    /// Lists of jobs leave out `gpu_model`, `resources`, `hosts`, `labels`, `max_parallel`, `reservation`, and what is about gangs.
     #[serde(skip_serializing_if = "is_default")]
     pub gpu_model: Option<String>,
     #[serde(skip_serializing_if = "is_default")]
@@ -101,9 +103,18 @@ pub struct Job {
     pub labels: BTreeMap<String, String>,
     #[serde(skip_serializing_if = "is_default")]
     pub max_parallel: Option<u64>,
-    /// The size of a gang.
+    #[serde(skip_serializing_if = "is_default")]
+    pub reservation: Option<String>,
+    /// The size of a gang. With a range, it is that of the latest launch, and before that the most.
     #[serde(skip_serializing_if = "is_default")]
     pub nodes: Option<u32>,
+    /// The least and the most `nodes`, if it gave a range.
+    #[serde(skip_serializing_if = "is_default")]
+    pub node_range: Option<[u32; 2]>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub same: Option<String>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub near: Option<String>,
     /// The first 64 of the jobs that it comes after.
     #[serde(skip_serializing_if = "is_default")]
     pub after: Vec<After>,
@@ -120,6 +131,9 @@ pub struct Job {
     /// When its `not_before` and its dependencies let it start, if it has either. Only in `status`.
     #[serde(skip_serializing_if = "is_default")]
     pub ready_at: Option<Timestamp>,
+    /// An estimate for a pending job, if there is anything to go by. Events and snapshots leave it out.
+    #[serde(skip_serializing_if = "is_default")]
+    pub expected_start: Option<Timestamp>,
     pub started_at: Option<Timestamp>,
     pub finished_at: Option<Timestamp>,
     pub reason: Option<Reason>,
@@ -242,6 +256,8 @@ pub struct Worker {
     pub containers: bool,
     /// How many allocations the worker holds. A draining worker with none is drained.
     pub allocations: u64,
+    #[serde(skip_serializing_if = "is_default")]
+    pub drain: Option<PlannedDrain>,
 }
 
 impl Worker {
@@ -340,6 +356,9 @@ pub struct User {
     pub cpus: f64,
     pub pending_jobs: u64,
     pub running_jobs: u64,
+    /// The user's own, and their group's. The one with the least left is first.
+    #[serde(skip_serializing_if = "is_default")]
+    pub budgets: Vec<Budget>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]

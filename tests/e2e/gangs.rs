@@ -293,3 +293,26 @@ fn run_shows_every_rank_and_exits_with_the_code_of_the_one_that_failed() {
         assert!(run.stderr.contains(text), "{}", run.stderr);
     }
 }
+
+#[test]
+fn a_range_of_nodes_in_one_rack_takes_what_fits_at_each_launch() {
+    let cluster = Cluster::new();
+    let scheduler = cluster.scheduler().start();
+    for (name, rack) in [("a1", "rack=a"), ("a2", "rack=a"), ("b1", "rack=b")] {
+        cluster.worker(name).args(["--label", rack]).start();
+    }
+    let run = ["run", "--nodes", "1-8", "--same", "rack", "-c", "echo $FAIRQ_SIZE $FAIRQ_WORKERS; exit 3"];
+    let said = cluster.run(&run);
+    assert!(said.stdout.contains("] 2 a"), "{said:?}");
+    let three = cluster.submit(json!({"command": "true", "nodes": 3, "same": "rack"}));
+    assert!(cluster.run(&["why", &three.to_string()]).success().contains("rack"));
+
+    scheduler.kill();
+    cluster.scheduler().start();
+    cluster.worker("a3").args(["--label", "rack=a"]).start();
+    assert_eq!(cluster.wait(three)["state"], "succeeded");
+    cluster.run(&["retry", "1"]).success();
+    let job = cluster.wait(1);
+    assert_eq!((&job["nodes"], &job["node_range"]), (&json!(3), &json!([1, 8])));
+    assert_eq!(job["tasks"].as_array().unwrap().len(), 3);
+}

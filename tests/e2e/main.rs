@@ -9,6 +9,8 @@ mod adoption;
 mod arrays;
 mod bad_input;
 mod bounds;
+mod budgets;
+mod calendar;
 mod cancel;
 mod cli;
 mod cli_run;

@@ -82,7 +82,7 @@ fn lab() -> (Cluster, String) {
     let [embed, sentiment] = ["embed", "sentiment"].map(|name| format!("--function={name}={}", warm_function()));
     for name in ["gpu-1", "gpu-2"] {
         let flags = ["--cpus", "16", "--memory", "128GiB", "--fake-gpus", "4x80GiB", &embed, &sentiment];
-        cluster.worker(name).args(flags).env("PATH", &path).start();
+        cluster.worker(name).args(flags).args(["--label", "rack=a"]).env("PATH", &path).start();
     }
     (cluster, path)
 }
@@ -98,6 +98,13 @@ fn the_commands_work() {
         if NOT_RUN.iter().any(|start| format!("{line} ").starts_with(&format!("fairq {start} "))) {
             let end = [" -- ", " | ", " > "].iter().filter_map(|mark| line.find(mark)).min();
             line = format!("{} --help", &line[..end.unwrap_or(line.len())]);
+        }
+        if line.starts_with("fairq reserve add") {
+            eventually(
+                "no card is held",
+                || cluster.request(json!({"op": "summary"})),
+                |it| it["gpus"]["in_use"] == 0.0,
+            );
         }
         let line = line.replace("-e fairq ", "-e $FAIRQ_NAMESPACE ").replace("--mount /data", "--mount $PWD");
         let line = line.replace("python3 examples/warm_function.py", &warm_function());

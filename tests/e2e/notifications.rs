@@ -35,6 +35,8 @@ impl Rig {
             hook("team", ""),
             hook("flaky", ""),
             hook("hung", ""),
+            hook("money", "users = ['cy']\non = ['budget']"),
+            "[users.cy]\ngpu_hours = '1/month'\n".into(),
             hook("admins", "users = ['root']\non = ['worker_lost', 'gpu_withdrawn']"),
         ];
         let scheduler = cluster.scheduler().args(["--http", "0"]).config(&config.concat()).start();
@@ -168,4 +170,15 @@ fn a_bad_channel_is_refused_without_its_address() {
         let said = cluster.run(&["config", "check", "cluster.toml"]).failure();
         assert!(said.contains(words) && !said.contains(SECRET), "{said}");
     }
+}
+
+#[test]
+fn a_budget_that_runs_out_is_told_to_the_channel_of_its_user() {
+    let rig = Rig::start();
+    let cluster = &rig.cluster;
+    cluster.worker("w2").args(["--fake-gpus", "1x10GiB"]).start();
+    cluster.wait(cluster.submit(json!({"user": "cy", "gpus": 1, "command": "sleep 0.1"})));
+    cluster.write("less.toml", cluster.read("cluster.toml").replace("1/month", "0.00001/month"));
+    cluster.run(&["config", "apply", "less.toml"]).success();
+    assert_has(&rig.messages("money", |_| true)[0].to_string(), "the budget of `cy` is spent");
 }

@@ -34,7 +34,10 @@ pub const STATES: [SlurmState; 9] = [
 /// Slurm has these too, so they may be asked for.
 const OTHER_STATES: &str = "BF BOOT_FAIL CF CONFIGURING DL DEADLINE PR PREEMPTED RD RESV_DEL_HOLD RF REQUEUE_FED RH REQUEUE_HOLD \
     RQ REQUEUED RS RESIZING RV REVOKED SI SIGNALING SE SPECIAL_EXIT SO STAGE_OUT ST STOPPED S SUSPENDED";
-const REASONS: [(&str, &str); 17] = [
+const REASONS: [(&str, &str); 20] = [
+    ("budget", "AssocGrpGRESMinutes"),
+    ("reservation", "Reservation"),
+    ("drain", "ReqNodeNotAvail"),
     ("resources", "Resources"),
     ("reserved", "Priority"),
     ("over_share", "Priority"),

@@ -3,6 +3,7 @@
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use fairq_common::api::op;
 use fairq_common::text;
+use fairq_common::view::Reservation;
 
 use super::rows::{self, Element, Row, Wanted};
 use super::select::Selection;
@@ -39,7 +40,10 @@ pub async fn run(words: &[String], is_on_one_line: bool, session: &Session<'_>) 
         "job" | "jobid" => jobs(name, session).await?,
         "node" | "nodename" => nodes(name, &Fleet::read(session).await?)?,
         "partition" | "part" | "partitionname" => partitions(name, &Fleet::read(session).await?)?,
-        "reservation" | "re" => return print_line("No reservations in the system"),
+        "reservation" | "re" => match reservations(name, session).await? {
+            records if records.is_empty() => return print_line("No reservations in the system"),
+            records => records,
+        },
         _ => bail!("invalid entity: {kind} for keyword: show"),
     };
     let write = |lines: &Vec<String>| {
@@ -47,6 +51,26 @@ pub async fn run(words: &[String], is_on_one_line: bool, session: &Session<'_>) 
         if is_on_one_line { lines.join(" ") + "\n" } else { lines.join("\n   ") + "\n\n" }
     };
     print_bytes(String::from_iter(records.iter().map(write)).as_bytes())
+}
+
+async fn reservations(name: Option<&str>, session: &Session<'_>) -> Result<Vec<Vec<String>>> {
+    let mut all = session.client().await?.all(op::Reservations::default()).await?;
+    all.retain(|it| name.is_none_or(|name| name == it.name));
+    if let (Some(name), []) = (name, &all[..]) {
+        bail!("Reservation {name} not found");
+    }
+    let record = |it: Reservation| {
+        let (start, end, length) =
+            (times::written(it.from), times::written(it.until), times::span((it.until.0 - it.from.0) / 1000));
+        let (count, state) = (it.workers.len(), if it.is_active { "ACTIVE" } else { "INACTIVE" });
+        let nodes = sinfo::node_list(it.workers.into_iter().map(|worker| worker.name).collect());
+        vec![
+            format!("ReservationName={} StartTime={start} EndTime={end} Duration={length}", it.name),
+            format!("Nodes={nodes} NodeCnt={count} TRES=gres/gpu={}", it.gpus),
+            format!("Users={} State={state}", it.users.join(",")),
+        ]
+    };
+    Ok(all.into_iter().map(record).collect())
 }
 
 fn config() -> String {

@@ -48,6 +48,7 @@ pub async fn submit(
     }
     plan.own_variables =
         job["env"].as_object().into_iter().flat_map(|env| env.keys()).filter(|it| is_of_a_gang(it)).cloned().collect();
+    job["reservation"] = json!(options.read("reservation", |name| Ok(name.to_owned()))?);
     (job["name"], job["queue"], job["user"], job["after"]) = (json!(name), json!(queue), json!(user), json!(after));
     let jobs = match array {
         Some((indices, most)) => array_of(job, plan, &indices, most)?,

@@ -30,7 +30,7 @@ pub const OF_ALL: &[Entry] = &[
          --network=, --profile=, --acctg-freq=, --propagate[=], --wait-all-nodes=",
         Stored("fairq has nothing like it"),
     ),
-    ("--reservation=", Refused("fairq has no reservations")),
+    ("--reservation=", Honoured("one that `fairq reserve` has made")),
     ("--deadline=", Refused("nothing would remove the job at that time; use --time")),
     ("-k --no-kill[=]", Refused("a job ends when one of its nodes is lost")),
     ("--uid=, --gid=", Refused("a job is its submitter's")),

@@ -13,7 +13,9 @@ use super::schema::any_object;
 use crate::config::{self, Policy};
 use crate::files::Digest;
 use crate::json::is_default;
-use crate::view::{Booking, Channel, Job, Rejected, Resource, Schedule, Task, User, Worker};
+use crate::view::{
+    Booking, Budget, Channel, Job, Rejected, Reservation, Resource, Schedule, Task, User, Worker, WorkerTimeline,
+};
 pub use crate::view::{Log, Summary, Why};
 use crate::{JobId, Json, Timestamp, units};
 
@@ -34,8 +36,10 @@ pages! {
     Files { files: Tree }
     Jobs { jobs: Job }
     Rejections { rejected: Rejected }
+    Reservations { reservations: Reservation }
     Schedules { schedules: Schedule }
     Tasks { tasks: Task }
+    Timeline { timeline: WorkerTimeline }
     Users { users: User }
     Workers { workers: Worker }
 }
@@ -176,6 +180,14 @@ pub struct OneWorker {
     /// Left out when the request named a queue.
     #[serde(default, skip_serializing_if = "is_default")]
     pub worker: Option<Worker>,
+    /// The running jobs that may outlast a timed drain, and the reservations that a drain leaves short.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub warnings: Vec<String>,
+}
+
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
+pub struct OneReservation {
+    pub reservation: Reservation,
 }
 
 #[derive(Debug, Serialize, Deserialize, JsonSchema)]
@@ -200,6 +212,9 @@ pub struct Hours {
     pub gpu_hours_used: f64,
     pub jobs: u64,
     pub name: String,
+    /// As it stands now, whatever days were asked for. A user's may be that of their group, if that has less left.
+    #[serde(skip_serializing_if = "is_default")]
+    pub budget: Option<Budget>,
 }
 
 #[derive(Debug, Serialize, Deserialize, JsonSchema)]

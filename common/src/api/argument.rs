@@ -11,7 +11,7 @@ use crate::indices::Indices;
 use crate::protocol::{Secret, Stream};
 use crate::request::CODE;
 use crate::spec::{self, Program};
-use crate::time::DAY_MS;
+use crate::time::{DAY_MS, When};
 use crate::view::Overlap;
 use crate::{JobId, Json, Refusal, State, Timestamp, limits, units};
 
@@ -254,6 +254,16 @@ kinds! {
     Time(Timestamp) {
         find: |fields, name| fields.parsed(name, str::parse),
         schema: |_| json_schema!({"type": "string", "format": "date-time"}),
+    }
+    TimeOrDelay(When) {
+        find: |fields, name| fields.parsed(name, str::parse),
+        write: When::to_string,
+        schema: |_| of_a_job("JobSpec/properties/not_before"),
+    }
+    /// The cards of a reservation, which may be on many workers.
+    ManyCards(u32) {
+        find: |fields, name| Ok(fields.count(name, 1..=limits::RESERVED_CARDS)?.map(|cards| cards as u32)),
+        schema: |_| integer(1, limits::RESERVED_CARDS),
     }
     /// A line for `sh -c`, or a list of arguments.
     Command(Program) {

@@ -10,9 +10,9 @@
 use serde::ser::{Serialize, SerializeMap, Serializer};
 
 use super::argument::{
-    Amount, Argument, AttemptNumber, ByGroup, Cards, Command, Cores, Day, Duration, Flag, IdRange, Label, Limit, Name,
-    Names, Number, OverlapName, Parameter, Priority, SecretName, SecretValue, SignalName, Size, StateName, StateNames,
-    StreamName, Submission, TaskIndices, Text, Time, TimeLimit,
+    Amount, Argument, AttemptNumber, ByGroup, Cards, Command, Cores, Day, Duration, Flag, IdRange, Label, Limit,
+    ManyCards, Name, Names, Number, OverlapName, Parameter, Priority, SecretName, SecretValue, SignalName, Size,
+    StateName, StateNames, StreamName, Submission, TaskIndices, Text, Time, TimeLimit, TimeOrDelay,
 };
 use super::event::Event;
 use super::{AnswerSchema, Description, Operation, Paged, Timing, answer};
@@ -278,17 +278,65 @@ operations! {
         by: Option<ByGroup>,
     } => usage(from, to, by.unwrap_or(false))?;
 
-    /// Let a worker take no more tasks
+    /// Let a worker take no more tasks, now or from some time on
+    #[derive(Default)]
     Drain = "drain" -> OneWorker, AtOnce {
         worker: Option<Name>,
         queue: Option<Name>,
-    } => drain(worker, queue, true)?;
+        /// Until then the worker takes only what ends in time
+        at: Option<TimeOrDelay>,
+        /// Everyone is shown it
+        reason: Option<Label>,
+    } => drain(worker, queue, Some(request::Drain { at, reason }))?;
 
     /// Let a worker take tasks again
     Resume = "resume" -> OneWorker, AtOnce {
         worker: Option<Name>,
         queue: Option<Name>,
-    } => drain(worker, queue, false)?;
+    } => drain(worker, queue, None)?;
+
+    /// List reservations, by name
+    #[derive(Default)]
+    Reservations = "reservations" -> Reservations, AtOnce {
+        /// The next of the page before
+        cursor: Option<Label>,
+        limit: Option<Limit>,
+    } => Request::Reservations(Page { cursor, limit });
+
+    /// Keep cards or hosts for someone, or change the reservation of that name
+    #[derive(Default)]
+    AddReservation = "add_reservation" -> OneReservation, AtOnce {
+        name: Name,
+        /// The users and user groups whose jobs may name it
+        users: Names,
+        /// Now by default
+        from: Option<TimeOrDelay>,
+        /// It needs either this or until
+        duration: Option<Duration>,
+        until: Option<TimeOrDelay>,
+        /// Without it, the whole hosts are kept
+        gpus: Option<ManyCards>,
+        gpu_model: Option<Name>,
+        /// Workers, patterns or host groups
+        hosts: Option<Names>,
+    } => Request::Reserve {
+        name,
+        wish: Some(request::Wish::new(users, from, duration, until, gpus, gpu_model, hosts)?),
+    };
+
+    /// Remove a reservation, and leave its jobs
+    RemoveReservation = "remove_reservation" -> Done, AtOnce {
+        name: Name,
+    } => Request::Reserve { name, wish: None };
+
+    /// List what holds each worker and until when: running work, reservations and drains
+    #[derive(Default)]
+    Timeline = "timeline" -> Timeline, AtOnce {
+        /// The next of the page before
+        cursor: Option<Label>,
+        /// It counts workers
+        limit: Option<Limit>,
+    } => Request::Timeline(Page { cursor, limit });
 
     /// Forget a worker that is gone
     RemoveWorker = "remove_worker" -> Done, AtOnce {
@@ -436,6 +484,8 @@ paged! {
     Files of answer::Tree,
     Jobs of view::Job,
     Rejected of view::Rejected,
+    Reservations of view::Reservation,
+    Timeline of view::WorkerTimeline,
     Schedules of view::Schedule,
     Tasks of view::Task,
     Users of view::User,
@@ -490,10 +540,13 @@ fn usage(from_day: Option<u64>, to_day: Option<u64>, by_group: bool) -> Result<R
     Ok(Request::Usage { from_day, to_day, by_group })
 }
 
-fn drain(worker: Option<String>, queue: Option<String>, on: bool) -> Result<Request, Refusal> {
+fn drain(worker: Option<String>, queue: Option<String>, drain: Option<request::Drain>) -> Result<Request, Refusal> {
     match (worker, queue) {
-        (Some(worker), None) => Ok(Request::Drain { worker, on }),
-        (None, Some(queue)) => Ok(Request::Pause { queue, on }),
+        (Some(worker), None) => Ok(Request::Drain { worker, drain }),
+        (None, Some(_)) if drain.as_ref().is_some_and(|drain| *drain != request::Drain::default()) => {
+            Err(Refusal::new(CODE, "at and reason are for a worker, and not for a queue").at("queue"))
+        }
+        (None, Some(queue)) => Ok(Request::Pause { queue, on: drain.is_some() }),
         (Some(_), Some(_)) => Err(Refusal::new(CODE, "queue and worker exclude one another").at("queue")),
         (None, None) => Err(Refusal::new(CODE, "worker is missing").at("worker")),
     }

@@ -8,6 +8,7 @@ use crate::json::is_default;
 /// What a channel's `on` may name.
 pub const WORKER_LOST: &str = "worker_lost";
 pub const GPU_WITHDRAWN: &str = "gpu_withdrawn";
+pub const BUDGET: &str = "budget";
 
 /// Both kinds of URL are secrets.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -63,8 +64,10 @@ impl Channel {
                 ("to", "must be mail addresses, each in quotes of its own")
             }
             _ if self.interval_ms() < 1000 => ("interval", "must be at least 1s"),
-            _ => match self.on.0.iter().find(|word| ![WORKER_LOST, GPU_WITHDRAWN].contains(&word.as_str())) {
-                Some(word) => return Err(("on", format!("{word:?} is neither {WORKER_LOST} nor {GPU_WITHDRAWN}"))),
+            _ => match self.on.0.iter().find(|word| ![WORKER_LOST, GPU_WITHDRAWN, BUDGET].contains(&word.as_str())) {
+                Some(word) => {
+                    return Err(("on", format!("{word:?} is not {WORKER_LOST}, {GPU_WITHDRAWN} or {BUDGET}")));
+                }
                 None => return Ok(()),
             },
         };

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::Deserialize;
 use toml::de::{DeTable, DeValue};
 
-use super::{Config, Text};
+use super::{Config, EVERY_USER, Text};
 use crate::spec::DEFAULT_QUEUE;
 use crate::{Refusal, limits, text};
 
@@ -31,6 +31,10 @@ impl Config {
             refuse(offset, &path_at(table.get_ref(), offset), error.message())
         })?;
         config.queues.entry(DEFAULT_QUEUE.into()).or_default();
+        // Programs read each user's weight, so it is left out only where it is inherited.
+        if config.users.get(EVERY_USER).is_none_or(|everyone| everyone.weight.is_none()) {
+            config.users.values_mut().for_each(|user| _ = user.weight.get_or_insert_default());
+        }
         config
             .check()
             .map_err(|(path, cause)| refuse(offset_at(table.get_ref(), &path).unwrap_or(0), &path, &cause))?;
@@ -150,6 +154,6 @@ fn offset_at(table: &DeTable<'_>, path: &[String]) -> Option<usize> {
 fn numbers_keep_their_spelling() {
     let config = Config::parse(b"admins = [1.50]\n[vars]\nPY = 3.10\nLR = 1e-4\n[users.ci]\nweight = 0.50").unwrap();
     assert_eq!([&config.admins.0[0], &config.vars["PY"].0, &config.vars["LR"].0], ["1.50", "3.10", "1e-4"]);
-    assert_eq!(config.users["ci"].weight.0, 0.5);
+    assert_eq!(config.settings_of("ci").weight, 0.5);
     assert_eq!(Config::parse(b"[resources]\na = 4.00").unwrap().resources["a"].0, 4);
 }

@@ -2,6 +2,7 @@
 //!
 //! It serialises in the file's own names and units, so what `config show` prints can be applied.
 
+mod budget;
 mod channel;
 mod check;
 mod values;
@@ -10,12 +11,15 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-pub use self::channel::{Channel, GPU_WITHDRAWN, WORKER_LOST};
-pub use self::values::{Cores, Count, Delay, Duration, Flag, Names, Policy, Rank, Size, Text, Weight};
+pub use self::budget::{Allowance, LONGEST_PERIOD_DAYS, Period};
+pub use self::channel::{BUDGET, Channel, GPU_WITHDRAWN, WORKER_LOST};
+pub use self::values::{Budget, Cores, Count, Delay, Duration, Flag, Limit, Names, Policy, Rank, Size, Text, Weight};
 use crate::json::is_default;
 use crate::spec::DEFAULT_QUEUE;
 use crate::time::DAY_MS;
 
+/// The name under `users` whose settings are those of everyone.
+pub const EVERY_USER: &str = "*";
 /// Half of the `maxmemory` that fairq ships with.
 const HISTORY_SIZE: Size = Size(1 << 30);
 
@@ -106,9 +110,12 @@ impl Default for Config {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct User {
-    pub weight: Weight,
     #[serde(skip_serializing_if = "is_default")]
-    pub max_gpus: Option<Count>,
+    pub weight: Option<Weight>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub max_gpus: Option<Limit<Count>>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub gpu_hours: Option<Limit<Budget>>,
     /// Most jobs that may wait to start.
     #[serde(skip_serializing_if = "is_default")]
     pub max_pending: Option<Count>,
@@ -123,6 +130,17 @@ pub struct UserGroup {
     pub weight: Weight,
     #[serde(skip_serializing_if = "is_default")]
     pub max_gpus: Option<Count>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub gpu_hours: Option<Budget>,
+}
+
+/// What holds for one user, wherever the configuration says it.
+pub struct UserSettings {
+    pub weight: f64,
+    pub max_gpus: Option<u64>,
+    pub gpu_hours: Option<Allowance>,
+    pub max_pending: Option<u64>,
+    pub files_quota: Option<u64>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -188,14 +206,32 @@ impl Queue {
 }
 
 impl Config {
+    /// Each setting comes from the user's own table, else from that of every user, else from the top of the file.
+    pub fn settings_of(&self, user: &str) -> UserSettings {
+        let tables = [self.users.get(user), self.users.get(EVERY_USER)];
+        let tables = || tables.into_iter().flatten();
+        UserSettings {
+            weight: tables().find_map(|user| user.weight).unwrap_or_default().0,
+            max_gpus: tables().find_map(|user| user.max_gpus).and_then(|limit| Some(limit.0?.0)),
+            gpu_hours: tables().find_map(|user| user.gpu_hours).and_then(|limit| Some(limit.0?.0)),
+            max_pending: tables().find_map(|user| user.max_pending).or(self.max_pending).map(|count| count.0),
+            files_quota: tables().find_map(|user| user.files_quota).or(self.files_quota).map(|size| size.0),
+        }
+    }
+
+    pub fn has_budgets(&self) -> bool {
+        self.users.values().any(|user| user.gpu_hours.is_some())
+            || self.user_groups.values().any(|group| group.gpu_hours.is_some())
+    }
+
     pub fn group_of(&self, user: &str) -> Option<(&String, &UserGroup)> {
         self.user_groups.iter().find(|(_, group)| group.members.contains(user))
     }
 
     /// Whether `user` is among `names`, which may also name user groups.
-    pub fn lists_user(&self, names: &Names, user: &str) -> bool {
+    pub fn lists_user(&self, names: &[String], user: &str) -> bool {
         let in_group = |name: &String| self.user_groups.get(name).is_some_and(|group| group.members.contains(user));
-        names.contains(user) || names.0.iter().any(in_group)
+        names.iter().any(|name| name == user || in_group(name))
     }
 
     /// Whether `worker` is among `hosts`: workers, patterns and host groups. None means any.

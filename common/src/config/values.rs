@@ -5,6 +5,7 @@ use std::fmt;
 use serde::de::{self, Deserializer, SeqAccess, Visitor};
 use serde::{Deserialize, Serialize, Serializer};
 
+use super::budget::{self, Allowance};
 use crate::{limits, text, units};
 
 /// A string, number or boolean, as text.
@@ -137,6 +138,7 @@ value!(
     /// In thousandths.
     Cores(u64), units::parse_cpus, units::cores
 );
+value!(Budget(Allowance), budget::parse, budget::write);
 value!(Count(u64), count, std::convert::identity);
 value!(Weight(f64), weight, std::convert::identity);
 value!(
@@ -151,6 +153,29 @@ value!(
     flag,
     std::convert::identity
 );
+
+/// A limit, or the word `none`, by which one user is let off what all others have.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Limit<T>(pub Option<T>);
+
+impl<'de, T: Deserialize<'de>> Deserialize<'de> for Limit<T> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let Text(text) = Text::deserialize(deserializer)?;
+        match text.trim().eq_ignore_ascii_case("none") {
+            true => Ok(Self(None)),
+            false => T::deserialize(de::value::StringDeserializer::new(text)).map(|limit| Self(Some(limit))),
+        }
+    }
+}
+
+impl<T: Serialize> Serialize for Limit<T> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        match &self.0 {
+            Some(limit) => limit.serialize(serializer),
+            None => serializer.serialize_str("none"),
+        }
+    }
+}
 
 impl Default for Weight {
     fn default() -> Self {

@@ -8,12 +8,12 @@ use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
 use super::field::{Kind, Syntax};
-use super::types::{NotBefore, Program};
+use super::types::Program;
 use super::{After, Notify, Occasion, Warning};
 use crate::fields::{self, Fields};
 use crate::indices::Indices;
 use crate::json::{Json, Values};
-use crate::time::Timestamp;
+use crate::time::When;
 use crate::view::Condition;
 use crate::{Refusal, limits, text, units};
 
@@ -57,6 +57,23 @@ fn integer(allowed: &RangeInclusive<u64>) -> Value {
     json!({"type": "integer", "minimum": allowed.start(), "maximum": allowed.end()})
 }
 
+/// The least and the most, from a count or a range.
+pub fn nodes() -> Kind<[u32; 2]> {
+    let allowed = 1..=limits::GANG_TASKS;
+    let schema =
+        json!({"anyOf": [integer(&allowed), {"type": "string", "pattern": "^[1-9][0-9]{0,3}-[1-9][0-9]{0,3}$"}]});
+    from_json(schema, Syntax::Number, |raw| {
+        let (allowed, text) = (1..=limits::GANG_TASKS, fields::string(raw).unwrap_or_default());
+        let Some((least, most)) = text.split_once('-').filter(|(least, _)| !least.is_empty()) else {
+            return fields::count(raw, allowed).map(|count| [count as u32; 2]);
+        };
+        match [least, most].map(|end| end.trim().parse().ok().filter(|count| allowed.contains(count))) {
+            [Some(least), Some(most)] if least <= most => Ok([least as u32, most as u32]),
+            _ => Err(format!("is not a rising range from 1 to {}, such as 2-8", limits::GANG_TASKS)),
+        }
+    })
+}
+
 pub fn priority() -> Kind<i32> {
     let schema = json!({"type": "integer", "minimum": i32::MIN, "maximum": i32::MAX});
     Kind::new(schema, Syntax::Number, |fields, _| fields.priority())
@@ -82,16 +99,9 @@ pub fn positive_duration() -> Kind<u64> {
     from_text(json!({"$ref": "#/$defs/Duration", "not": {"const": 0}}), units::parse_positive_duration)
 }
 
-pub fn time_or_delay() -> Kind<NotBefore> {
+pub fn time_or_delay() -> Kind<When> {
     let time = json!({"type": "string", "pattern": "^[0-9]{4}-[0-9]{2}-[0-9]{2}[Tt ][0-9:.]+([Zz]|[+-][0-9:]+)$"});
-    from_text(json!({"anyOf": [time, defined("Duration")]}), |text| {
-        let is_date = text.trim().split_once('-').is_some_and(|(year, rest)| year.len() == 4 && rest.contains('-'));
-        if is_date {
-            text.parse().map(|Timestamp(at)| NotBefore::At(at))
-        } else {
-            units::parse_duration(text).map(NotBefore::DelayMs)
-        }
-    })
+    from_text(json!({"anyOf": [time, defined("Duration")]}), str::parse)
 }
 
 /// One line of text.

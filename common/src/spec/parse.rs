@@ -158,6 +158,11 @@ fn check_limits(fields: &Fields, job: &JobSpec, task: &TaskSpec) -> Result<(), R
     if job.max_requeues.is_some() && !job.continues {
         return Err(fields.refuse("max_requeues", "counts for nothing unless on_time_limit is requeue"));
     }
+    if let Some((field, _)) =
+        [("same", &job.same), ("near", &job.near)].iter().find(|it| it.1.is_some() && !job.is_gang())
+    {
+        return Err(fields.refuse(field, "counts for nothing without nodes or gang"));
+    }
     if job.batch.is_some() && !task.is_served {
         return Err(fields.refuse("batch", "counts for nothing without serve"));
     }

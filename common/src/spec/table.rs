@@ -34,7 +34,7 @@ pub static FIELDS: LazyLock<Vec<Field>> = LazyLock::new(|| {
 pub const PROGRAMS: [&str; 4] = ["command", "script", "function", "serve"];
 
 /// These fields belong to one submission, so a job that is made from another doesn't take them.
-pub const NOT_FOR_A_RERUN: [&str; 4] = ["key", "user", "not_before", "hold"];
+pub const NOT_FOR_A_RERUN: [&str; 5] = ["key", "user", "not_before", "hold", "reservation"];
 
 /// The fields that a job, or a member of a gang, may give.
 pub fn fields_of(level: Level) -> impl Iterator<Item = &'static Field> {
@@ -278,11 +278,13 @@ fn many_tasks() -> Vec<Field> {
                 "FILE",
                 "One task for each line, which is its input; a .jsonl file has JSON lines, and a .json file a list",
             ),
-        job("nodes", kinds::count(1..=limits::GANG_TASKS), |it, nodes| it.job.tasks = Tasks::Nodes(nodes as u32))
-            .means("a [gang](gangs.md) of this many tasks, each on another worker")
-            .examples(json!([4]))
-            .excludes(&["array", "each"])
-            .flag("N", "Start this many tasks together, each on another worker"),
+        job("nodes", kinds::nodes(), |it, [least, most]| {
+            (it.job.tasks, it.job.node_range) = (Tasks::Nodes(most), (least < most).then_some([least, most]))
+        })
+        .means(r#"a [gang](gangs.md) of this many tasks, each on another worker; or `"2-8"` for as many as fit"#)
+        .examples(json!([4, "2-8"]))
+        .excludes(&["array", "each"])
+        .flag("N", "Start this many tasks together, each on another worker; 2-8 for as many as fit"),
         job("gang", kinds::members(), |it, members| it.members = Some(members))
             .means("a list of members that start together")
             .examples(json!([[
@@ -291,6 +293,14 @@ fn many_tasks() -> Vec<Field> {
             ]]))
             .excludes(&["array", "each", "nodes"])
             .private(),
+        job("same", kinds::name(), |it, label| it.job.same = Some(label))
+            .means("a label of which all of a gang's workers have [one value](gangs.md#racks)")
+            .examples(json!(["rack"]))
+            .flag("LABEL", "Run a gang on workers that have one value of this label, such as rack"),
+        job("near", kinds::name(), |it, label| it.job.near = Some(label))
+            .means("a label of which a gang's workers have as few values as there is room for")
+            .examples(json!(["rack"]))
+            .flag("LABEL", "Like --same, but spread over more values rather than wait"),
         job("max_parallel", kinds::count(1..=limits::COUNT), |it, most| it.job.max_parallel = Some(most))
             .means("most tasks at once")
             .by_default("no limit")
@@ -317,6 +327,10 @@ fn when() -> Vec<Field> {
             .by_default("`default`")
             .examples(json!(["default"]))
             .flag("NAME", "[default: default]"),
+        job("reservation", kinds::name(), |it, name| it.job.reservation = Some(name))
+            .means("it runs in this [reservation](sharing.md#reservations), for as long as that lasts")
+            .examples(json!(["deadline"]))
+            .flag("NAME", "Run on the cards or hosts of this reservation"),
         job("priority", kinds::priority(), |it, priority| it.job.priority = Some(priority))
             .means("higher goes first among the user's jobs, or among everyone's in a `priority` queue")
             .by_default("0")

@@ -14,7 +14,7 @@ use crate::json::{Json, Values, is_default};
 use crate::protocol::{Capabilities, Capability};
 use crate::shared::{Shared, SharedMap};
 use crate::streams::console;
-use crate::time::Millis;
+use crate::time::When;
 use crate::units::CORE;
 
 pub const DEFAULT_QUEUE: &str = "default";
@@ -49,6 +49,15 @@ pub struct JobSpec {
     pub task: Arc<TaskSpec>,
     #[serde(skip_serializing_if = "is_default")]
     pub tasks: Tasks,
+    /// The least and the most `nodes`, if they differ. `tasks` has the most until a launch has chosen.
+    #[serde(skip_serializing_if = "is_default")]
+    pub node_range: Option<[u32; 2]>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub same: Option<String>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub near: Option<String>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub reservation: Option<String>,
     #[serde(skip_serializing_if = "is_default")]
     pub input: Option<Json>,
     #[serde(skip_serializing_if = "is_default")]
@@ -78,7 +87,7 @@ pub struct JobSpec {
     #[serde(skip_serializing_if = "is_default")]
     pub inputs: Vec<Input>,
     #[serde(skip_serializing_if = "is_default")]
-    pub not_before: Option<NotBefore>,
+    pub not_before: Option<When>,
     #[serde(skip_serializing_if = "is_default")]
     pub time_limit_ms: Option<u64>,
     #[serde(skip_serializing_if = "is_default")]
@@ -278,13 +287,6 @@ pub struct Member {
     pub input: Option<Json>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum NotBefore {
-    At(Millis),
-    DelayMs(u64),
-}
-
 impl JobSpec {
     pub fn indices(&self) -> Cow<'_, Indices> {
         match &self.tasks {
@@ -320,6 +322,11 @@ impl JobSpec {
             Tasks::Nodes(nodes) => u64::from(*nodes),
             Tasks::Gang(members) => members.iter().map(|member| u64::from(member.replicas)).sum(),
         }
+    }
+
+    /// The position of the first exec task, which no launch of a gang can give to a rank.
+    pub fn first_exec(&self) -> u64 {
+        self.node_range.map_or_else(|| self.task_count(), |[_, most]| most.into())
     }
 
     pub fn is_endless(&self) -> bool {

@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 
 use serde::ser::{Serialize, SerializeMap, Serializer};
 
-use super::types::{Demand, JobSpec, Member, NotBefore, Program, TaskSpec, Tasks};
+use super::types::{Demand, JobSpec, Member, Program, TaskSpec, Tasks};
 use super::{After, Input};
 use crate::streams::console::Kind;
-use crate::{Json, Timestamp, units};
+use crate::{Json, units};
 
 /// An object whose fields keep their order.
 #[derive(Default)]
@@ -20,6 +20,10 @@ impl JobSpec {
         let Self {
             task,
             tasks,
+            node_range,
+            same,
+            near,
+            reservation,
             input,
             name,
             key,
@@ -57,25 +61,25 @@ impl JobSpec {
             Tasks::One => {}
             Tasks::Array(indices) => job.add("array", Some(indices.to_string())),
             Tasks::Each(values) => job.add("each", Some(Vec::from_iter((0..values.count()).map(|at| values.get(at))))),
+            Tasks::Nodes(_) if let Some([least, most]) = node_range => {
+                job.add("nodes", Some(format!("{least}-{most}")))
+            }
             Tasks::Nodes(nodes) => job.add("nodes", Some(nodes)),
             Tasks::Gang(members) => {
                 let members = members.iter().map(|member| Object::of_member(member, task, shows_values));
                 job.add("gang", Some(Vec::from_iter(members)));
             }
         }
+        job.add("same", same.as_ref());
+        job.add("near", near.as_ref());
         job.add("max_parallel", *max_parallel);
         job.add("max_failures", *max_failures);
         job.add("after", (!after.is_empty()).then(|| Vec::from_iter(after.iter().map(After::written))));
         job.add_map("inputs", inputs.iter().map(Input::written));
         job.add("queue", queue.as_ref());
+        job.add("reservation", reservation.as_ref());
         job.add("priority", *priority);
-        job.add(
-            "not_before",
-            not_before.map(|time| match time {
-                NotBefore::At(at) => Timestamp(at).to_string(),
-                NotBefore::DelayMs(ms) => units::exact_duration(ms),
-            }),
-        );
+        job.add("not_before", not_before.map(|time| time.to_string()));
         job.add("time_limit", time_limit_ms.map(units::exact_duration));
         job.add("on_time_limit", continues.then_some("requeue"));
         job.add("max_requeues", *max_requeues);
@@ -224,6 +228,9 @@ fn every_example_of_every_field_is_written_as_it_was_read() {
             }
             jobs.retain(|job| job["gang"].is_null() || !["pty", "stdin"].contains(&field.name));
             for mut job in jobs {
+                if ["same", "near"].contains(&field.name) {
+                    job["nodes"] = json!(2);
+                }
                 if field.name == "checkpoint_every" {
                     job["checkpoint"] = json!("ckpt");
                 }

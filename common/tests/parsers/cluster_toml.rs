@@ -43,12 +43,34 @@ fn clean() -> Config {
 #[test]
 fn a_file_says_what_was_written() {
     let config = clean();
-    let (ann, urgent) = (&config.users["ann.lee"], &config.queues["urgent"]);
+    let (ann, urgent) = (config.settings_of("ann.lee"), &config.queues["urgent"]);
     assert_eq!((config.half_life.0, config.worker_timeout.0, config.event_log_size.0), (43_200_000, 45_000, 1 << 30));
-    assert_eq!((ann.weight.0, ann.max_gpus.unwrap().0), (2.5, 8));
+    assert_eq!((ann.weight, ann.max_gpus), (2.5, Some(8)));
     assert_eq!((urgent.policy, urgent.rank.0, urgent.max_time.unwrap().0), (Policy::Priority, -2, 5_400_000));
     assert_eq!((&*config.vars["THREADS"].0, &*config.vars["BANNER"].0), ("4", "two\nlines"));
     assert!(config.queues.contains_key("default"));
+}
+
+#[test]
+fn a_user_has_what_everyone_has_unless_their_own_table_differs() {
+    let text = r#"
+        max_pending = 5
+        users."*" = { weight = 2, max_gpus = 2, gpu_hours = " 200 / Week" }
+        users.ana = { max_gpus = "None", max_pending = 9 }
+        users.bo = { weight = 1, gpu_hours = "none" }"#;
+    let config = Config::parse(text.as_bytes()).unwrap();
+    let of = |user| {
+        let it = config.settings_of(user);
+        (it.weight, it.max_gpus, it.gpu_hours.map(|budget| budget.hours), it.max_pending)
+    };
+    assert_eq!(of("stranger"), (2.0, Some(2), Some(200.0), Some(5)));
+    assert_eq!(of("ana"), (2.0, None, Some(200.0), Some(9)));
+    assert_eq!(of("bo"), (1.0, Some(2), None, Some(5)));
+    assert_eq!(Config::parse(config.to_toml().as_bytes()).unwrap(), config);
+    for bad in ["200", "'200/year'", "'-1/day'", "'nan/day'"] {
+        let message = Config::parse(format!("[users.ana]\ngpu_hours = {bad}").as_bytes()).unwrap_err().message;
+        assert!(message.starts_with("line 2: users.ana.gpu_hours: ") && message.contains("200/week"), "{message}");
+    }
 }
 
 #[test]

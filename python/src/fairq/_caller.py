@@ -23,7 +23,7 @@ from ._values import Packed
 # The package gives these itself, or they mean nothing for one call.
 NOT_FOR_CALLS = {
     *("command", "script", "args", "script_path", "function", "serve", "batch", "input", "keep", "expand", "reply"),
-    *("array", "each", "nodes", "gang", "max_parallel", "max_failures", "cwd_optional"),
+    *("array", "each", "nodes", "gang", "same", "near", "max_parallel", "max_failures", "cwd_optional"),
     *("collect", "inputs", "checkpoint", "checkpoint_every", "stdout", "stderr", "signal", "pty", "stdin", "ports"),
 }
 OWN_OPTIONS = {"client", "python", "requirements", "files", "cwd", "quiet"}

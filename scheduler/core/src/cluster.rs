@@ -206,6 +206,7 @@ fn suspect_behind(command: &Command) -> Suspect {
         Command::Admin {
             change:
                 AdminChange::Drain { worker: name, .. }
+                | AdminChange::Reserve { name, .. }
                 | AdminChange::RemoveWorker(name)
                 | AdminChange::Pause { queue: name, .. }
                 | AdminChange::SetResource { name, .. },

@@ -3,7 +3,7 @@
 use fairq_common::config::Config;
 use fairq_common::indices::Indices;
 use fairq_common::protocol::{FromWorker, Secret};
-use fairq_common::request::{ScheduleChange, Update};
+use fairq_common::request::{Drain, ScheduleChange, Update, Wish};
 use fairq_common::spec::{Reply, Signal, Submission};
 use fairq_common::time::Millis;
 use fairq_common::{JobId, Refusal};
@@ -119,9 +119,15 @@ pub enum AdminChange {
         config: Box<Config>,
         dry_run: bool,
     },
+    /// Without a drain, the worker is resumed.
     Drain {
         worker: String,
-        on: bool,
+        drain: Option<Drain>,
+    },
+    /// Without a wish, the reservation is removed.
+    Reserve {
+        name: String,
+        wish: Option<Wish>,
     },
     RemoveWorker(String),
     Pause {

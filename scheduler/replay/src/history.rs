@@ -39,10 +39,14 @@ pub fn arrival(job: &Job, config: &Config) -> Arrival {
             ..TaskSpec::default()
         }),
         tasks: match job.nodes {
-            Some(nodes) => Tasks::Nodes(nodes),
+            Some(nodes) => Tasks::Nodes(job.node_range.map_or(nodes, |[_, most]| most)),
             None if count > 1 => Tasks::Array(Indices::up_to(count)),
             None => Tasks::One,
         },
+        node_range: job.node_range,
+        same: job.same.clone(),
+        near: job.near.clone(),
+        reservation: job.reservation.clone(),
         user: Some(job.user.clone()),
         queue: Some(job.queue.clone()).filter(|queue| config.queues.contains_key(queue)),
         priority: Some(job.priority),

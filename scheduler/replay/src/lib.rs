@@ -5,10 +5,12 @@
 
 pub mod history;
 mod input;
+mod misses;
 pub mod openb;
 mod stage;
 pub mod swf;
 mod waits;
 
+pub use misses::Misses;
 pub use stage::{Arrival, Stage, Visit};
 pub use waits::Waits;

@@ -2,14 +2,18 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use fairq_common::config::Config;
+use fairq_common::api::Operation;
+use fairq_common::config::{Config, LONGEST_PERIOD_DAYS};
+use fairq_common::json::to_bytes;
 use fairq_common::protocol::{
     Assignment, End, FromWorker, Heartbeat, Incarnation, Offer, Order, Outcome, Report, Started, Steer, Token,
 };
+use fairq_common::request::{self, Request};
 use fairq_common::spec::{JobSpec, Reply, Submission};
-use fairq_common::time::Millis;
+use fairq_common::time::{DAY_MS, Millis};
+use fairq_common::view::Reservation;
 use fairq_common::{JobId, Refusal};
-use fairq_core::{Cluster, Command, JobChange, Message, Sender};
+use fairq_core::{AdminChange, Cluster, Command, JobChange, Message, Query, Sender};
 
 const LOGIN: &str = "replay";
 
@@ -30,6 +34,10 @@ pub struct Visit {
     pub ended_at: Option<Millis>,
     pub preemptions: u32,
     pub refusal: Option<Refusal>,
+    /// The start that it was told to expect on arrival, if it had to wait and [estimates](Stage::note_estimates) are on.
+    pub expected_at: Option<Millis>,
+    /// The workers of its last launch or task.
+    pub workers: Vec<String>,
 }
 
 pub struct Stage {
@@ -41,6 +49,7 @@ pub struct Stage {
     /// Allocations, by the time at which their task ends.
     ends: BTreeMap<(Millis, u64), Token>,
     assigned: u64,
+    notes_estimates: bool,
 }
 
 /// A stand-in executes only the first task of a run, and hands back the rest.
@@ -61,7 +70,7 @@ impl Stage {
             .apply(Command::ApplyConfigFile(Box::new(config)))
             .expect("a cluster without jobs takes any configuration");
         let (workers, run_ms, visits, held, ends) = Default::default();
-        Self { cluster, workers, run_ms, visits, held, ends, assigned: 0 }
+        Self { cluster, workers, run_ms, visits, held, ends, assigned: 0, notes_estimates: false }
     }
 
     pub fn add_worker(&mut self, name: &str, offer: Offer) -> Result<(), String> {
@@ -78,15 +87,36 @@ impl Stage {
             .ok_or_else(|| format!("worker {name:?} has no cores or memory, or too much"))
     }
 
+    pub fn note_estimates(&mut self) {
+        self.notes_estimates = true;
+    }
+
+    pub fn query(&self) -> Query<'_> {
+        self.cluster.query()
+    }
+
+    /// Carries out a request that adds a reservation or drains a worker. A delay in it counts from the stage's time.
+    pub fn plan(&mut self, request: &impl Operation) -> Result<(), Refusal> {
+        let change = match request::parse(&to_bytes(request))? {
+            Request::Reserve { name, wish } => AdminChange::Reserve { name, wish },
+            Request::Drain { worker, drain } => AdminChange::Drain { worker, drain },
+            _ => return Err(Refusal::new("unknown_op", "a replay takes only reservations and drains")),
+        };
+        self.cluster.apply(Command::Admin { sender: Sender::default(), change }).map(drop)
+    }
+
     /// Plays a workload until nothing more can run, and gives what became of each job.
     pub fn play(&mut self, arrivals: &[Arrival]) -> Vec<Visit> {
         let mut order: Vec<usize> = (0..arrivals.len()).collect();
         order.sort_by_key(|at| arrivals[*at].at);
         let mut ids = vec![Ok(0); arrivals.len()];
         let mut coming = order.into_iter().peekable();
+        let mut last_event = self.cluster.query().now();
         loop {
             let next = [coming.peek().map(|at| arrivals[*at].at), self.ends.keys().next().map(|(at, _)| *at)];
-            let Some(now) = next.into_iter().flatten().min() else { break };
+            let next = next.into_iter().flatten().min();
+            let Some(now) = next.or_else(|| self.next_hope(last_event)) else { break };
+            last_event = next.unwrap_or(last_event);
             // The core's minutely chores decide nothing, and a year has many minutes.
             self.cluster.advance(now.min(self.cluster.next_decision()));
             let now = self.cluster.query().now();
@@ -94,10 +124,15 @@ impl Stage {
                 let token = entry.remove();
                 self.end(token, End::Succeeded);
             }
-            while let Some(at) = coming.next_if(|at| arrivals[*at].at <= now) {
-                ids[at] = self.submit(&arrivals[at]);
-            }
+            let arrived = Vec::from_iter(std::iter::from_fn(|| coming.next_if(|at| arrivals[*at].at <= now)));
+            arrived.iter().for_each(|at| ids[*at] = self.submit(&arrivals[*at]));
             self.settle();
+            for id in arrived.into_iter().filter_map(|at| ids[at].as_ref().ok()) {
+                if self.notes_estimates && !self.visits.contains_key(id) {
+                    let expected_at = self.cluster.query().expected_start_anew(*id);
+                    self.visits.insert(*id, Visit { expected_at, ..Visit::default() });
+                }
+            }
         }
         let visit = |id: Result<JobId, Refusal>| match id {
             Ok(id) => self.visits.remove(&id).unwrap_or_default(),
@@ -117,8 +152,29 @@ impl Stage {
         Ok(has_started)
     }
 
+    /// With nothing running and nothing to come, the next time at which a reservation or a budget may free a job.
+    fn next_hope(&self, last_event: Millis) -> Option<Millis> {
+        let state = self.cluster.query().state;
+        let horizon =
+            state.reservations.iter().map(|it| it.until).fold(last_event + LONGEST_PERIOD_DAYS * DAY_MS, Millis::max);
+        Some(self.cluster.next_decision()).filter(|at| *at <= horizon && !state.jobs.by_user().is_empty())
+    }
+
+    /// A job that names no reservation of the stage takes one that its user has at that time, if it is of use to it.
+    fn reservation_for(&self, spec: &JobSpec) -> Option<String> {
+        let (cluster, gpus) = (self.cluster.query(), spec.task.demand.gpus as usize);
+        let is_of_use = |it: &Reservation| {
+            it.is_active
+                && cluster.config().lists_user(&it.users, spec.user.as_deref().unwrap_or_default())
+                && it.workers.iter().any(|part| (part.is_whole || gpus > 0) && gpus <= part.gpus.len())
+        };
+        let named = spec.reservation.as_ref().and_then(|name| cluster.reservation(name));
+        named.or_else(|| cluster.reservations("").find(is_of_use)).map(|it| it.name)
+    }
+
     fn submit(&mut self, arrival: &Arrival) -> Result<JobId, Refusal> {
-        let submission = Submission { jobs: vec![(arrival.spec.clone(), Reply::Accepted)], is_list: false };
+        let spec = JobSpec { reservation: self.reservation_for(&arrival.spec), ..arrival.spec.clone() };
+        let submission = Submission { jobs: vec![(spec, Reply::Accepted)], is_list: false };
         let id = self
             .cluster
             .apply(Command::Submit { submission, sender: Sender::default(), message: Message::default() })?
@@ -159,6 +215,8 @@ impl Stage {
             .unwrap_or(0)
             .min(leg.time_limit_ms.unwrap_or(u64::MAX));
         self.held.insert(assignment.token, Held { worker, job: leg.job, run_ms, started_at: None, revision: 0 });
+        let workers = assignment.gang.as_ref().map(|gang| gang.peers.iter().map(|peer| peer.worker.clone()).collect());
+        self.visits.entry(leg.job).or_default().workers = workers.unwrap_or_else(|| vec![self.workers[worker].clone()]);
         if assignment.gang.is_some() {
             self.say(worker, vec![Report { token: assignment.token, keep: 1, ..Report::default() }], None);
             return true;

@@ -102,18 +102,13 @@ pub async fn answer(handle: &Handle, sender: Sender, request: Request) -> Result
                 .await?;
             Ok(op::ApplyConfig::reply(&answer::Done {}))
         }
-        Request::Drain { worker, on } => {
-            let drain = Command::Admin { sender, change: AdminChange::Drain { worker: worker.clone(), on } };
-            let worker = handle.change_and_look(drain, move |_, cluster| Ok(cluster.worker(&worker))).await?;
-            Ok(op::Drain::reply(&answer::OneWorker { worker }))
-        }
         Request::RemoveWorker(worker) => {
             handle.change(Command::Admin { sender, change: AdminChange::RemoveWorker(worker) }).await?;
             Ok(op::RemoveWorker::reply(&answer::Done {}))
         }
         Request::Pause { queue, on } => {
             handle.change(Command::Admin { sender, change: AdminChange::Pause { queue, on } }).await?;
-            Ok(op::Drain::reply(&answer::OneWorker { worker: None }))
+            Ok(op::Drain::reply(&answer::OneWorker { worker: None, warnings: Vec::new() }))
         }
         Request::SetResource { name, total, worker } => {
             let change = AdminChange::SetResource { name: name.clone(), total, worker: worker.clone() };
@@ -143,7 +138,7 @@ async fn dry_run(handle: &Handle, sender: Sender, submission: Submission) -> Res
 }
 
 /// Reads something of the cluster that every known sender may see.
-async fn look<T: Send + 'static>(
+pub async fn look<T: Send + 'static>(
     handle: &Handle,
     sender: Sender,
     look: impl FnOnce(Query<'_>) -> T + Send + 'static,

@@ -141,11 +141,22 @@ pub async fn usage(
     }
     let row = |(name, totals): (String, Totals)| answer::Hours {
         name,
+        budget: None,
         gpu_hours: totals.gpu_seconds / 3600.0,
         gpu_hours_measured: totals.gpu_measured_seconds / 3600.0,
         gpu_hours_used: totals.gpu_used_seconds / 3600.0,
         core_hours: totals.cpu_seconds / 3600.0,
         jobs: totals.jobs,
     };
-    Ok(op::Usage::reply(&answer::Usage { usage: rows.into_iter().map(row).collect() }))
+    let mut usage = Vec::from_iter(rows.into_iter().map(row));
+    let with_budgets = handle.inspect(move |cluster| {
+        for row in usage.iter_mut().filter(|_| config.has_budgets()) {
+            row.budget = match by_group && config.user_groups.contains_key(&row.name) {
+                true => cluster.budget_of_group(&row.name),
+                false => cluster.budgets_of(&row.name).into_iter().next(),
+            };
+        }
+        Ok(usage)
+    });
+    Ok(op::Usage::reply(&answer::Usage { usage: with_budgets.await? }))
 }

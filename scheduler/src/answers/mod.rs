@@ -1,5 +1,6 @@
 //! Carries out requests, off the loop. Each gives the body of its answer.
 
+mod calendar;
 mod cluster;
 mod files;
 mod job;
@@ -32,6 +33,10 @@ pub async fn answer(handle: &Handle, sender: &Sender, request: Request) -> Resul
         Request::Schedule { name, user, change } => {
             schedules::change(handle, sender.clone(), user, name, change).await.map(Some)
         }
+        Request::Reservations(page) => calendar::reservations(handle, sender.clone(), page).await.map(Some),
+        Request::Reserve { name, wish } => calendar::reserve(handle, sender.clone(), name, wish).await.map(Some),
+        Request::Drain { worker, drain } => calendar::drain(handle, sender.clone(), worker, drain).await.map(Some),
+        Request::Timeline(page) => calendar::timeline(handle, sender.clone(), page).await.map(Some),
         Request::Store { user } => files::store(handle, sender.clone(), user).await.map(Some),
         Request::Secrets { user } => secrets::list(handle, sender.clone(), user).await.map(Some),
         Request::Secret { name, user, value } => {

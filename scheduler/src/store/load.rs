@@ -30,6 +30,11 @@ impl Store {
         for (user, account) in self.whole_hash("accounts").await? {
             loader.account(&user, serde_json::from_slice(&account).unwrap_or_default());
         }
+        for day in loader.budget_days() {
+            for (user, totals) in self.usage(day, day).await? {
+                loader.gpu_seconds(&user, day, totals.gpu_seconds);
+            }
+        }
         self.whole_hash("bookings").await?.keys().for_each(|token| loader.booking(token));
         for (name, record) in self.whole_hash(table_name(Table::Workers)).await? {
             loader.worker(&name, &record);
@@ -58,6 +63,9 @@ impl Store {
         }
         self.whole_hash(table_name(Table::Channels)).await?.iter().for_each(|(name, line)| loader.channel(name, line));
         self.whole_hash(table_name(Table::Secrets)).await?.iter().for_each(|(key, record)| loader.secret(key, record));
+        for (name, record) in self.whole_hash(table_name(Table::Reservations)).await? {
+            loader.reservation(&name, &record);
+        }
         let awaited = loader.finished_dependencies();
         for (id, record) in awaited.iter().zip(self.job_records(&awaited).await?) {
             loader.finished_dependency(*id, record.as_ref());

@@ -88,6 +88,7 @@ fn table_name(table: Table) -> &'static str {
         Table::ScheduledJobs => "scheduled_jobs",
         Table::Channels => "channels",
         Table::Secrets => "secrets",
+        Table::Reservations => "reservations",
         Table::Damaged => "damaged",
     }
 }

@@ -105,3 +105,20 @@ fn a_card_on_which_all_fails_without_a_sign_does_not_burn_through_the_queue() {
     assert_eq!(broken["counts"]["failed"], 60);
     assert_eq!(cluster.request(json!({"op": "summary"}))["gpus"]["free"], 4);
 }
+
+#[test]
+fn a_reserved_card_that_fails_is_replaced_while_there_is_another() {
+    let rig = Rig::new(&[16; 2], "");
+    rig.start_worker("auto");
+    rig.request(json!({"op": "add_reservation", "name": "thu", "users": ["ana"], "gpus": 1, "duration": "1h"}));
+    let seen = || rig.list(json!({"op": "reservations"})).remove(0);
+    let first = (0..2).find(|at| seen()["workers"][0]["gpus"] == json!([uuid(*at)])).unwrap();
+    rig.set(&format!("{first}.lost"), 1);
+    eventually("it has the other", seen, |it| it["workers"][0]["gpus"] == json!([uuid(1 - first)]));
+    rig.set(&format!("{}.lost", 1 - first), 1);
+    eventually("it is short", seen, |it| it["warnings"].to_string().contains("short"));
+    let job = rig.submit(json!({"user": "ana", "gpus": 1, "reservation": "thu", "command": "true"}));
+    rig.unset(&format!("{first}.lost"));
+    assert_eq!(rig.wait(job)["tasks"][0]["gpus"], json!([uuid(first)]));
+    assert!(seen()["warnings"].is_null());
+}

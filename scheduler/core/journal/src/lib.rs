@@ -191,6 +191,7 @@ impl Journal {
         records::write_workers(&mut commit, &mut state.fleet);
         records::write_schedules_and_channels(&mut commit, state);
         records::write_secrets(&mut commit, state);
+        records::write_reservations(&mut commit, state);
         (commit.now, commit.seq) = (self.now, self.meta.seq);
         (commit.half_life_ms, commit.event_log_bytes) = (state.config.half_life.0, state.config.event_log_size.0);
         if notes_time || !commit.is_empty() {

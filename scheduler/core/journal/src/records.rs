@@ -108,3 +108,12 @@ pub(crate) fn write_secrets(commit: &mut Commit, ClusterState { secrets, .. }: &
         }
     }
 }
+
+pub(crate) fn write_reservations(commit: &mut Commit, ClusterState { reservations, .. }: &mut ClusterState) {
+    for name in reservations.take_changed() {
+        match reservations.get(&name) {
+            Some(reservation) => commit.put(Table::Reservations, name, to_bytes(reservation)),
+            None => commit.delete(Table::Reservations, name),
+        }
+    }
+}

@@ -25,6 +25,8 @@ pub mod names {
     pub const RESTORED: &str = "restored";
     /// What leaders were working on when they failed.
     pub const SUSPECTS: &str = "suspects";
+    /// Whose budgets have been announced as low or spent.
+    pub const ALERTS: &str = "alerts";
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -44,6 +46,8 @@ pub enum Table {
     Channels,
     /// By the [`key_field`] of the user and the name. Each is sealed.
     Secrets,
+    /// By name.
+    Reservations,
     /// Records that could not be read, as they were.
     Damaged,
 }

@@ -31,7 +31,7 @@ impl Sender {
                 "this cluster requires identity: give your broker login as the message's user_id property, \
                  or over HTTP by Basic authentication",
             )),
-            Some(login) => Ok((!config.lists_user(&config.admins, login)).then_some(login)),
+            Some(login) => Ok((!config.lists_user(&config.admins.0, login)).then_some(login)),
         }
     }
 

@@ -10,7 +10,7 @@ use fairq_state::backlog::Shape;
 use fairq_state::jobs::{JobRecord, KeyRecord, Recalled};
 use fairq_state::stored::key_field;
 
-use crate::{Sender, files, notifications, pipelines, queues, secrets, store_room};
+use crate::{Sender, calendar, files, notifications, pipelines, queues, secrets, store_room};
 
 /// What must be fetched from the store before submissions can be judged.
 #[derive(Clone, Debug, Default)]
@@ -152,6 +152,7 @@ impl Checker<'_> {
         check_constraints(&name, &spec)?;
         notifications::check(config, &spec, &user)?;
         files::check_job(self.state, &spec)?;
+        calendar::reserving::check_job(self.state, &spec, &user)?;
         secrets::check_job(self.state, &spec, &user)?;
         queues::fill_in(&mut spec, &name, queue).map_err(|message| invalid("time_limit", message))?;
         Ok(Candidate { id, spec: Some(spec), fingerprint, after: BTreeMap::new(), pipeline: None, reply })
@@ -250,7 +251,10 @@ fn check_copies(state: &ClusterState, submission: &Submission) -> Result<(), Ref
 fn check_constraints(queue: &str, spec: &JobSpec) -> Result<(), Refusal> {
     let count = match spec.members() {
         [] => Shape::constraints_of(&spec.task.demand),
-        _ => Shape::asked_by(queue, spec, None).parts().map(|part| Shape::constraints_of(&part.demand)).sum(),
+        _ => Shape::asked_by(queue, spec, Default::default())
+            .parts()
+            .map(|part| Shape::constraints_of(&part.demand))
+            .sum(),
     };
     if count <= limits::CONSTRAINTS {
         return Ok(());
@@ -263,15 +267,14 @@ fn check_constraints(queue: &str, spec: &JobSpec) -> Result<(), Refusal> {
 }
 
 pub(crate) fn check_pending_cap(state: &ClusterState, user: &str, added: u64) -> Result<(), Refusal> {
-    let cap = state.config.users.get(user).and_then(|user| user.max_pending).or(state.config.max_pending);
+    let cap = state.config.settings_of(user).max_pending;
     let pending = state.jobs.tally_of(user).pending;
-    match cap.filter(|cap| pending + added > cap.0) {
+    match cap.filter(|cap| pending + added > *cap) {
         Some(cap) => Err(Refusal::new(
-            if added > cap.0 { "invalid_job" } else { "busy" },
+            if added > cap { "invalid_job" } else { "busy" },
             format!(
-                "{user} has {} pending, and {added} more would pass max_pending, which is {}",
+                "{user} has {} pending, and {added} more would pass max_pending, which is {cap}",
                 text::count(pending, "job"),
-                cap.0
             ),
         )),
         None => Ok(()),

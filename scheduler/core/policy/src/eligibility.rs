@@ -9,7 +9,7 @@ use fairq_state::accounts::UserId;
 use fairq_state::backlog::Shape;
 use fairq_state::jobs::Job;
 
-use crate::{conditions, fair_share, store_room};
+use crate::{budgets, conditions, fair_share, store_room};
 
 const DEPENDENCIES_NAMED: usize = 10;
 
@@ -83,10 +83,11 @@ fn list_of_jobs(mut ids: impl Iterator<Item = JobId>) -> String {
     format!("job{} {}{more}", if named.len() > 1 { "s" } else { "" }, named.join(", "))
 }
 
-/// Whether a cluster-wide resource, `max_gpus` or the lack of a port keeps this user's shape from starting.
+/// Whether a cluster-wide resource, `max_gpus`, a spent budget or the lack of a port keeps this user's shape from starting.
 pub fn is_barred(state: &ClusterState, shape: &Shape, user: UserId) -> bool {
     lacking_resource(state, &shape.demand.resources).is_some()
         || fair_share::broken_cap(&state.accounts, user, fair_share::least_gpus(state, shape)).is_some()
+        || (shape.wants_cards() && budgets::of_user(state, user).any(|budget| budget.is_spent()))
         || (shape.is_gang() && !state.allocations.has_free_port())
 }
 

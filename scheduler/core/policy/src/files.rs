@@ -64,8 +64,8 @@ pub fn delay_ms(config: &Config) -> u64 {
 }
 
 pub fn access_of(config: &Config, user: &str) -> Access {
-    let quota = config.users.get(user).and_then(|user| user.files_quota).or(config.files_quota);
-    let (quota, max_upload) = (quota.map_or(QUOTA, |size| size.0), config.max_upload.map_or(MAX_UPLOAD, |size| size.0));
+    let (quota, max_upload) =
+        (config.settings_of(user).files_quota.unwrap_or(QUOTA), config.max_upload.map_or(MAX_UPLOAD, |size| size.0));
     Access { user: user.into(), quota, max_upload, delay_ms: delay_ms(config), task: None }
 }
 

@@ -7,6 +7,8 @@
 mod access;
 pub mod admission;
 pub mod attempts;
+pub mod budgets;
+pub mod calendar;
 pub mod conditions;
 pub mod eligibility;
 pub mod exec;
@@ -20,6 +22,7 @@ pub mod notifications;
 mod pipelines;
 pub mod placement;
 pub mod plan;
+pub mod projection;
 pub mod queues;
 pub mod reopening;
 pub mod scheduling;

@@ -74,7 +74,7 @@ pub fn judge_claim(fleet: &Fleet, name: &str, new: Incarnation, login: &str, off
 /// A drained worker is kept, since a drain outlasts the maintenance that it was for.
 pub fn long_lost(state: &ClusterState) -> Vec<WorkerId> {
     let is_old = |worker: &Worker| worker.record.lost.as_ref().is_some_and(|(at, _)| at + REMEMBERED_MS < state.now);
-    state.fleet.ids_where(|worker| is_old(worker) && !worker.record.drained)
+    state.fleet.ids_where(|worker| is_old(worker) && !worker.has_drain())
 }
 
 /// A worker of release 1, which offers no capability, could not confirm that it is drained.

@@ -2,7 +2,7 @@
 //!
 //! A message holds only what anyone may read in the event log.
 
-use fairq_common::config::{Channel, Config, GPU_WITHDRAWN, WORKER_LOST};
+use fairq_common::config::{BUDGET, Channel, Config, GPU_WITHDRAWN, WORKER_LOST};
 use fairq_common::reason::{Code, Privacy};
 use fairq_common::spec::{JobSpec, Occasion};
 use fairq_common::time::Millis;
@@ -13,6 +13,7 @@ use fairq_state::jobs::Job;
 use fairq_state::schedules::ScheduleRecord;
 
 use crate::admission::invalid;
+use crate::budgets::Budget;
 
 /// A quiet channel's first note waits this long for others with the same cause.
 pub const GATHER_MS: u64 = 1000;
@@ -32,7 +33,7 @@ pub struct Letter {
 
 pub(crate) fn check(config: &Config, spec: &JobSpec, user: &str) -> Result<(), Refusal> {
     let Some(name) = spec.notify.as_ref().map(|notify| &notify.channel) else { return Ok(()) };
-    let is_open = |channel: &Channel| channel.users.0.is_empty() || config.lists_user(&channel.users, user);
+    let is_open = |channel: &Channel| channel.users.0.is_empty() || config.lists_user(&channel.users.0, user);
     match config.channels.get(name) {
         Some(channel) if is_open(channel) => Ok(()),
         Some(_) => Err(Refusal::new("forbidden", format!("channel {name} is not open to {user}")).at("notify")),
@@ -107,6 +108,19 @@ pub fn of_fleet(change: &FleetChange) -> Option<(&'static str, Note)> {
         _ => return None,
     };
     Some((word, Note { what, why: reason.map(public), command: "fairq workers".into(), ..Note::default() }))
+}
+
+/// The channels that are told of a budget which is low or spent, and the note. One with `users` hears only of theirs.
+pub fn of_budget(config: &Config, budget: &Budget<'_>) -> (Vec<String>, Note) {
+    let hears = |Channel { on, users, .. }: &Channel| {
+        let is_theirs =
+            if budget.is_of_a_group { users.contains(budget.owner) } else { config.lists_user(&users.0, budget.owner) };
+        on.contains(BUDGET) && (users.0.is_empty() || is_theirs)
+    };
+    let channels = config.channels.iter().filter(|(_, channel)| hears(channel)).map(|(name, _)| name.clone());
+    let what = format!("the budget of {} is {}", quoted(budget.owner), if budget.is_spent() { "spent" } else { "low" });
+    let (user, why) = (budget.owner.into(), Some(public(&budget.reason())));
+    (channels.collect(), Note { user, job: None, what, why, command: "fairq users".into() })
 }
 
 pub fn letter(config: &Config, channel: &str, digest: &Digest) -> Letter {

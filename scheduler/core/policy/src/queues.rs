@@ -7,6 +7,8 @@ use fairq_common::{Refusal, text, units};
 use fairq_state::ClusterState;
 use fairq_state::jobs::{Job, Settings};
 
+use crate::calendar::clearing;
+
 pub fn named<'a>(config: &'a Config, name: &str) -> Result<&'a Queue, Refusal> {
     config.queues.get(name).ok_or_else(|| {
         let known: Vec<&str> = config.queues.keys().map(String::as_str).collect();
@@ -18,7 +20,7 @@ pub fn named<'a>(config: &'a Config, name: &str) -> Result<&'a Queue, Refusal> {
 /// A queue that `user` may use.
 pub(crate) fn open_to<'a>(config: &'a Config, name: &str, user: &str) -> Result<&'a Queue, Refusal> {
     let queue = named(config, name)?;
-    if !queue.users.0.is_empty() && !config.lists_user(&queue.users, user) {
+    if !queue.users.0.is_empty() && !config.lists_user(&queue.users.0, user) {
         let message = format!("queue {name:?} is only for {}, and not for {user}", queue.users.0.join(", "));
         return Err(Refusal::new("forbidden", message).at("queue"));
     }
@@ -72,8 +74,8 @@ fn apply_defaults(spec: &mut JobSpec, defaults: &JobDefaults) {
 }
 
 /// What an `update` makes of a job's settings.
-pub fn updated(config: &Config, job: &Job, update: &Update) -> Result<Settings, Refusal> {
-    let record = &job.record;
+pub fn updated(state: &ClusterState, job: &Job, update: &Update) -> Result<Settings, Refusal> {
+    let (config, record) = (&state.config, &job.record);
     let name = update.queue.clone().unwrap_or_else(|| record.queue.clone());
     let queue = if name == record.queue { named(config, &name)? } else { open_to(config, &name, &record.user)? };
     let time_limit_ms = match update.queue.is_some() || update.time_limit_ms.is_some() {
@@ -81,6 +83,9 @@ pub fn updated(config: &Config, job: &Job, update: &Update) -> Result<Settings, 
             .map_err(|message| Refusal::new("invalid_request", message).at("time_limit"))?,
         false => record.time_limit_ms,
     };
+    if time_limit_ms != record.time_limit_ms {
+        clearing::check_limit(state, job, time_limit_ms)?;
+    }
     if update.resizes() && !job.spec.is_array() && job.is_placed() {
         let message = format!("job {} has already started; cancel it, and retry it with the other resources", job.id);
         return Err(Refusal::new("conflict", message));

@@ -42,9 +42,13 @@ pub struct Snapshot {
 pub fn public_config(config: &Config) -> Config {
     let mut config = config.clone();
     let defaults = config.queues.values_mut().flat_map(|queue| queue.defaults.env.values_mut());
-    // Readers of release 1 know neither, and a channel's addresses are secret.
-    (config.channels, config.dashboard_url) = Default::default();
     config.vars.values_mut().chain(defaults).for_each(|value| value.0 = "…".into());
+    // Readers of release 1 know none of these, and a channel's addresses are secret.
+    (config.channels, config.dashboard_url) = Default::default();
+    config.user_groups.values_mut().for_each(|group| group.gpu_hours = None);
+    for user in config.users.values_mut() {
+        (user.gpu_hours, user.max_gpus) = (None, user.max_gpus.filter(|limit| limit.0.is_some()));
+    }
     config
 }
 
@@ -144,6 +148,7 @@ impl<'a> Query<'a> {
             cpus: units::cores(account.held.cpus),
             pending_jobs: state.jobs.tally_of(&account.name).pending,
             running_jobs: state.jobs.tally_of(&account.name).running,
+            budgets: self.budgets_of(&account.name),
         };
         ranked.into_iter().map(|(_, account)| user(account)).collect()
     }

@@ -3,13 +3,13 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 
 use fairq_common::reason::Code;
-use fairq_common::{Reason, State, text, units, view};
+use fairq_common::{Reason, State, Timestamp, text, units, view};
 use fairq_policy::placement::obstacles::{Obstacle, describe, obstacles};
 use fairq_policy::placement::{self, Draft, filters};
-use fairq_policy::{eligibility, fair_share};
+use fairq_policy::{calendar, eligibility, fair_share};
 use fairq_state::accounts::CARD;
-use fairq_state::backlog::Shape;
-use fairq_state::fleet::{Used, Worker, WorkerId};
+use fairq_state::backlog::{Shape, Start};
+use fairq_state::fleet::{Used, Worker, WorkerId, WorkerRecord};
 use fairq_state::jobs::Job;
 
 use crate::Query;
@@ -36,8 +36,8 @@ impl Query<'_> {
         }
     }
 
-    /// What to tell the submitter of a job that the present cluster could never start. Each shape is judged
-    /// once, and is then in `seen`.
+    /// What to tell the submitter of a job that the present cluster could never start, or whose budget is low or
+    /// spent. Each shape is judged once, and is then in `seen`.
     pub fn warning(&self, job: &Job, seen: &mut HashSet<Shape>) -> Option<String> {
         let shape = Shape::of(job);
         if !seen.insert(shape.clone()) {
@@ -52,14 +52,22 @@ impl Query<'_> {
         if !placement::could_ever_fit(self.state, &shape) {
             causes.extend(self.survey(&shape).map(|reason| reason.message));
         }
-        (!causes.is_empty()).then(|| format!("job {} will wait: {}", job.id, causes.join("; ")))
+        causes.extend(self.budget_reasons(job, &shape, false).into_iter().map(|reason| reason.message));
+        match causes.is_empty() {
+            true => self.budget_reasons(job, &shape, true).pop().map(|low| low.message),
+            false => Some(format!("job {} will wait: {}", job.id, causes.join("; "))),
+        }
     }
 
     /// The job as lists show it: with the main reason for which it waits.
     pub(crate) fn explained(&self, job: &Job, surveys: &mut Surveys) -> view::Job {
         let mut view = job.record.view(job.id);
         if view.state == State::Pending && view.reason.is_none() {
-            view.reason = self.reasons(job, surveys).into_iter().next();
+            let mut reasons = self.reasons(job, surveys).into_iter();
+            view.reason = reasons.next();
+            let is_only_early = reasons.len() == 0 && view.reason.as_ref().is_some_and(|it| it.is(Code::NotBefore));
+            view.expected_start =
+                self.expected_start(job.id).or(job.record.not_before.filter(|_| is_only_early).map(Timestamp));
         }
         view
     }
@@ -74,6 +82,7 @@ impl Query<'_> {
         }
         let shape = Shape::of(job);
         reasons.extend(self.lasting_cap(job, &shape).or_else(|| self.cap_reason(job, &shape)));
+        reasons.extend(self.budget_reasons(job, &shape, false));
         if let Some((name, free)) = eligibility::lacking_resource(state, &shape.demand.resources) {
             let (wanted, total) = (
                 shape.demand.resources.get(name).unwrap_or(&0),
@@ -88,7 +97,13 @@ impl Query<'_> {
             reasons.push(Reason::new(Code::Resource, "it needs a port, and other gangs have them all"));
         }
         let survey = |shape: &Shape| match self.survey(shape) {
-            Some(reason) => [vec![reason], self.card_reasons(shape)].concat(),
+            Some(reason) => {
+                let mut reasons = if calendar::has_entries(state) { self.calendar_reasons(shape) } else { Vec::new() };
+                // What is planned is the main reason if there would be room without it.
+                let is_main = || self.awaits_reservation(shape) || self.has_room(&shape.starting(Start::Whenever));
+                reasons.insert(if !reasons.is_empty() && is_main() { reasons.len() } else { 0 }, reason);
+                [reasons, self.card_reasons(shape)].concat()
+            }
             None => Vec::new(),
         };
         reasons.extend(surveys.entry(shape).or_insert_with_key(survey).clone());
@@ -111,7 +126,7 @@ impl Query<'_> {
     /// A cap that the job would pass all by itself.
     fn lasting_cap(&self, job: &Job, shape: &Shape) -> Option<Reason> {
         let (config, user) = (self.config(), &job.record.user);
-        let own = config.users.get(user).and_then(|settings| Some((user, settings.max_gpus?.0)));
+        let own = config.settings_of(user).max_gpus.map(|most| (user, most));
         let shared = config.group_of(user).and_then(|(name, group)| Some((name, group.max_gpus?.0)));
         let needed = fair_share::least_gpus(self.state, shape);
         let (owner, most) = own.into_iter().chain(shared).find(|(_, most)| needed > most.saturating_mul(CARD))?;
@@ -171,10 +186,18 @@ impl Query<'_> {
         outsiders.into_iter().chain(reason(Code::GpuWithdrawn, "it can't have the withdrawn", faults)).collect()
     }
 
+    fn has_room(&self, shape: &Shape) -> bool {
+        let open: Vec<WorkerId> = self.state.fleet.open().iter().copied().collect();
+        placement::find_places(self.state, shape, &open, &Draft::default()).is_some()
+    }
+
+    fn awaits_reservation(&self, shape: &Shape) -> bool {
+        calendar::own(self.state, &shape.stay).is_some_and(|own| own.from > self.now())
+    }
+
     /// How many workers are ruled out by what. `None` if there is room.
     fn survey(&self, shape: &Shape) -> Option<Reason> {
-        let open: Vec<WorkerId> = self.state.fleet.open().iter().copied().collect();
-        if placement::find_places(self.state, shape, &open, &Draft::default()).is_some() {
+        if self.has_room(shape) {
             return None;
         }
         if self.present_workers().next().is_none() {
@@ -184,7 +207,8 @@ impl Query<'_> {
         if shape.is_gang() {
             let (word, noun) = if shape.is_spread { ("on", "worker") } else { ("for", "task") };
             let tasks = text::count(shape.members.iter().map(|(_, replicas)| u64::from(*replicas)).sum(), noun);
-            parts.push(format!("it needs room {word} {tasks} at once"));
+            let same = shape.same.as_ref().map(|label| format!(", all with the same {label}")).unwrap_or_default();
+            parts.push(format!("it needs room {word} {tasks} at once{same}"));
         }
         for task in shape.parts().take(MEMBERS_NAMED) {
             let mut counts: BTreeMap<Vec<Obstacle>, u64> = BTreeMap::new();
@@ -198,9 +222,12 @@ impl Query<'_> {
             }
         }
         let able = || self.present_workers().filter(|worker| filters::could_hold(self.state, shape, worker));
-        let sick =
-            able().filter_map(|it| Some(format!("{} is out, since {}", it.record.name, it.record.sickness.as_ref()?)));
-        parts.extend(sick.take(MEMBERS_NAMED));
+        let out =
+            able().map(|worker| &worker.record).filter_map(|WorkerRecord { name, sickness, drained_for, .. }| {
+                let drained = drained_for.as_ref().map(|reason| format!("{name} is drained: {}", reason.public()));
+                drained.or_else(|| Some(format!("{name} is out, since {}", sickness.as_ref()?)))
+            });
+        parts.extend(out.take(MEMBERS_NAMED));
         if shape.is_gang() && HashSet::<_>::from_iter(able().map(|worker| &worker.record.offer.network)).len() > 1 {
             parts.push(
                 "workers on a container's bridge can be in a gang only with each other, unless they have an --address"

@@ -5,6 +5,7 @@ mod cluster;
 mod explain;
 mod hints;
 pub mod peek;
+mod sharing;
 mod sizing;
 mod unattended;
 mod why;

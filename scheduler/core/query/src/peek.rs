@@ -243,6 +243,8 @@ impl Peek {
             (demand.gpu_model, demand.resources.to_map(), demand.hosts.to_vec(), demand.labels.to_map());
         (job.max_parallel, job.nodes) =
             (self.spec.max_parallel, self.spec.is_gang().then(|| self.spec.task_count() as u32));
+        (job.node_range, job.reservation) = (self.spec.node_range, self.spec.reservation.clone());
+        (job.same, job.near) = (self.spec.same.clone(), self.spec.near.clone());
         job.ready_at = self.ready_at.map(Timestamp);
         job.tasks = tasks;
         job

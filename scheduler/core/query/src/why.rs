@@ -22,11 +22,16 @@ use crate::Query;
 /// A dry run explains this many jobs of a list. All of them are checked.
 const DRY_RUN_JOBS: usize = 20;
 const USERS_NAMED: usize = 5;
+const OF_ROOM: [Code; 6] =
+    [Code::Resources, Code::Reserved, Code::Outsider, Code::GpuWithdrawn, Code::Reservation, Code::Drain];
 
 impl Query<'_> {
     /// `None` if the job is not unfinished.
     pub fn why(&self, id: JobId, sender: &Sender) -> Result<Option<view::Why>, Refusal> {
-        Ok(sender.own_job(self.state, id)?.map(|job| self.account_for(job, earmark::outlook(self.state).as_ref())))
+        let Some(job) = sender.own_job(self.state, id)? else { return Ok(None) };
+        let why = self.account_for(job, earmark::outlook(self.state).as_ref());
+        let estimate = self.expected_start(id).filter(|_| !why.reasons.is_empty());
+        Ok(Some(view::Why { expected_start: estimate.or(why.expected_start), ..why }))
     }
 
     /// What would become of each job.
@@ -103,7 +108,7 @@ impl Query<'_> {
             why.expected_start = is_only(&why, &[Code::NotBefore]).then_some(start);
             return why;
         }
-        let is_a_matter_of_room = is_only(&why, &[Code::Resources, Code::Reserved, Code::Outsider, Code::GpuWithdrawn]);
+        let is_a_matter_of_room = is_only(&why, &OF_ROOM);
         if is_a_matter_of_room {
             why.ahead_by_user = self.jobs_ahead(job, &shape);
             why.ahead = why.ahead_by_user.values().sum();
@@ -180,7 +185,7 @@ fn smaller(shape: &Shape, starts: impl Fn(&Shape) -> bool) -> Option<String> {
     if let [(_, nodes)] = shape.members[..]
         && shape.is_spread
     {
-        let with = |nodes| Shape { members: vec![(shape.members[0].0.clone(), nodes as u32)], ..shape.clone() };
+        let with = |nodes| shape.with_nodes(nodes as u32);
         return largest(nodes.into(), 1, |nodes| starts(&with(nodes))).map(|nodes| format!("nodes {nodes}"));
     }
     let demand = &shape.demand;

@@ -4,11 +4,13 @@ use fairq_common::protocol::{End, Order, Serial, Token};
 use fairq_common::reason::Code;
 use fairq_common::{JobId, Reason};
 use fairq_journal::store::Entry;
+use fairq_policy::calendar::clearing;
 use fairq_policy::{fair_share, forecast};
 use fairq_state::ClusterState;
 use fairq_state::allocations::{Allocation, Returned, RunTask, Stop};
 use fairq_state::fleet::WorkerId;
 use fairq_state::stored::slot;
+use fairq_state::timers::Timer;
 
 use super::attempt;
 use super::context::Context;
@@ -34,6 +36,9 @@ pub(super) fn book(context: &mut Context, worker: WorkerId, mut allocation: Allo
             amounts: allocation.amounts(),
             held: allocation.held,
         });
+    }
+    if let Some(at) = clearing::early_stop(state, &allocation) {
+        state.timers.set(at, Timer::Calendar);
     }
     attach(state, &allocation);
     state.fleet.take_warm(worker, allocation.kind, &allocation.booking);

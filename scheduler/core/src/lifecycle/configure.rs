@@ -1,4 +1,4 @@
-//! What administrators change: the configuration, resources and drains.
+//! What administrators change: the configuration, resources, drains and reservations.
 
 use std::collections::BTreeSet;
 
@@ -13,7 +13,7 @@ use fairq_state::timers::Timer;
 use serde_json::json;
 
 use super::context::Context;
-use super::membership;
+use super::{calendar, membership};
 use crate::command::AdminChange;
 
 pub(super) fn administer(context: &mut Context, sender: &Sender, change: AdminChange) -> Result<(), Refusal> {
@@ -26,10 +26,17 @@ pub(super) fn administer(context: &mut Context, sender: &Sender, change: AdminCh
                 replace(context, *config);
             }
         }
-        AdminChange::Drain { worker, on } => {
+        AdminChange::Drain { worker, drain } => {
             sender.check_admin(&state.config, "drain and resume workers")?;
             let id = fairq_policy::membership::named(&state.fleet, &worker)?;
-            context.change_fleet(|fleet| if on { fleet.drain(id, None) } else { fleet.resume(id) });
+            match drain {
+                Some(drain) => calendar::drain(context, id, drain)?,
+                None => context.change_fleet(|fleet| fleet.resume(id)),
+            }
+        }
+        AdminChange::Reserve { name, wish } => {
+            sender.check_admin(&state.config, "add and remove reservations")?;
+            calendar::reserve(context, name, wish)?;
         }
         AdminChange::RemoveWorker(worker) => {
             sender.check_admin(&state.config, "remove workers")?;
@@ -81,6 +88,7 @@ pub(crate) fn install(Context { state, journal, vars, .. }: &mut Context, config
     state.accounts.reconfigure(config);
     state.fleet.invalidate();
     state.backlog.unblock_all();
+    state.timers.set(state.now, Timer::Calendar);
     old
 }
 

@@ -131,7 +131,7 @@ fn see_off(context: &mut Context, id: WorkerId, holds_nothing: bool) {
         allocation::let_go(context, token, jobs);
     }
     // A drain outlasts the maintenance that it was for.
-    if context.state.fleet[id].record.drained {
+    if context.state.fleet[id].has_drain() {
         lose(context, id, Reason::new(Code::Stopped, "it was stopped"));
     } else {
         context.change_fleet(|fleet| fleet.remove(id));

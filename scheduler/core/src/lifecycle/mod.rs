@@ -6,7 +6,7 @@
 //! 1. `notify`, `pairs`, `secret`, which take only the state, and `context`: what the others work on
 //! 2. `attempt`: what becomes of a task when an attempt ends
 //! 3. `allocation`: booking, steering and releasing
-//! 4. `cancel`, `card_use`, `exec`, `health`, `history`, `update`, `waiting`
+//! 4. `calendar`, `cancel`, `card_use`, `exec`, `health`, `history`, `update`, `waiting`
 //! 5. `gang`, `reports`, `admit`, `retry`
 //! 6. `membership`, `schedule`, `settle`, `start`
 //! 7. `configure`, `control`
@@ -14,6 +14,7 @@
 mod admit;
 pub(crate) mod allocation;
 mod attempt;
+mod calendar;
 mod cancel;
 mod card_use;
 pub(crate) mod configure;
@@ -108,6 +109,7 @@ pub(crate) fn advance(context: &mut Context, now: Millis) -> bool {
             Some(Timer::BackedOff(id, position)) => context.state.jobs.end_back_off(id, position, now),
             Some(Timer::Worker(id)) => context.change_fleet(|fleet| fleet.end_rests(id, now)),
             Some(Timer::Plan) => context.state.backlog.request_plan(),
+            Some(Timer::Calendar) => calendar::follow(context),
             Some(Timer::Channels) => notify::send_due(&mut context.state, &mut context.journal),
             Some(Timer::Minute) => {
                 is_minute = true;
@@ -123,6 +125,7 @@ pub(crate) fn advance(context: &mut Context, now: Millis) -> bool {
 fn keep_books(context: &mut Context) {
     history::charge_holders(context);
     card_use::enter(context, None);
+    calendar::keep_books(context);
     membership::forget_long_lost(context);
     history::forget_dormant_users(context);
     context.receipts.prune(context.state.now, &mut context.journal);

@@ -29,7 +29,7 @@ pub(super) fn take_page(
     let mut settings = None;
     if is_first {
         sender.check_owner(&state.config, &job.record.user)?;
-        settings = (update != Update::default()).then(|| queues::updated(&state.config, job, &update)).transpose()?;
+        settings = (update != Update::default()).then(|| queues::updated(state, job, &update)).transpose()?;
     }
     // A finished job is judged with its new settings, since its old queue may be gone.
     if let Some((job, settings)) = stored.as_mut().and_then(|job| Some((job, settings.take()?))) {

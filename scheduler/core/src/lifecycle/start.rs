@@ -9,12 +9,13 @@ use fairq_state::allocations::Allocation;
 use fairq_state::timers::Timer;
 
 use super::context::{Context, STEPS_PER_TURN};
-use super::{allocation, gang, waiting};
+use super::{allocation, calendar, gang, waiting};
 
 pub(crate) fn plan(context: &mut Context) {
     if !context.state.needs_plan() {
         return;
     }
+    calendar::replace_failed_cards(context);
     let mut round = Round::new(STEPS_PER_TURN);
     while let Some(decision) = round.decide(&context.state) {
         match decision {

@@ -11,7 +11,7 @@ use super::allocation;
 use super::context::Context;
 
 pub(super) fn unfinished(context: &mut Context, id: JobId, changes: &Update) -> Result<(), Refusal> {
-    let settings = queues::updated(&context.state.config, &context.state.jobs[id], changes)?;
+    let settings = queues::updated(&context.state, &context.state.jobs[id], changes)?;
     apply(context, id, settings);
     Ok(())
 }
@@ -45,7 +45,7 @@ pub(super) fn finished(
     let mut job = stored.ok_or_else(|| Refusal::no_job(id))?;
     sender.check_owner(&context.state.config, &job.record.user)?;
     reopening::check_update(&job, changes)?;
-    job.take_settings(queues::updated(&context.state.config, &job, changes)?);
+    job.take_settings(queues::updated(&context.state, &job, changes)?);
     context.journal.commit().put(Table::Jobs, id.to_string(), to_bytes(&job.record));
     Ok(())
 }

@@ -7,12 +7,14 @@ mod format_1;
 mod repair;
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 
+use fairq_common::config::LONGEST_PERIOD_DAYS;
 use fairq_common::json::to_bytes;
 use fairq_common::protocol::Token;
 use fairq_common::spec::JobSpec;
-use fairq_common::time::Millis;
+use fairq_common::time::{DAY_MS, Millis};
 use fairq_common::{JobId, State};
 use fairq_journal::store::{Meta, Set, StoredAccount, Table, names, split_number};
 use fairq_policy::health::FIRST_REST_MS;
@@ -40,7 +42,7 @@ pub struct Loader {
 
 impl Loader {
     /// The fields of [`Table::State`] that [`Loader::new`] takes.
-    pub const STATE: [&str; 4] = [names::META, names::CONFIG, names::RESTORED, names::SUSPECTS];
+    pub const STATE: [&str; 5] = [names::META, names::CONFIG, names::RESTORED, names::SUSPECTS, names::ALERTS];
 
     /// Without its counters and its configuration a cluster can't be run safely, so damage to those is an error.
     /// `lineage` names the primary of a replicated store.
@@ -49,7 +51,7 @@ impl Loader {
         seed: u64,
         now: Millis,
         lineage: &str,
-        [meta, config, restored, suspects]: [Option<&[u8]>; 4],
+        [meta, config, restored, suspects, alerts]: [Option<&[u8]>; 5],
     ) -> Result<Self, String> {
         fn read<T: DeserializeOwned + Default>(name: &str, bytes: Option<&[u8]>) -> Result<T, String> {
             let record = bytes.map(serde_json::from_slice).transpose();
@@ -64,6 +66,7 @@ impl Loader {
         }
         let mut context = Context::new(epoch, seed, now, meta);
         configure::install(&mut context, read(names::CONFIG, config)?);
+        context.state.accounts.set_alerts(read(names::ALERTS, alerts).unwrap_or_default());
         context.suspects = Suspects::read(suspects);
         context.suspects.forgive_old(now, context.journal.commit());
         // This also makes the first turn wait for a replica, so that no worker hears of an epoch that only a
@@ -80,6 +83,20 @@ impl Loader {
     pub fn account(&mut self, user: &str, stored: StoredAccount) {
         let state = &mut self.cluster.context.state;
         state.accounts.restore(user, stored, &state.config);
+    }
+
+    /// The UTC days since 1970 whose totals a budget may count.
+    pub fn budget_days(&self) -> RangeInclusive<u64> {
+        let today = self.cluster.context.state.now / DAY_MS;
+        today.saturating_sub(LONGEST_PERIOD_DAYS)..=today
+    }
+
+    /// Takes a user's total of one of those days.
+    pub fn gpu_seconds(&mut self, user: &str, day: u64, seconds: f64) {
+        let state = &mut self.cluster.context.state;
+        if seconds > 0.0 {
+            state.accounts.restore_gpu_hours(user, day, seconds / 3600.0, &state.config);
+        }
     }
 
     /// Takes a token that the ledger holds.
@@ -203,6 +220,13 @@ impl Loader {
         let name = format!("secret {}", key.replace('\n', "'s "));
         self.take_record(Table::Secrets, key, name, bytes, |Context { state, .. }, record| {
             state.secrets.restore(record);
+            Ok(())
+        });
+    }
+
+    pub fn reservation(&mut self, name: &str, bytes: &[u8]) {
+        self.take_record(Table::Reservations, name, format!("reservation {name}"), bytes, |context, reservation| {
+            context.state.reservations.restore(reservation);
             Ok(())
         });
     }

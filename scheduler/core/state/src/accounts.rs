@@ -7,10 +7,11 @@ use std::collections::{BTreeMap, HashMap};
 use std::f64::consts::LN_2;
 use std::ops::Index;
 
-use fairq_common::config::Config;
+use fairq_common::config::{Allowance, Config, EVERY_USER};
 use fairq_common::time::Millis;
 use serde::{Deserialize, Serialize};
 
+use crate::budgets::{Alerts, DailyHours};
 use crate::learned::Paces;
 
 /// A card, in the unit of [`Held`].
@@ -53,6 +54,7 @@ pub struct Accounts {
     groups: Vec<Group>,
     /// By user, the card time that is not in the ledger yet.
     unentered: BTreeMap<String, CardTime>,
+    alerts: Alerts,
 }
 
 #[derive(Default)]
@@ -64,6 +66,9 @@ pub struct Account {
     pub held: Held,
     pub weight: f64,
     pub max_gpus: Option<u64>,
+    pub gpu_hours: Option<Allowance>,
+    /// As of `charged_at`.
+    daily: DailyHours,
     /// A place in [`Accounts::groups`].
     pub group: Option<usize>,
     pub paces: Paces,
@@ -73,6 +78,7 @@ pub struct Group {
     pub name: String,
     pub weight: f64,
     pub max_gpus: Option<u64>,
+    pub gpu_hours: Option<Allowance>,
     pub members: Vec<UserId>,
 }
 
@@ -85,7 +91,14 @@ impl Account {
         self.usage + (limit - self.usage) * decayed
     }
 
+    /// The hours of cards that the user has held since `start`, which is the beginning of a day.
+    pub fn gpu_hours_since(&self, start: Millis, now: Millis) -> f64 {
+        let uncharged_ms = now.saturating_sub(self.charged_at.max(start));
+        self.daily.since(start) + self.held.gpus as f64 / CARD as f64 * uncharged_ms as f64 / 3_600_000.0
+    }
+
     fn charge(&mut self, now: Millis, config: &Config) {
+        self.daily.add(self.held.gpus as f64 / CARD as f64, self.charged_at..now);
         (self.usage, self.charged_at) = (self.usage(now, config.half_life.0), now);
     }
 }
@@ -127,6 +140,19 @@ impl Accounts {
         (account.usage, account.charged_at) = (stored.usage, stored.at);
     }
 
+    /// Takes the ledger's total of one day.
+    pub fn restore_gpu_hours(&mut self, name: &str, day: u64, hours: f64, config: &Config) {
+        self.named(name, config).daily.restore(day, hours);
+    }
+
+    pub fn alerts(&self) -> &Alerts {
+        &self.alerts
+    }
+
+    pub fn set_alerts(&mut self, alerts: Alerts) {
+        self.alerts = alerts;
+    }
+
     /// Forgets a user who has no work and is in no group.
     pub fn close(&mut self, name: &str) {
         if let Some(id) = self.ids.remove(name) {
@@ -141,7 +167,8 @@ impl Accounts {
         for id in self.iter().map(|(id, _)| id).collect::<Vec<_>>() {
             self.configure(id, config);
         }
-        for name in config.users.keys().chain(config.user_groups.values().flat_map(|group| &group.members.0)) {
+        let users = config.users.keys().filter(|name| *name != EVERY_USER);
+        for name in users.chain(config.user_groups.values().flat_map(|group| &group.members.0)) {
             self.open(name, config);
         }
     }
@@ -210,16 +237,21 @@ impl Accounts {
         let name = self[id].name.clone();
         let group = config.group_of(&name).map(|(name, group)| {
             let at = self.groups.iter().position(|known| known.name == *name).unwrap_or_else(|| {
-                let max_gpus = group.max_gpus.map(|count| count.0);
-                self.groups.push(Group { name: name.clone(), weight: group.weight.0, max_gpus, members: Vec::new() });
+                let (max_gpus, gpu_hours) = (group.max_gpus.map(|count| count.0), group.gpu_hours.map(|hours| hours.0));
+                self.groups.push(Group {
+                    name: name.clone(),
+                    weight: group.weight.0,
+                    max_gpus,
+                    gpu_hours,
+                    members: Vec::new(),
+                });
                 self.groups.len() - 1
             });
             self.groups[at].members.push(id);
             at
         });
-        let (own, account) = (config.users.get(&name), self.edit(id));
-        account.weight = own.map_or(1.0, |user| user.weight.0);
-        account.max_gpus = own.and_then(|user| user.max_gpus).map(|count| count.0);
+        let (own, account) = (config.settings_of(&name), self.edit(id));
+        (account.weight, account.max_gpus, account.gpu_hours) = (own.weight, own.max_gpus, own.gpu_hours);
         account.group = group;
     }
 }

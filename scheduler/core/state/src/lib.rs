@@ -7,11 +7,14 @@
 pub mod accounts;
 pub mod allocations;
 pub mod backlog;
+pub mod budgets;
 pub mod channels;
+pub mod estimates;
 pub mod fleet;
 pub mod hashing;
 pub mod jobs;
 pub mod learned;
+pub mod reservations;
 pub mod schedules;
 pub mod secrets;
 pub mod stored;
@@ -28,9 +31,11 @@ use self::accounts::Accounts;
 use self::allocations::{Allocation, Allocations, Role};
 use self::backlog::Backlog;
 use self::channels::Channels;
+use self::estimates::LastEstimates;
 use self::fleet::Fleet;
 use self::jobs::{Job, Jobs, Launch};
 use self::learned::{Mix, RunTimes};
+use self::reservations::Reservations;
 use self::schedules::Schedules;
 use self::secrets::Secrets;
 use self::timers::Timers;
@@ -44,12 +49,14 @@ pub struct ClusterState {
     pub fleet: Fleet,
     pub accounts: Accounts,
     pub backlog: Backlog,
+    pub reservations: Reservations,
     pub schedules: Schedules,
     pub channels: Channels,
     pub secrets: Secrets,
     pub facilities: Facilities,
     pub mix: Mix,
     pub run_times: RunTimes,
+    pub estimates: LastEstimates,
     pub timers: Timers,
     pub store: StoreUse,
     /// See [`ClusterState::examine`].

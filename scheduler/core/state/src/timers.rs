@@ -15,6 +15,8 @@ pub enum Timer {
     BackedOff(JobId, u64),
     Worker(WorkerId),
     Plan,
+    /// A reservation, a timed drain or the period of a budget may begin or end.
+    Calendar,
     /// A message to a channel may be due.
     Channels,
     /// The bookkeeping that is done once a minute.

@@ -1,12 +1,12 @@
-//! People who submit jobs and change their minds. In the calm they only lift their holds and drains, and
-//! cancel what would never end.
+//! People who submit jobs and change their minds. In the calm they only lift their holds, drains and budgets,
+//! and cancel what would never end.
 
 use std::collections::BTreeSet;
 
 use fairq_common::config::Config;
 use fairq_common::indices::Indices;
-use fairq_common::request::{ScheduleChange, Update};
-use fairq_common::time::Millis;
+use fairq_common::request::{Drain, Length, ScheduleChange, Update, Wish};
+use fairq_common::time::{Millis, When};
 use fairq_common::view::Overlap;
 use fairq_common::{JobId, Json};
 use fairq_core::jobs::JobRecord;
@@ -28,7 +28,10 @@ pub enum Request {
     Cancel(JobId, Option<Indices>),
     Retry(JobId, Option<Indices>),
     Update(JobId, Update),
-    Drain(String, bool),
+    Drain(String, Option<Drain>),
+    Reserve(String, Option<Wish>),
+    /// Applies the configuration as it now is.
+    Configure,
     Requeue(JobId),
     /// A change to the one schedule.
     Schedule(ScheduleChange),
@@ -48,16 +51,17 @@ pub struct Clients {
     has_schedule: bool,
 }
 
-/// Some clusters preempt, and some keep little history.
+/// Some clusters preempt, some keep little history, and some have a budget of a few seconds of a card.
 pub fn config(random: &mut Rng) -> Config {
     let preempts = if random.bool() { r#", preempts = ["default"]"# } else { "" };
     let history = ["", "", r#"retention = "3s""#, r#"history_size = "16KiB""#][random.usize(..4)];
+    let budget = if random.bool() { r#""*" = { gpu_hours = "0.0005/day" }, "# } else { "" };
     let text = format!(
         r#"{history}
 worker_timeout = "{WORKER_TIMEOUT_MS}ms"
 endless_results_size = "8KiB"
 resources = {{ licence = 2 }}
-users = {{ ann = {{ weight = 2 }}, bob = {{ max_gpus = 2 }} }}
+users = {{ {budget}ann = {{ weight = 2 }}, bob = {{ max_gpus = 2 }} }}
 queues = {{ default = {{ min_run_time = "200ms" }}, urgent = {{ rank = 1, policy = "priority"{preempts} }} }}
 "#
     );
@@ -80,7 +84,8 @@ impl Clients {
     pub fn step(&mut self, schedulers: &mut Schedulers, env: &mut Env) {
         if env.now >= self.calm_at {
             (self.next, self.calm_at) = (env.now + 1000, env.now + 1000);
-            let resumes = std::mem::take(&mut self.drained).into_iter().map(|worker| Request::Drain(worker, false));
+            let resumes = std::mem::take(&mut self.drained).into_iter().map(|worker| Request::Drain(worker, None));
+            let lifting = env.config.users.remove("*").map(|_| Request::Configure);
             let update = Update { hold: Some(false), ..Update::default() };
             let held = env.witness.jobs_where(|record| record.hold && !record.state.is_final());
             let releases = held.into_iter().map(|job| Request::Update(job, update.clone()));
@@ -88,6 +93,7 @@ impl Clients {
             let cancels = endless.into_iter().map(|job| Request::Cancel(job, None));
             let removal = std::mem::take(&mut self.has_schedule).then_some(Request::Schedule(ScheduleChange::Remove));
             return resumes
+                .chain(lifting)
                 .chain(removal)
                 .chain(releases)
                 .chain(cancels)
@@ -99,14 +105,18 @@ impl Clients {
     }
 
     fn request(&mut self, env: &mut Env) -> Request {
-        let kind = env.random.u32(..28);
+        let kind = env.random.u32(..31);
         // Requests about one job come in bursts, so that they meet each other on their way.
         if env.one_in(2) {
             let has_failures = |record: &JobRecord| record.counts().failed + record.counts().cancelled > 0;
             let is_placed = |record: &JobRecord| record.counts().running > 0;
             let jobs = match kind {
                 _ if env.one_in(4) => env.witness.jobs_where(|_| true),
-                3..7 => env.witness.jobs_where(has_failures),
+                3..5 => env.witness.jobs_where(has_failures),
+                5..7 => {
+                    let ended = env.witness.jobs_where(|record| has_failures(record) && record.state.is_final());
+                    ended.into_iter().filter(|job| !env.witness.is_single_or_array(*job)).collect()
+                }
                 _ => env.witness.jobs_where(is_placed),
             };
             self.topic = env.random.choice(jobs).unwrap_or(self.topic);
@@ -134,7 +144,10 @@ impl Clients {
             11 => {
                 let worker = random.choice(&self.workers).unwrap().clone();
                 let on = !self.drained.remove(&worker) && self.drained.insert(worker.clone());
-                Request::Drain(worker, on)
+                Request::Drain(
+                    worker,
+                    on.then(|| Drain { at: random.bool().then(|| When::DelayMs(random.u64(..4000))), reason: None }),
+                )
             }
             12 if let Some(repeat) =
                 self.jobs.iter().find(|it| it["key"].is_string() && env.witness.id_of(&it["name"]) == Some(job))
@@ -151,6 +164,16 @@ impl Clients {
                 let (cron, timezone) = (format!("@every {PERIOD_MS}ms"), "UTC".into());
                 let overlap = if random.bool() { Overlap::Skip } else { Overlap::Allow };
                 Request::Schedule(ScheduleChange::Add { cron, timezone, overlap, jobs: Json::of(&jobs) })
+            }
+            28..31 => {
+                let user = random.choice(USERS).unwrap();
+                let (from, length) = (When::DelayMs(random.u64(..2500)), Length::Ms(random.u64(300..5000)));
+                let (gpus, hosts) = match random.u32(..3) {
+                    0 => (None, vec![random.choice(&self.workers).unwrap().clone()]),
+                    gpus => (Some(gpus), Vec::new()),
+                };
+                let wish = Wish { users: vec![user.into()], from, length, gpus, gpu_model: None, hosts };
+                Request::Reserve(format!("for-{user}"), (random.u32(..8) > 0).then_some(wish))
             }
             26.. => Request::Submit(self.new_pipeline(env).to_string()),
             20..24 => {
@@ -193,6 +216,7 @@ impl Clients {
             ("resources", 10, json!({"licence": 1})),
             ("resources", 10, json!({"disk": 1})),
             ("queue", 20, json!(QUEUES[1])),
+            ("reservation", 40, json!(format!("for-{user}"))),
             ("max_parallel", 15, json!(random.u32(1..3))),
             ("max_failures", 15, json!(random.u32(1..3))),
             ("retries", 40, json!(random.u32(1..3))),
@@ -243,7 +267,12 @@ impl Clients {
             !["gpus", "gpu_memory", "resources", "max_parallel", "max_failures"].contains(&field.as_str())
         });
         if random.bool() {
-            job["nodes"] = random.usize(1..=self.workers.len()).into();
+            let (label, racked) = (random.choice(["same", "near"]).unwrap(), random.bool());
+            let least = random.usize(1..=self.workers.len().div_ceil(if racked && label == "same" { 2 } else { 1 }));
+            job["nodes"] = if random.bool() { json!(least) } else { json!(format!("{least}-4")) };
+            if racked {
+                job[label] = json!("rack");
+            }
             return;
         }
         job["cpus"] = json!(0.125);

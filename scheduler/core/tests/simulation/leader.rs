@@ -235,24 +235,30 @@ impl Leader {
                         }),
                     )
                 }
-                Request::Drain(worker, on) => {
-                    _ = self
-                        .cluster
-                        .apply(Command::Admin { sender: Sender::default(), change: AdminChange::Drain { worker, on } })
-                }
+                Request::Drain(worker, drain) => self.administer(AdminChange::Drain { worker, drain }),
+                Request::Reserve(name, wish) => self.administer(AdminChange::Reserve { name, wish }),
+                Request::Configure => _ = self.cluster.apply(Command::ApplyConfigFile(Box::new(env.config.clone()))),
             }
         }
         causes
     }
 
+    fn administer(&mut self, change: AdminChange) {
+        self.cluster.apply(Command::Admin { sender: Sender::default(), change }).ok();
+    }
+
+    /// A client whose reservation is refused sends the jobs again without it.
     fn submit(&mut self, body: String, is_redelivered: bool, env: &mut Env) {
-        let submission = fairq_common::spec::parse(body.as_bytes()).unwrap();
+        let mut submission = fairq_common::spec::parse(body.as_bytes()).unwrap();
         let message = fairq_core::Message { digest: body, has_id: true, is_redelivered };
-        match self
-            .cluster
-            .apply(Command::Submit { submission, sender: Sender::default(), message })
-            .map(Applied::into_admission)
-        {
+        let mut send = |submission| {
+            let command = Command::Submit { submission, sender: Sender::default(), message: message.clone() };
+            self.cluster.apply(command).map(Applied::into_admission)
+        };
+        match send(submission.clone()).or_else(|_| {
+            submission.jobs.iter_mut().for_each(|(spec, _)| spec.reservation = None);
+            send(submission)
+        }) {
             Ok(admission) if admission.duplicates.is_empty() => {}
             Ok(_) => env.witness.note("a submission was repeated"),
             // A deposed leader reads its successor's keys, and its answer is never sent.
@@ -340,7 +346,7 @@ impl Leader {
             update: Default::default(),
         };
         self.change(id, JobChange::Retry(tasks.clone(), Box::new(page))).ok()?;
-        if is_gang && from.is_some() && env.one_in(3) {
+        if is_gang && from.is_some() && env.one_in(2) {
             self.death = Some(Death::BeforeCommit);
         }
         self.retries.extend(next.map(|_| (id, tasks.clone(), next)));

@@ -47,6 +47,7 @@ impl Machine {
             memory: 8 * GIB,
             cards: (0..if at == 0 { 2 } else { random.u32(..3) }).map(card).collect(),
             resources: [("disk".into(), 1)].into(),
+            labels: [("rack".into(), (at % 2).to_string())].into(),
             ..Offer::default()
         };
         let incarnation = Incarnation { home: Token(random.u64(..)), ..Incarnation::default() };

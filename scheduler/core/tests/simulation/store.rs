@@ -4,11 +4,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use fairq_common::protocol::Token;
-use fairq_common::time::Millis;
+use fairq_common::time::{DAY_MS, Millis};
 use fairq_common::{JobId, State};
 use fairq_core::jobs::Job;
 use fairq_core::jobs::task::Shelf;
-use fairq_core::store::{Commit, Entry, Set, Table, index, past};
+use fairq_core::store::{Commit, Entry, Set, StoredAccount, Table, index, past};
 use fairq_core::{Cluster, Crash, Loader};
 use serde::de::DeserializeOwned;
 
@@ -27,6 +27,11 @@ pub struct Ledger {
     capacity: BTreeMap<String, u64>,
     booked: BTreeMap<String, u64>,
     pub bookings: BTreeMap<Token, Vec<(String, u64)>>,
+    /// Who pays for each booking, and for how many cards.
+    payers: BTreeMap<Token, (String, f64)>,
+    charged_at: BTreeMap<String, Millis>,
+    /// By user and day.
+    pub gpu_seconds: BTreeMap<(String, u64), f64>,
 }
 
 pub enum Outcome {
@@ -55,7 +60,7 @@ impl Store {
         }
         if !commit.ledger.is_empty() {
             let mut ledger = self.ledger.clone();
-            if let Err(refusal) = commit.ledger.iter().try_for_each(|entry| ledger.enter(entry)) {
+            if let Err(refusal) = commit.ledger.iter().try_for_each(|entry| ledger.enter(entry, commit.now)) {
                 return Outcome::Refused(refusal);
             }
             self.ledger = ledger;
@@ -106,6 +111,12 @@ impl Store {
     pub fn try_load(&self, epoch: u64, seed: u64, now: Millis) -> Result<(Cluster, Vec<String>), Box<Crash>> {
         let mut loader =
             Loader::new(epoch, seed, now, "", Loader::STATE.map(|name| self.bytes(Table::State, name))).unwrap();
+        self.ledger
+            .charged_at
+            .iter()
+            .for_each(|(user, at)| loader.account(user, StoredAccount { usage: 0.0, at: *at }));
+        self.ledger.gpu_seconds.iter().for_each(|((user, day), seconds)| loader.gpu_seconds(user, *day, *seconds));
+        self.table(Table::Reservations).for_each(|(name, record)| loader.reservation(name, record));
         self.ledger.bookings.keys().for_each(|token| loader.booking(&token.to_string()));
         self.table(Table::Workers).for_each(|(name, record)| loader.worker(name, record));
         self.members(Set::Lists, "").for_each(|member| loader.list_item(member));
@@ -173,10 +184,21 @@ impl Ledger {
         self.capacity.iter().any(|(slot, total)| slot.starts_with("port:") && *total > 0)
     }
 
-    fn enter(&mut self, entry: &Entry) -> Result<(), String> {
+    fn charge(&mut self, user: &str, now: Millis) {
+        let cards: f64 = self.payers.values().filter(|(payer, _)| payer == user).map(|(_, cards)| cards).sum();
+        let from = self.charged_at.insert(user.into(), now).unwrap_or(now);
+        for day in from / DAY_MS..=now / DAY_MS {
+            let ms = now.min((day + 1) * DAY_MS) - from.max(day * DAY_MS);
+            *self.gpu_seconds.entry((user.into(), day)).or_default() += cards * ms as f64 / 1000.0;
+        }
+    }
+
+    fn enter(&mut self, entry: &Entry, now: Millis) -> Result<(), String> {
         match entry {
             Entry::Capacity { slot, total } => _ = self.capacity.insert(slot.clone(), *total),
-            Entry::Book { token, amounts, .. } => {
+            Entry::Book { token, amounts, user, held } => {
+                self.charge(user, now);
+                self.payers.insert(*token, (user.clone(), held.gpus as f64 / 1e6));
                 if self.bookings.insert(*token, amounts.clone()).is_some() {
                     return Err(format!("double_booking {token}"));
                 }
@@ -192,8 +214,11 @@ impl Ledger {
                 for (slot, amount) in self.bookings.remove(token).ok_or(format!("stale_token {token}"))? {
                     *self.booked.entry(slot).or_default() -= amount;
                 }
+                self.charge(&self.payers[token].0.clone(), now);
+                self.payers.remove(token);
             }
-            Entry::Charge { .. } | Entry::CardUse { .. } | Entry::Forget { .. } => {}
+            Entry::Charge { user, .. } => self.charge(user, now),
+            Entry::CardUse { .. } | Entry::Forget { .. } => {}
         }
         Ok(())
     }

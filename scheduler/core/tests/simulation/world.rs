@@ -3,7 +3,7 @@
 use std::fmt::Arguments;
 
 use fairq_common::config::Config;
-use fairq_common::time::Millis;
+use fairq_common::time::{DAY_MS, Millis};
 use fastrand::Rng;
 
 use crate::clients::{self, Clients};
@@ -16,7 +16,8 @@ use crate::witness::Witness;
 
 pub const NEVER: Millis = Millis::MAX;
 pub const WORKER_TIMEOUT_MS: u64 = 3000;
-const START: Millis = 1_000_000;
+/// A day ends halfway through the faults, so that budgets return.
+const START: Millis = DAY_MS - STORM_MS / 2;
 /// Faults and new work go on for this long.
 const STORM_MS: u64 = 20_000;
 /// Covers the longest rest of a worker that was taken out.

@@ -9,7 +9,7 @@ use fairq_common::api::{Description, Operation, op};
 use super::{Problem, ROWS, Visit};
 use crate::api;
 
-const ALLOWED: [&Description; 12] = [
+const ALLOWED: [&Description; 13] = [
     op::Cancel::DESCRIPTION,
     op::Retry::DESCRIPTION,
     op::Update::DESCRIPTION,
@@ -21,6 +21,7 @@ const ALLOWED: [&Description; 12] = [
     op::Drain::DESCRIPTION,
     op::Resume::DESCRIPTION,
     op::RemoveWorker::DESCRIPTION,
+    op::RemoveReservation::DESCRIPTION,
     op::SetResource::DESCRIPTION,
 ];
 

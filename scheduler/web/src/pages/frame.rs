@@ -15,11 +15,12 @@ use crate::guard::Reach;
 use crate::login::Visitor;
 use crate::{App, errors};
 
-const SECTIONS: [(&str, &str); 6] = [
+const SECTIONS: [(&str, &str); 7] = [
     ("Overview", "/"),
     ("Jobs", "/jobs"),
     ("Schedules", "/schedules"),
     ("Workers", "/workers"),
+    ("Timeline", "/timeline"),
     ("Users", "/users"),
     ("Queues", "/queues"),
 ];

@@ -109,6 +109,10 @@ impl JobPage<'_> {
             ("Labels", joined(job.labels.iter().map(|(name, value)| format!("{name}={value}")).collect())),
             ("At once", job.max_parallel.map(|most| format!("at most {}", most.of("task")))),
             ("Gang", job.nodes.map(|nodes| u64::from(nodes).of("task"))),
+            ("Nodes", job.node_range.map(|[least, most]| format!("{least} to {most}, as many as fit"))),
+            ("Same", job.same.clone()),
+            ("Near", job.near.clone()),
+            ("Reservation", job.reservation.clone()),
         ];
         other_needs.into_iter().filter_map(|(name, value)| Some((name, value?))).collect()
     }

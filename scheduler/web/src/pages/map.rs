@@ -1,10 +1,10 @@
 //! Workers and their cards, filled in the colours of those who hold them.
 
 use askama::Template;
-use fairq_common::view::{Booking, Card, Worker, WorkerState};
+use fairq_common::view::{Booking, Card, PlannedDrain, Worker, WorkerState};
 
 use crate::cache::{Colours, Fleet};
-use crate::text::{Amount, percent};
+use crate::text::{Amount, Moment, percent};
 
 /// The most workers that are drawn with their figures, and with their names.
 const ROOMY: usize = 48;
@@ -116,9 +116,19 @@ impl<'a> Tile<'a> {
         line
     }
 
+    /// `will be drained in 2h: new disks`.
+    pub fn planned_drain(&self) -> Option<String> {
+        let PlannedDrain { at, reason } = self.worker.drain.as_ref()?;
+        Some(format!(
+            "will be drained {}{}",
+            at.relative(),
+            reason.as_ref().map(|text| format!(": {text}")).unwrap_or_default()
+        ))
+    }
+
     /// What an administrator should look at.
     pub fn troubles(&self) -> Vec<(&'static str, String)> {
-        let mut troubles = Vec::new();
+        let mut troubles = Vec::from_iter(self.planned_drain().map(|text| ("draining", text)));
         if let Some(reason) = self.worker.reason.as_ref().filter(|reason| reason.code != "drained") {
             let class = if reason.code == "stopping" { "draining" } else { "lost" };
             troubles.push((class, format!("is {}: {reason}", self.state())));

@@ -3,6 +3,7 @@
 
 mod act;
 mod assets;
+mod calendar;
 mod chart;
 mod files;
 mod frame;
@@ -57,6 +58,7 @@ pub fn routes(app: Arc<App>) -> Router<Arc<App>> {
         .route("/submit", get(submit::show).post(submit::send))
         .route("/workers", get(workers::list))
         .route("/workers/{name}", get(workers::show))
+        .route("/timeline", get(calendar::show))
         .route("/users", get(users::list))
         .route("/queues", get(queues::list))
         .route("/schedules", get(schedules::list))

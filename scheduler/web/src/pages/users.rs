@@ -5,7 +5,7 @@ use fairq_common::view::User;
 use super::chart::{Chart, Series};
 use super::{Page, PageResult, Visit, slice};
 use crate::cache::{Range, Sample};
-use crate::text::{Amount, percent};
+use crate::text::{Amount, Moment, percent};
 
 /// This many users have a chart: those with the most usage.
 const CHARTS: usize = 8;
@@ -20,6 +20,7 @@ struct Users<'a> {
     charted: Vec<&'a User>,
     range: Range,
     all_usage: f64,
+    has_budgets: bool,
     /// The largest share or part of the usage, which fills a bar.
     scale: f64,
 }
@@ -39,6 +40,7 @@ pub(super) async fn list(Extension(visit): Extension<Visit>) -> PageResult {
         charted: charted.take(CHARTS).collect(),
         range: visit.app.cache.history(&visit.params.range),
         all_usage,
+        has_budgets: totals.users.iter().any(|user| !user.budgets.is_empty()),
         scale: totals.users.iter().map(|user| user.share.max(user.usage / all_usage)).fold(0.0, f64::max),
     };
     Ok(Page::new("Users", &users))

@@ -67,6 +67,7 @@ impl Tile<'_> {
     /// The `op` of its button, and the button's label.
     fn action(&self) -> Option<(&'static str, &'static str)> {
         match self.worker.state {
+            WorkerState::Ready if self.worker.drain.is_some() => Some(("resume", "Call off the drain")),
             WorkerState::Ready => Some(("drain", "Drain")),
             WorkerState::Draining if self.worker.reason.as_ref().is_some_and(|why| why.code == "stopping") => None,
             WorkerState::Draining if self.worker.reason.as_ref().is_some_and(|why| why.code == "sick") => {

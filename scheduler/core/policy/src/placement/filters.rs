@@ -1,4 +1,7 @@
-//! Whether a task fits a worker. A new rule of placement is one more entry in [`TRAITS`] or [`ROOM`].
+//! Whether a task fits a worker. A new rule of placement is one more entry in [`TRAITS`], [`ROOM`] or
+//! [`PLANS`].
+
+use std::borrow::Cow;
 
 use fairq_common::config::Config;
 use fairq_common::protocol::Card;
@@ -7,12 +10,16 @@ use fairq_state::ClusterState;
 use fairq_state::backlog::Shape;
 use fairq_state::fleet::{Used, Worker};
 
+use crate::calendar;
+
 /// Why a worker can't take a task.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Misfit {
     Host,
     QueueHost,
     Labels,
+    /// It lacks the label of a gang's `same`.
+    Same,
     Function,
     Containers,
     Capabilities,
@@ -21,15 +28,23 @@ pub enum Misfit {
     Memory,
     /// The place of the resource in the demand.
     Resource(usize),
+    /// The task has a reservation, which keeps nothing here now.
+    OwnReservation,
+    Drain,
+    /// The room that it needs is kept by another reservation, or lies outside its own.
+    Reserved,
 }
 
 type TraitFilter = fn(&Config, &Shape, &Worker) -> Option<Misfit>;
 type RoomFilter = fn(&Config, &Demand, &Worker, &Used) -> Option<Misfit>;
+type PlanFilter = fn(&ClusterState, &Shape, &Worker, &Used) -> Option<Misfit>;
 
 /// The filters that don't depend on bookings.
-const TRAITS: [TraitFilter; 6] = [hosts, queue_hosts, labels, function, containers, capabilities];
+const TRAITS: [TraitFilter; 7] = [hosts, queue_hosts, labels, same, function, containers, capabilities];
 /// The filters on amounts.
 const ROOM: [RoomFilter; 4] = [cards, cores, memory, resources];
+/// The filters on what is planned for the worker.
+const PLANS: [PlanFilter; 3] = [own_reservation, drain, reservations];
 
 /// `used` need not be what is booked now.
 pub fn fits(state: &ClusterState, shape: &Shape, worker: &Worker, used: &Used) -> bool {
@@ -38,6 +53,7 @@ pub fn fits(state: &ClusterState, shape: &Shape, worker: &Worker, used: &Used) -
     cores(config, &shape.demand, worker, used).is_none()
         && lack_of_room(config, &shape.demand, worker, used).is_none()
         && wrong_trait(config, shape, worker).is_none()
+        && clash_with_plans(state, shape, worker, used).is_none()
 }
 
 /// Whether the worker could hold one of the shape's tasks if it were idle.
@@ -56,6 +72,10 @@ pub(super) fn wrong_trait(config: &Config, shape: &Shape, worker: &Worker) -> Op
 
 pub(super) fn lack_of_room(config: &Config, demand: &Demand, worker: &Worker, used: &Used) -> Option<Misfit> {
     ROOM.into_iter().find_map(|filter| filter(config, demand, worker, used))
+}
+
+pub(super) fn clash_with_plans(state: &ClusterState, shape: &Shape, worker: &Worker, used: &Used) -> Option<Misfit> {
+    PLANS.into_iter().find_map(|filter| filter(state, shape, worker, used))
 }
 
 /// All that would rule the worker out even if it were idle.
@@ -80,6 +100,10 @@ fn labels(_: &Config, shape: &Shape, worker: &Worker) -> Option<Misfit> {
         .iter()
         .any(|(key, value)| worker.record.offer.labels.get(key) != Some(value))
         .then_some(Misfit::Labels)
+}
+
+fn same(_: &Config, shape: &Shape, worker: &Worker) -> Option<Misfit> {
+    (!worker.record.offer.labels.contains_key(shape.same.as_ref()?)).then_some(Misfit::Same)
 }
 
 fn function(_: &Config, shape: &Shape, worker: &Worker) -> Option<Misfit> {
@@ -115,6 +139,19 @@ fn resources(config: &Config, demand: &Demand, worker: &Worker, used: &Used) -> 
     demand.resources.iter().position(lacks).map(Misfit::Resource)
 }
 
+fn own_reservation(state: &ClusterState, shape: &Shape, worker: &Worker, _: &Used) -> Option<Misfit> {
+    calendar::is_outside_its_own(state, &shape.stay, worker).then_some(Misfit::OwnReservation)
+}
+
+fn drain(state: &ClusterState, shape: &Shape, worker: &Worker, _: &Used) -> Option<Misfit> {
+    calendar::outlasts_drain(state, &shape.stay, worker).then_some(Misfit::Drain)
+}
+
+fn reservations(state: &ClusterState, shape: &Shape, worker: &Worker, used: &Used) -> Option<Misfit> {
+    let Cow::Owned(room) = calendar::room_for(state, shape, worker, used) else { return None };
+    lack_of_room(&state.config, &shape.demand, worker, &room).map(|_| Misfit::Reserved)
+}
+
 /// The cards that could each take the task's part, with their places and their free memory.
 pub fn usable_cards<'a>(
     demand: &'a Demand,
@@ -132,7 +169,7 @@ pub fn usable_cards<'a>(
 
 /// Every word of `wanted` is a word of `model`, so `A100` matches `NVIDIA A100-SXM4-80GB` and
 /// `A10` doesn't. `|` separates alternatives.
-pub(super) fn is_model(wanted: &str, model: &str) -> bool {
+pub(crate) fn is_model(wanted: &str, model: &str) -> bool {
     fn words(text: &str) -> impl Iterator<Item = &str> {
         text.split(|c: char| !c.is_alphanumeric()).filter(|word| !word.is_empty())
     }

@@ -3,7 +3,7 @@
 
 pub mod filters;
 mod gangs;
-mod nvlink;
+pub(crate) mod nvlink;
 pub mod obstacles;
 mod packing;
 pub mod pinned;
@@ -15,10 +15,12 @@ use std::collections::BTreeMap;
 use fairq_common::protocol::Booking;
 use fairq_state::ClusterState;
 use fairq_state::accounts::UserId;
-use fairq_state::backlog::Shape;
+use fairq_state::backlog::{Shape, Start};
 use fairq_state::fleet::{Used, Worker, WorkerId};
 
+pub(crate) use self::gangs::widen;
 use self::scores::Choice;
+use crate::calendar;
 use crate::fair_share::{self, Cap};
 
 /// Where one task goes.
@@ -54,7 +56,26 @@ impl Draft {
 
     /// For these workers alone, the more of this and of what they hold now.
     pub(crate) fn with_present(&self, state: &ClusterState, workers: &[WorkerId]) -> Self {
-        Self(workers.iter().map(|id| (*id, self.used(state, *id).most_with(&state.fleet[*id].used))).collect())
+        self.most_with(state, &Self::default(), workers)
+    }
+
+    /// For these workers alone, the more of this and of `other`.
+    pub(crate) fn most_with(&self, state: &ClusterState, other: &Self, workers: &[WorkerId]) -> Self {
+        Self(workers.iter().map(|id| (*id, self.used(state, *id).most_with(other.used(state, *id)))).collect())
+    }
+
+    pub(crate) fn has(&self, id: WorkerId) -> bool {
+        self.0.contains_key(&id)
+    }
+
+    /// The part about these workers, each of which it then [`has`](Self::has).
+    pub(crate) fn of_all(&self, state: &ClusterState, workers: &[WorkerId]) -> Self {
+        Self(workers.iter().map(|id| (*id, self.used(state, *id).clone())).collect())
+    }
+
+    /// Takes what `other` has of a worker, unless this has the worker already.
+    pub(crate) fn inherit(&mut self, state: &ClusterState, other: &Self, id: WorkerId) {
+        self.0.entry(id).or_insert_with(|| other.used(state, id).clone());
     }
 
     fn edit(&mut self, state: &ClusterState, id: WorkerId) -> &mut Used {
@@ -75,10 +96,11 @@ pub(crate) fn is_servable(state: &ClusterState, shape: &Shape) -> bool {
     would_fit(state, shape, Worker::is_ready, |id| &state.fleet[id].vacant)
 }
 
-/// Whether the shape would fit if the present workers were idle, and had the use of all their cards.
+/// Whether the shape would fit if the present workers were idle, had the use of all their cards, and had nothing
+/// planned.
 pub fn could_ever_fit(state: &ClusterState, shape: &Shape) -> bool {
     let nothing = Used::default();
-    would_fit(state, shape, |worker| !worker.is_lost(), |_| &nothing)
+    would_fit(state, &shape.starting(Start::Whenever), |worker| !worker.is_lost(), |_| &nothing)
 }
 
 /// The `max_gpus` that these places would break.
@@ -129,7 +151,8 @@ fn best_place(state: &ClusterState, shape: &Shape, workers: &[WorkerId], draft: 
     };
 
     let Choice { mix, worker, used, .. } = choice(id);
-    let cards = if demand.gpus > 0 { packing::best_cards(mix, demand, worker, used).0 } else { Vec::new() };
+    let room = || calendar::room_for(state, shape, worker, used);
+    let cards = if demand.gpus > 0 { packing::best_cards(mix, demand, worker, &room()).0 } else { Vec::new() };
     let cards = cards
         .into_iter()
         .map(|at| &worker.record.offer.cards[at])

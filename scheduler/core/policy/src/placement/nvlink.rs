@@ -19,7 +19,7 @@ fn links_to(cards: &[Card], at: usize, others: &[usize]) -> usize {
 }
 
 /// `count` of the `usable` places. Between equally linked choices, earlier places win.
-pub(super) fn best_linked(cards: &[Card], mut usable: Vec<usize>, count: usize) -> Vec<usize> {
+pub(crate) fn best_linked(cards: &[Card], mut usable: Vec<usize>, count: usize) -> Vec<usize> {
     if count < 2 || count >= usable.len().min(CONSIDERED) || !has_links(cards) {
         usable.truncate(count);
         return usable;

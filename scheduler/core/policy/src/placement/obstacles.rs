@@ -25,7 +25,8 @@ pub fn obstacle(state: &ClusterState, shape: &Shape, worker: &Worker, used: &Use
         .map(Obstacle::Never)
         .or_else(|| (!worker.takes_work()).then_some(Obstacle::Unavailable))
         .or_else(|| lack(&worker.vacant).map(|_| Obstacle::Barred))
-        .or_else(|| lack(used).map(Obstacle::Busy))
+        .or_else(|| filters::clash_with_plans(state, shape, worker, &worker.vacant).map(Obstacle::Busy))
+        .or_else(|| lack(used).or_else(|| filters::clash_with_plans(state, shape, worker, used)).map(Obstacle::Busy))
 }
 
 /// Like [`obstacle`], but with every lasting one, since mending only the first would not help.
@@ -60,6 +61,11 @@ pub fn describe(shape: &Shape, obstacle: Obstacle, count: u64) -> String {
             let labels: Vec<String> = demand.labels.iter().map(|(key, value)| format!("{key}={value}")).collect();
             format!("{lacks} the labels {}", text::excerpt(&labels.join(", ")))
         }
+        Misfit::Same => format!("{lacks} the label {}", shape.same.as_deref().unwrap_or_default()),
+        Misfit::OwnReservation => format!("{is} not in its reservation now"),
+        Misfit::Drain => "will be drained before it would have to end".into(),
+        Misfit::Reserved if shape.stay.reservation.is_some() => format!("{has} too little free in its reservation"),
+        Misfit::Reserved => format!("{has} too little free beside what is reserved"),
         Misfit::Function => format!("{lacks} the function {}", shape.function.as_deref().unwrap_or_default()),
         Misfit::Containers => format!("{has} containers turned off"),
         Misfit::Capabilities => {

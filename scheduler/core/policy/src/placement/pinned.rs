@@ -5,11 +5,12 @@ use fairq_common::reason::Code;
 use fairq_common::{Refusal, text};
 use fairq_state::ClusterState;
 use fairq_state::backlog::Shape;
+use fairq_state::fleet::WorkerId;
 use fairq_state::jobs::Job;
 
 use super::obstacles::{describe, obstacle};
 use super::{Draft, Place, best_place, cap_against, gangs, shared_by};
-use crate::{eligibility, membership, queues};
+use crate::{budgets, eligibility, membership, queues};
 
 /// One place on each of `workers`, in the order of ranks or indices, or a refusal of them all.
 pub fn places(state: &ClusterState, job: &Job, workers: &[String]) -> Result<Vec<Place>, Refusal> {
@@ -26,7 +27,8 @@ pub fn places(state: &ClusterState, job: &Job, workers: &[String]) -> Result<Vec
         )));
     };
     let room = job.parallel_room().min(job.ready_tasks());
-    if count > room || (job.spec.is_gang() && count != room) {
+    let [least, room] = job.spec.node_range.map_or([room; 2], |range| range.map(u64::from));
+    if count > room || (job.spec.is_gang() && count < least) {
         let message = format!(
             "workers has {}, and job {id} has {} to start",
             text::count(count, "name"),
@@ -37,7 +39,14 @@ pub fn places(state: &ClusterState, job: &Job, workers: &[String]) -> Result<Vec
     if job.spec.is_gang() && !state.allocations.has_free_port() {
         return Err(Refusal::new("no_room", "every port for gangs is taken"));
     }
-    let places = fit(state, &state.backlog[listing.shape].shape, workers)?;
+    let shape = &*state.backlog[listing.shape].shape;
+    if let Some(spent) = budgets::of_user(state, listing.user).find(|budget| budget.is_spent() && shape.wants_cards()) {
+        return Err(Refusal::new("no_room", spent.reason().message));
+    }
+    let places = match shape.most_nodes {
+        Some(_) => fit(state, &shape.with_nodes(count as u32), workers)?,
+        None => fit(state, shape, workers)?,
+    };
     match cap_against(state, listing.user, &places) {
         Some(cap) => {
             Err(Refusal::new("no_room", format!("{} may hold {} at once", cap.owner, text::count(cap.gpus, "GPU"))))
@@ -67,6 +76,12 @@ fn fit(state: &ClusterState, shape: &Shape, workers: &[String]) -> Result<Vec<Pl
                 "workers {} and {name} can't reach each other, since one is on a container's bridge",
                 workers[0]
             )));
+        }
+        let value = |id: WorkerId| state.fleet[id].record.offer.labels.get(shape.same.as_ref()?);
+        if let Some(label) =
+            shape.same.as_ref().filter(|_| places.first().is_some_and(|first| value(first.worker) != value(id)))
+        {
+            return Err(no_room(format!("workers {} and {name} differ in the label {label}", workers[0])));
         }
         if let Some(obstacle) = obstacle(state, task, &state.fleet[id], draft.used(state, id)) {
             return Err(no_room(format!("worker {name} {}", describe(task, obstacle, 1))));

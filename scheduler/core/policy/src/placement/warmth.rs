@@ -8,6 +8,7 @@ use fairq_state::backlog::Shape;
 use fairq_state::fleet::WorkerId;
 
 use super::{Draft, Place, filters, find_places, place_on};
+use crate::calendar;
 
 /// Whether the report ends a run of a served function, whose process has answered the last call.
 pub fn leaves_process(state: &ClusterState, allocation: &Allocation, report: &Report) -> bool {
@@ -36,7 +37,8 @@ pub(crate) fn find_places_for(
 fn warm_place(state: &ClusterState, shape: &Shape, kind: u64, id: WorkerId, draft: &Draft) -> Option<Place> {
     let (worker, used) = (&state.fleet[id], draft.used(state, id));
     let is_usable = |uuid: &String| {
-        filters::usable_cards(&shape.demand, worker, used).any(|(at, _)| worker.record.offer.cards[at].uuid == *uuid)
+        filters::usable_cards(&shape.demand, worker, &calendar::room_for(state, shape, worker, used))
+            .any(|(at, _)| worker.record.offer.cards[at].uuid == *uuid)
     };
     let mut own = worker.warm(state.now).filter(|warm| warm.kind == kind);
     let warm = own.find(|warm| warm.booking.cards.iter().all(|(uuid, _)| is_usable(uuid)))?;

@@ -320,6 +320,7 @@ impl Round {
         if placement::cap_against(state, pick.user, &places).is_some() {
             return Try::Barred;
         }
+        places = placement::widen(state, shape, pick.user, &workers, guarded, places);
         self.budget = self.budget.saturating_sub(waiting.weight);
         Try::Starts(match places.pop_if(|_| !shape.is_gang()) {
             Some(place) => Decision::Start { run: runs::next(state, pick, place.worker), place, has_passed: passes },

@@ -15,7 +15,7 @@ use crate::fair_share::{self, Score, Standings};
 use crate::forecast;
 
 /// A job that has waited this long goes to the front, whatever its user's past usage.
-const LONG_WAIT_MS: u64 = 2 * DAY_MS;
+pub(crate) const LONG_WAIT_MS: u64 = 2 * DAY_MS;
 /// As a part of the user's score, so that one who has used much less is always first.
 const LONGEST_STRIDE: f64 = 0.25;
 

@@ -21,8 +21,8 @@ use fairq_state::jobs::Job;
 
 use super::idleness;
 use super::order::{Lineup, Pick, Tier};
-use crate::eligibility;
 use crate::placement::{self, Draft, Place, filters, find_places};
+use crate::{calendar, eligibility};
 
 /// A search looks at every allocation, so it is made at most this often, and makes room for this many tasks.
 const SEARCH_EVERY_MS: u64 = 250;
@@ -190,7 +190,12 @@ impl<'a> Search<'a> {
 
     fn find_prey(&self, queue: &str) -> Prey {
         let state = self.state;
-        let is_free_game = |held: &&Allocation| !is_stopping(state, held) && !self.chosen.contains(&held.token);
+        // The room of a task in a reservation would be of no use to others.
+        let is_free_game = |held: &&Allocation| {
+            !is_stopping(state, held)
+                && !self.chosen.contains(&held.token)
+                && calendar::of_allocation(state, held).is_none()
+        };
         let mut prey = Prey { victims: Vec::new(), best_case: self.draft.clone(), ripe_at: None };
         let lower = &state.config.queues[queue].preempts;
         for (worker, allocation) in state

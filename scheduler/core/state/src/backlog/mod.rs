@@ -16,7 +16,7 @@ use fairq_common::JobId;
 use fairq_common::time::Millis;
 
 pub use self::lane::{Lane, LanePlace, Standing, Sweep, WINDOW};
-pub use self::shape::{Shape, Stay};
+pub use self::shape::{Shape, Start, Stay};
 use crate::accounts::UserId;
 use crate::fleet::WorkerId;
 use crate::jobs::Job;

@@ -4,6 +4,7 @@ use fairq_common::Reason;
 use fairq_common::protocol::{Heartbeat, Incarnation, Offer, Phase, Terms, Token};
 use fairq_common::reason::Code;
 use fairq_common::time::Millis;
+use fairq_common::view::PlannedDrain;
 
 use super::{Fleet, FleetChange, Worker, WorkerId, WorkerRecord};
 use crate::hashing::scramble;
@@ -148,20 +149,26 @@ impl Fleet {
         self.changes.push(FleetChange::Removed(worker.record.name));
     }
 
-    /// `reason` is given if the scheduler drains it unasked.
+    /// Without a reason, it takes that of the drain that was planned.
     pub fn drain(&mut self, id: WorkerId, reason: Option<Reason>) {
         let record = &mut self.edit(id).record;
-        (record.drained, record.drained_for) = (true, reason);
+        let planned = record.planned_drain.take().and_then(|drain| Some(Reason::new(Code::Drained, drain.reason?)));
+        (record.drained, record.drained_for) = (true, reason.or(planned));
         self.publish(id);
     }
 
-    /// Ends a drain, and gives a failing worker or card a new chance.
+    pub fn plan_drain(&mut self, id: WorkerId, drain: PlannedDrain) {
+        self.edit(id).record.planned_drain = Some(drain);
+        self.publish(id);
+    }
+
+    /// Ends a drain or calls off a planned one, and gives a failing worker or card a new chance.
     pub fn resume(&mut self, id: WorkerId) {
         if self[id].has_left() {
             return self.remove(id);
         }
         let worker = self.edit(id);
-        (worker.record.drained, worker.record.drained_for) = (false, None);
+        (worker.record.drained, worker.record.drained_for, worker.record.planned_drain) = (false, None, None);
         worker.forgive();
         self.change_cards(id, Worker::forgive_cards);
         self.publish(id);

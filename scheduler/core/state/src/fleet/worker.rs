@@ -6,7 +6,7 @@ use fairq_common::json::is_default;
 use fairq_common::protocol::{Booking, Card, Condition, Incarnation, Offer, Phase, Reading, Token};
 use fairq_common::reason::Code;
 use fairq_common::time::Millis;
-use fairq_common::view::{self, WorkerState};
+use fairq_common::view::{self, PlannedDrain, WorkerState};
 use fairq_common::{Reason, units};
 use serde::{Deserialize, Serialize};
 
@@ -60,9 +60,11 @@ pub struct WorkerRecord {
     /// It takes no work until `resume`.
     #[serde(default)]
     pub drained: bool,
-    /// Why the scheduler drained it, if nobody asked for that.
+    /// Why it is drained, if the scheduler did that unasked or an admin gave a reason.
     #[serde(default, skip_serializing_if = "is_default")]
     pub drained_for: Option<Reason>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub planned_drain: Option<PlannedDrain>,
     #[serde(default)]
     pub lost: Option<(Millis, Reason)>,
     /// Why it is taken out for a rest.
@@ -173,6 +175,15 @@ impl Worker {
         self.record.lost.as_ref().is_some_and(|(_, reason)| reason.is(Code::Stopped))
     }
 
+    /// It is drained, or will be. That outlasts the maintenance that it is for.
+    pub fn has_drain(&self) -> bool {
+        self.record.drained || self.record.planned_drain.is_some()
+    }
+
+    pub fn drains_at(&self) -> Option<Millis> {
+        self.record.planned_drain.as_ref().map(|drain| drain.at.0)
+    }
+
     pub fn is_ready(&self) -> bool {
         let record = &self.record;
         record.lost.is_none()
@@ -257,6 +268,7 @@ impl Worker {
             resources: self.resources(),
             containers: offer.engine.is_some(),
             allocations: self.allocations.len() as u64,
+            drain: self.record.planned_drain.clone(),
         }
     }
 }

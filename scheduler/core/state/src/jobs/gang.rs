@@ -1,13 +1,16 @@
 //! A gang's current attempt.
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 
+use fairq_common::reason::Code;
+use fairq_common::spec::Tasks;
 use fairq_common::time::Millis;
-use fairq_common::{JobId, Reason, protocol};
+use fairq_common::{JobId, Reason, State, protocol};
 use serde::{Deserialize, Serialize};
 
-use super::Jobs;
-use super::task::{TaskRecord, Verdict};
+use super::task::{AttemptRecord, Shelf, TaskRecord, Verdict};
+use super::{Jobs, TaskWrite};
 
 /// One attempt of a whole gang.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -25,9 +28,37 @@ pub struct Launch {
 impl Jobs {
     /// Takes all of a gang's tasks for a new attempt.
     pub fn launch(&mut self, id: JobId, gang: protocol::Gang) {
+        if self[id].spec.node_range.is_some() {
+            self.set_width(id, gang.peers.len() as u64);
+        }
         let job = self.edit(id);
         (job.due, job.record.fresh) = Default::default();
         job.record.launch = Some(Box::new(Launch { gang, is_started: false, setback: None, deadline: None }));
+    }
+
+    /// Ranks that leave lose their records. Those that join take the gang's counts, and a note for each attempt that
+    /// they have missed, since all members must be at the same one.
+    fn set_width(&mut self, id: JobId, width: u64) {
+        let job = self.edit(id);
+        let joining = job.spec.task_count()..width;
+        (job.record.width, Arc::make_mut(&mut job.spec).tasks) = (Some(width as u32), Tasks::Nodes(width as u32));
+        let missed = |attempt: &AttemptRecord| AttemptRecord {
+            number: attempt.number,
+            state: State::Cancelled,
+            reason: Some(Reason::new(Code::NotLaunched, "this rank has no part on record in that launch")),
+            finished_at: attempt.finished_at,
+            ..AttemptRecord::default()
+        };
+        let newcomer = job
+            .tried
+            .get(&0)
+            .map(|first| TaskRecord { attempts: first.attempts.iter().map(missed).collect(), ..first.clone() });
+        for rank in job.tried.split_off(&width).into_keys() {
+            self.task_writes.insert((Shelf::Tried, id, rank), TaskWrite { replaces: true, record: None });
+        }
+        if let Some(task) = newcomer {
+            joining.for_each(|rank| self.keep_tried(id, rank, task.clone()));
+        }
     }
 
     /// The launch's deadline, which is `otherwise` if it has none yet.

@@ -11,7 +11,7 @@ use std::sync::Arc;
 use fairq_common::protocol::Token;
 use fairq_common::ranges::Ranges;
 use fairq_common::reason::Code;
-use fairq_common::spec::{After, DEFAULT_GRACE_MS, DEFAULT_MAX_LOST, Dependency, JobSpec, Program};
+use fairq_common::spec::{After, DEFAULT_GRACE_MS, DEFAULT_MAX_LOST, Dependency, JobSpec, Program, Tasks};
 use fairq_common::time::Millis;
 use fairq_common::view::Condition;
 use fairq_common::{JobId, Reason, State};
@@ -59,6 +59,9 @@ impl Job {
     pub fn stored(id: JobId, mut spec: Arc<JobSpec>, record: JobRecord) -> Self {
         if let Some(resize) = &record.resize {
             resize.apply_to(Arc::make_mut(&mut spec));
+        }
+        if let Some(width) = record.width {
+            Arc::make_mut(&mut spec).tasks = Tasks::Nodes(width);
         }
         let condition = |after: &After| match after.job {
             Dependency::Id(id) if after.on != Condition::Success => Some((id, after.on)),

@@ -126,7 +126,7 @@ impl Jobs {
     /// Numbers `count` new exec tasks, and gives their positions.
     pub fn add_execs(&mut self, id: JobId, count: u64, command: Program, caller: Option<&Caller>) -> Range<u64> {
         let job = self.edit(id);
-        let first = job.spec.task_count() + job.record.execs;
+        let first = job.spec.first_exec() + job.record.execs;
         job.record.execs += count;
         job.record.exec_callers.extend((first..first + count).filter_map(|position| Some((position, caller?.clone()))));
         self.set_exec_command(id, first..first + count, command);

@@ -6,7 +6,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use fairq_common::files::Digest;
 use fairq_common::json::is_default;
 use fairq_common::ranges::Ranges;
-use fairq_common::spec::{DEFAULT_QUEUE, Dependency, Input, JobSpec, NotBefore, Program};
+use fairq_common::spec::{DEFAULT_QUEUE, Dependency, Input, JobSpec, Program};
 use fairq_common::time::Millis;
 use fairq_common::view::Condition;
 use fairq_common::{Counts, JobId, Reason, State, Timestamp, units, view};
@@ -125,6 +125,9 @@ pub struct JobRecord {
     /// A gang's current attempt.
     #[serde(default, skip_serializing_if = "is_default")]
     pub launch: Option<Box<Launch>>,
+    /// How many tasks the latest launch had, if the job gave a range of `nodes`.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub width: Option<u32>,
     /// How many exec tasks it has had.
     #[serde(default, skip_serializing_if = "is_default")]
     pub execs: u64,
@@ -201,10 +204,7 @@ impl JobRecord {
             priority: spec.priority.unwrap_or(0),
             endless: spec.is_endless(),
             time_limit_ms: spec.time_limit_ms,
-            not_before: spec.not_before.map(|time| match time {
-                NotBefore::At(at) => at,
-                NotBefore::DelayMs(delay) => now + delay,
-            }),
+            not_before: spec.not_before.map(|time| time.after(now)),
             fresh: std::iter::once(0..spec.task_count()).collect(),
             ..Self::default()
         }

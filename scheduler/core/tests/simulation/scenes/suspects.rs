@@ -38,7 +38,8 @@ fn a_message_that_panics_is_refused_and_its_neighbour_is_admitted_once() {
     let mut lab = Lab::new("", &[(2, &[])]);
     lab.pass(1);
     let refusal =
-        deliver(&mut lab, &edited(|spec| spec.not_before = Some(spec::NotBefore::DelayMs(u64::MAX)))).unwrap_err();
+        deliver(&mut lab, &edited(|spec| spec.not_before = Some(fairq_common::time::When::DelayMs(u64::MAX))))
+            .unwrap_err();
     lab.pass(1);
     assert!(refusal.code == "internal" && refusal.message.contains("set aside"), "{refusal:?}");
     assert_eq!((lab.crashes, lab.running(), lab.store.table(Table::Jobs).count()), (3, vec![1], 1));

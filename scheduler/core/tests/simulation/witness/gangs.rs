@@ -11,6 +11,7 @@ use super::{Process, TaskId, Witness};
 pub struct Gangs {
     /// For each launch, the ranks whose assignment has reached a worker, with its token and attempt.
     launches: BTreeMap<Token, BTreeMap<u32, (Token, u32)>>,
+    widths: BTreeMap<Token, u32>,
     /// Each attempt of a job in which the failure, loss or preemption of a task is recorded.
     pub setbacks: BTreeSet<(JobId, u32)>,
 }
@@ -20,13 +21,17 @@ impl Witness {
     pub fn receive(&mut self, assignment: &Assignment) {
         if let Some(gang) = assignment.gang.as_ref().filter(|_| assignment.inside.is_none()) {
             let attempt = assignment.legs[0].calls[0].1;
+            self.gangs.widths.insert(gang.id, gang.peers.len() as u32);
             self.gangs.launches.entry(gang.id).or_default().insert(gang.rank, (assignment.token, attempt));
         }
     }
 
     pub(super) fn check_member_start(&self, process: &Process, launch: Token) {
         let (spec, members) = (&self.jobs[&process.job].spec, &self.gangs.launches[&launch]);
-        assert_eq!(members.len() as u64, spec.task_count(), "a member started before all were received: {process:?}");
+        let (width, [least, most]) =
+            (self.gangs.widths[&launch], spec.node_range.unwrap_or([spec.task_count() as u32; 2]));
+        assert!((least..=most).contains(&width), "a gang was launched on {width} nodes: {process:?}");
+        assert_eq!(members.len() as u32, width, "a member started before all were received: {process:?}");
         for (token, attempt) in members.values() {
             assert_eq!(self.booked_in[token], self.booked_in[&process.token], "a gang was booked in parts");
             assert_eq!(*attempt, process.attempt, "a gang's members are at different attempts: {process:?}");
@@ -35,7 +40,7 @@ impl Witness {
 
     pub(super) fn is_exec(&self, (job, index): TaskId) -> bool {
         let spec = &self.jobs[&job].spec;
-        !spec.is_array() && index >= spec.task_count()
+        !spec.is_array() && index >= spec.first_exec()
     }
 
     /// Another member has failed, or was lost or preempted.

@@ -11,6 +11,7 @@ mod processes;
 mod records;
 mod reload;
 mod schedules;
+mod sharing;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -58,6 +59,8 @@ pub struct Witness {
     preempted: BTreeSet<Token>,
     /// The jobs that have reached their `max_failures`.
     gave_up: BTreeSet<JobId>,
+    /// The cores that each job has asked for at some time. An update changes them, also under booked work.
+    cores: BTreeSet<(JobId, u64)>,
     /// The jobs that clients have submitted, by name.
     ids: BTreeMap<String, JobId>,
     /// What each job has done at some time.
@@ -88,6 +91,7 @@ impl Witness {
         self.check_history(commit, &removed.swept, store, config);
         self.check_firings(commit);
         self.check_preemptions(commit, config);
+        self.check_sharing(commit, store, config);
         let lost_workers = self.check_events(commit);
         for entry in &commit.ledger {
             match entry {

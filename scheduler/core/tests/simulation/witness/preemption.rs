@@ -19,6 +19,11 @@ impl Witness {
             };
             if (is_stopped("requeue") || is_stopped("requeue_at_once")) && self.preempted.insert(token) {
                 self.note("a task was requeued on request");
+            } else if record["stops"].to_string().contains("for the reservation") && self.preempted.insert(token) {
+                let job = |leg: &Value| &self.jobs[&leg[0].as_u64().unwrap()];
+                let may_rerun = record["legs"].as_array().unwrap().iter().all(|leg| job(leg).max_lost() > 0);
+                assert!(may_rerun, "work that must not run twice was stopped for a reservation: {record}");
+                self.note("a task was stopped for a reservation");
             } else if is_stopped("preempt") && self.preempted.insert(token) {
                 let queue = |leg: &Value| &self.jobs[&leg[0].as_u64().unwrap()].record.queue;
                 let is_prey = record["legs"]

@@ -122,9 +122,9 @@ impl Witness {
             self.live().filter(|other| other.job == process.job && store.ledger.bookings.contains_key(&other.token));
         assert!(fellows.count() as u64 <= spec.max_parallel.unwrap_or(u64::MAX), "max_parallel is passed: {process:?}");
         let (demand, worker) = (&spec.task_at(spec.indices().position_from(process.index)).demand, &process.worker);
-        // An update may have given the job other cores.
         let cpus = process.booking.cpus;
-        assert!([demand.cpus(), 500, 1000].contains(&cpus), "it has cores that nobody asked for: {process:?}");
+        let is_asked = cpus == demand.cpus() || self.cores.contains(&(process.job, cpus));
+        assert!(is_asked, "it has cores that nobody asked for: {process:?}");
         let mut wanted = vec![(format!("cpus:{worker}"), cpus)];
         wanted.extend(demand.memory.map(|bytes| (format!("memory:{worker}"), bytes)));
         wanted.extend(process.booking.cards.iter().map(|(uuid, bytes)| (format!("card:{uuid}"), *bytes)));

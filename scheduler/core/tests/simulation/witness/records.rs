@@ -2,9 +2,9 @@
 
 use fairq_common::reason::Code;
 use fairq_common::{JobId, State};
-use fairq_core::jobs::JobRecord;
 use fairq_core::jobs::peek::{From, Peek, Window};
 use fairq_core::jobs::task::{AttemptRecord, Shelf, TaskRecord};
+use fairq_core::jobs::{Job, JobRecord};
 use fairq_core::store::{Commit, Set, Table};
 
 use super::{Choice, TaskId, Witness, is_chosen};
@@ -34,10 +34,15 @@ impl Witness {
                 Some(job) => {
                     let is_retried = retry.is_some_and(|(job, _)| *job == id) && job.record.state != State::Succeeded;
                     assert!(!job.record.state.is_final() || is_retried, "job {id} left its final state by itself");
-                    job.record = record;
+                    let has_new_width = job.record.width.is_some() && job.record.width != record.width;
+                    *job = Job::stored(id, job.spec.clone(), record);
+                    if has_new_width {
+                        self.note("a gang ran again with other nodes");
+                    }
                 }
                 None => _ = self.jobs.insert(id, store.job(id).unwrap()),
             }
+            self.cores.insert((id, self.jobs[&id].spec.task_at(0).demand.cpus()));
         }
         for (task, record, _) in self.decode(cleared).into_iter().filter(|(_, _, is_final)| *is_final) {
             let may_repeat = record.state != State::Succeeded || self.jobs[&task.0].spec.is_gang();
@@ -82,6 +87,12 @@ impl Witness {
     fn check_attempts(&mut self, task: TaskId, record: &TaskRecord) {
         for (number, attempt) in (1..).zip(&record.attempts) {
             assert_eq!(attempt.number, number, "task {task:?} skips an attempt");
+            if attempt.reason.as_ref().is_some_and(|reason| reason.is(Code::NotLaunched)) {
+                assert!(self.jobs[&task.0].spec.node_range.is_some(), "task {task:?} was left out of a launch");
+                let last = self.ended.entry(task).or_default();
+                *last = (*last).max((number, State::Cancelled));
+                continue;
+            }
             let pid = attempt.outcome.started.as_ref().and_then(|started| started.pid);
             if let Some(pid) = pid {
                 let process = &self.processes[pid as usize];
