@@ -127,6 +127,13 @@ pub fn local_time(Timestamp(ms): Timestamp) -> String {
     time.to_zoned_datetime(jiff::tz::TimeZone::system()).strftime("%Y-%m-%d %H:%M:%S").to_string()
 }
 
+/// A message of the scheduler's, with its times in this machine's time zone like those beside it.
+pub fn with_local_times(message: impl ToString) -> String {
+    const LENGTH: usize = "1970-01-01T00:00:00.000Z".len();
+    let local = |word: &str| Some(local_time(word.get(..LENGTH)?.parse().ok()?) + &word[LENGTH..]);
+    Vec::from_iter(message.to_string().split(' ').map(|word| local(word).unwrap_or_else(|| word.into()))).join(" ")
+}
+
 /// Writes the time from a start until its end, or until now.
 pub fn elapsed(start: Option<Timestamp>, end: Option<Timestamp>) -> Option<String> {
     let end = end.map_or_else(|| jiff::Timestamp::now().as_millisecond().cast_unsigned(), |end| end.0);

@@ -123,7 +123,7 @@ fn print_jobs(jobs: Vec<Job>) -> Result<()> {
             local_time(job.submitted_at),
             optional(elapsed(job.started_at, job.finished_at)),
             optional(job.expected_start.map(local_time)),
-            brief(job.reason),
+            brief(job.reason.map(crate::output::with_local_times)),
         ]);
     }
     table.print()

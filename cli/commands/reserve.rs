@@ -49,15 +49,16 @@ pub struct Add {
     /// How long it lasts
     #[arg(long = "for", value_name = "DURATION", value_parser = units::parse_positive_duration, required_unless_present = "until")]
     duration: Option<u64>,
-    /// When it ends
-    #[arg(long, value_name = "TIME", value_parser = when::parse, conflicts_with = "duration")]
-    until: Option<When>,
+    /// When it ends; a time of day is the first such after its start
+    #[arg(long, value_name = "TIME", value_parser = when::parse_end, conflicts_with = "duration")]
+    until: Option<when::End>,
 }
 
 impl Add {
     pub fn request(self) -> op::AddReservation {
         let Self { name, user: users, gpus, gpu_model, hosts, from, duration, until } = self;
         let hosts = Some(hosts).filter(|hosts| !hosts.is_empty());
+        let until = until.and_then(|end| end.after(from));
         op::AddReservation { name, users, from, duration, until, gpus, gpu_model, hosts }
     }
 }

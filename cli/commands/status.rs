@@ -44,6 +44,17 @@ fn print(job: &Job) -> Result<()> {
     Ok(())
 }
 
+/// `4 of 2-8, same rack`. A gang with neither a range nor a label shows its size by its tasks.
+fn nodes(job: &Job) -> Option<String> {
+    let range = job.node_range.map(|[least, most]| match job.nodes.filter(|_| job.started_at.is_some()) {
+        Some(nodes) => format!("{nodes} of {least}-{most}"),
+        None => format!("{least}-{most}"),
+    });
+    let labels =
+        [("same", &job.same), ("near", &job.near)].map(|(word, label)| Some(format!("{word} {}", label.as_ref()?)));
+    [range].into_iter().chain(labels).flatten().reduce(|all, next| format!("{all}, {next}"))
+}
+
 fn job_facts(job: &Job) -> Vec<(&'static str, String)> {
     let key = optional(job.key.as_ref());
     vec![
@@ -51,7 +62,7 @@ fn job_facts(job: &Job) -> Vec<(&'static str, String)> {
         ("Name", job.name.clone()),
         ("Key", key),
         ("State", job.state.to_string()),
-        ("Reason", optional(job.reason.as_ref())),
+        ("Reason", optional(job.reason.as_ref().map(crate::output::with_local_times))),
         ("Held", optional(job.hold.then(|| format!("until `fairq update {} --release`", job.id)))),
         (
             "After",
@@ -63,6 +74,7 @@ fn job_facts(job: &Job) -> Vec<(&'static str, String)> {
         ("Reservation", optional(job.reservation.as_ref())),
         // Each member has its own.
         ("Needs", optional(job.tasks.iter().all(|task| task.member.is_none()).then(|| needs(job)))),
+        ("Nodes", optional(nodes(job))),
         ("Time limit", optional(job.time_limit.map(seconds))),
         ("Submitted", local_time(job.submitted_at)),
         ("Expected start", optional(job.expected_start.map(local_time))),

@@ -3,7 +3,7 @@ use fairq_common::State;
 use fairq_common::api::op;
 use fairq_common::view::Why;
 
-use crate::output::{escape, local_time, print_line};
+use crate::output::{escape, local_time, print_line, with_local_times};
 use crate::session::{JobName, Session};
 
 #[derive(clap::Args)]
@@ -27,7 +27,7 @@ pub async fn run(args: Args, session: &Session<'_>) -> Result<()> {
 
 pub fn print(heading: &str, why: &Why) -> Result<()> {
     print_line(heading)?;
-    why.reasons.iter().try_for_each(|reason| print_line(format_args!("  - {}", escape(&reason.message))))?;
+    why.reasons.iter().try_for_each(|reason| print_line(format_args!("  - {}", escape(&with_local_times(reason)))))?;
     let start = why.expected_start.filter(|_| !why.reasons.is_empty());
     start.into_iter().try_for_each(|start| print_line(format_args!("  expected to start at {}", local_time(start))))
 }

@@ -40,7 +40,12 @@ fn a_reservation_is_kept_across_a_takeover_for_its_own_jobs_and_frees_its_cards_
     assert_eq!(cluster.status(own)["expected_start"], before[0]["from"]);
     assert_has(&cluster.run(&["jobs", "--user", "ana"]).success(), "EXPECTED START");
     assert_has(&cluster.run(&["reserve", "list"]).success(), "2 GPUs of w1");
-    page_with(&http, "/timeline", "<bdi>thu</bdi>");
+    assert_has(&page_with(&http, "/timeline", "<bdi>thu</bdi>"), "/timeline?range=1w");
+    let unnamed = cluster.submit(sleeper(json!({"user": "ana", "gpus": 1}))).to_string();
+    let why = cluster.cli(&["why", &unnamed]).env("TZ", "Asia/Tokyo").run().success();
+    assert!(why.contains("--reservation thu") && !why.contains("Z "), "{why}");
+    let wide = cluster.try_submit(sleeper(json!({"user": "ana", "nodes": 2, "reservation": "thu"})));
+    assert_has(&wide["error"].to_string(), "more than the 1 worker of the reservation thu");
 
     cluster.run(&add("now")).success();
     assert_eq!(cluster.wait(own)["state"], "succeeded");
@@ -58,6 +63,7 @@ fn a_clash_is_named_and_bad_wishes_are_refused_over_http() {
     let put = |name: &str, wish: Value| http.send("PUT", &format!("/api/v1/reservations/{name}"), wish);
     let made = put("one", json!({"users": ["ana"], "gpus": 1, "duration": "1h"})).expect(200).json();
     assert_eq!((&made["reservation"]["gpus"], &made["reservation"]["is_active"]), (&json!(1), &json!(true)));
+    assert_has(&made["reservation"]["warnings"].to_string(), "ana is no user group");
     let clash = put("two", json!({"users": ["cy"], "gpus": 1, "from": "10m", "duration": "1h"})).expect(409).text;
     assert_has(&clash, "job 1 of bo on w1 has no time_limit");
     assert_has(&clash, "the reservation one has 1 GPU of w1");

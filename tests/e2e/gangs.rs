@@ -315,4 +315,13 @@ fn a_range_of_nodes_in_one_rack_takes_what_fits_at_each_launch() {
     let job = cluster.wait(1);
     assert_eq!((&job["nodes"], &job["node_range"]), (&json!(3), &json!([1, 8])));
     assert_eq!(job["tasks"].as_array().unwrap().len(), 3);
+
+    cluster.run(&["drain", "a2", "a3", "b1"]).success();
+    cluster.run(&["retry", "1"]).success();
+    let job = cluster.wait(1);
+    assert_eq!((&job["nodes"], &job["tasks"][2]["reason"]["code"]), (&json!(1), &json!("not_launched")));
+    assert!(cluster.run(&["logs", "1", "--task", "2"]).success().starts_with("3 a"));
+    assert!(cluster.run(&["status", "1"]).success().contains("1 of 1-8, same rack"));
+    assert!(cluster.run(&["submit", "--nodes", "2", "--same", "rack=a", "--", "true"]).failure().contains("labels"));
+    assert!(cluster.run(&["submit", "--nodes", "2", "--near", "rak", "--", "true"]).stderr.contains("no worker has"));
 }

@@ -21,7 +21,8 @@ pub const OPTIONS: &[Entry] = &[
     ("-p --partition=, -n --nodes=, -t --states=, -N --Node, -s --summarize, -l --long, -R --list-reasons", YES),
     ("-h --noheader, -o --format=, -O --Format=, -S --sort=, -a --all, -e --exact, --hide, --noconvert", YES),
     ONE_CLUSTER,
-    ("--json, --yaml, -i --iterate=, -T --reservation", Refused("use `fairq workers`")),
+    ("--json, --yaml, -i --iterate=", Refused("use `fairq workers`")),
+    ("-T --reservation", Refused("use `scontrol show reservation`")),
 ];
 
 /// A partition's workers that are alike in all that is shown.

@@ -113,6 +113,13 @@ pub fn name() -> Kind<String> {
     Kind::new(defined("Name"), Syntax::Text, |fields, name| fields.name(name))
 }
 
+pub fn label_name() -> Kind<String> {
+    from_text(defined("Name"), |name| match name.contains('=') {
+        true => Err("is the name of a label, such as rack; to ask for one value of it, give labels".into()),
+        false => text::check_name(name).map(|()| name.into()),
+    })
+}
+
 /// A gang's members reach each other by name, so it must do as a host name.
 pub fn host_name() -> Kind<String> {
     from_text(json!({"type": "string", "pattern": "^[A-Za-z][A-Za-z0-9_-]{0,49}$"}), |name| {

@@ -293,11 +293,11 @@ fn many_tasks() -> Vec<Field> {
             ]]))
             .excludes(&["array", "each", "nodes"])
             .private(),
-        job("same", kinds::name(), |it, label| it.job.same = Some(label))
+        job("same", kinds::label_name(), |it, label| it.job.same = Some(label))
             .means("a label of which all of a gang's workers have [one value](gangs.md#racks)")
             .examples(json!(["rack"]))
             .flag("LABEL", "Run a gang on workers that have one value of this label, such as rack"),
-        job("near", kinds::name(), |it, label| it.job.near = Some(label))
+        job("near", kinds::label_name(), |it, label| it.job.near = Some(label))
             .means("a label of which a gang's workers have as few values as there is room for")
             .examples(json!(["rack"]))
             .flag("LABEL", "Like --same, but spread over more values rather than wait"),

@@ -254,3 +254,18 @@ fn estimates_know_of_reservations_and_there_is_none_with_nothing_to_go_by() {
     let misses = Misses::of(jobs.iter().map(|job| job.at).zip(&visits));
     assert_eq!((misses.waited, misses.estimated, misses.p90_error, misses.near), (3, 2, 0.0, 1.0));
 }
+
+#[test]
+fn a_task_whose_end_nothing_foretells_takes_no_estimate_from_jobs_that_need_not_wait_for_it() {
+    let jobs = [
+        job(0, 90_000, json!({"user": "bo", "gpus": 1, "hosts": "w0"})),
+        job(0, 5000, json!({"user": "cy", "gpus": 1, "time_limit": 5000})),
+        job(10, 10, json!({"user": "ana", "gpus": 1, "reservation": "kept"})),
+        job(4000, 10, json!({"user": "cy", "gpus": 1})),
+    ];
+    let on_w0 = op::AddReservation { hosts: Some(vec!["w0".into()]), ..wish("kept", 1, 1000, 1100) };
+    let mut stage = planned(stage(&format!("{URGENT}\n[users.cy]\ngpu_hours = '1/day'"), &[(8, 1), (8, 1)]), &[on_w0]);
+    stage.note_estimates();
+    let told = Vec::from_iter(stage.play(&jobs).iter().map(|visit| visit.expected_at.map(|ms| ms / 1000)));
+    assert_eq!(told, [None, None, Some(1000), Some(DAY)]);
+}

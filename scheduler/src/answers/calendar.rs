@@ -23,7 +23,7 @@ pub async fn reservations(handle: &Handle, sender: Sender, page: Page) -> Result
 
 pub async fn reserve(handle: &Handle, sender: Sender, name: String, wish: Option<Wish>) -> Result<Vec<u8>, Refusal> {
     let command = Command::Admin { sender, change: AdminChange::Reserve { name: name.clone(), wish } };
-    Ok(match handle.change_and_look(command, move |_, cluster| Ok(cluster.reservation(&name))).await? {
+    Ok(match handle.change_and_look(command, move |_, cluster| Ok(cluster.new_reservation(&name))).await? {
         Some(reservation) => op::AddReservation::reply(&answer::OneReservation { reservation }),
         None => op::RemoveReservation::reply(&answer::Done {}),
     })

@@ -54,7 +54,12 @@ impl Query<'_> {
         }
         causes.extend(self.budget_reasons(job, &shape, false).into_iter().map(|reason| reason.message));
         match causes.is_empty() {
-            true => self.budget_reasons(job, &shape, true).pop().map(|low| low.message),
+            true => self.budget_reasons(job, &shape, true).pop().map(|low| low.message).or_else(|| {
+                let is_known =
+                    |label: &&String| self.present_workers().any(|it| it.record.offer.labels.contains_key(*label));
+                let label = shape.near.as_ref().filter(|label| !is_known(label))?;
+                Some(format!("job {}: no worker has the label {label}, so near changes nothing", job.id))
+            }),
             false => Some(format!("job {} will wait: {}", job.id, causes.join("; "))),
         }
     }
@@ -97,10 +102,11 @@ impl Query<'_> {
             reasons.push(Reason::new(Code::Resource, "it needs a port, and other gangs have them all"));
         }
         let survey = |shape: &Shape| match self.survey(shape) {
+            Some(_) if self.awaits_reservation(shape) => self.calendar_reasons(shape),
             Some(reason) => {
                 let mut reasons = if calendar::has_entries(state) { self.calendar_reasons(shape) } else { Vec::new() };
                 // What is planned is the main reason if there would be room without it.
-                let is_main = || self.awaits_reservation(shape) || self.has_room(&shape.starting(Start::Whenever));
+                let is_main = || self.has_room(&shape.starting(Start::Whenever));
                 reasons.insert(if !reasons.is_empty() && is_main() { reasons.len() } else { 0 }, reason);
                 [reasons, self.card_reasons(shape)].concat()
             }
@@ -109,6 +115,8 @@ impl Query<'_> {
         reasons.extend(surveys.entry(shape).or_insert_with_key(survey).clone());
         if reasons.is_empty() {
             reasons.extend(self.earmark_reason(job));
+        } else if reasons.iter().any(|reason| reason.is(Code::Reservation)) {
+            reasons.extend(self.unnamed_reservation(job));
         }
         reasons
     }

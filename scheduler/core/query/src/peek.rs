@@ -112,7 +112,7 @@ impl Peek {
         let job = &jobs[id];
         let mut peek = Self::of(job, Window::STATUS);
         let written = jobs.written_result(id, 0);
-        if let Some(task) = written.filter(|_| job.spec.task_count() == 1 && job.record.execs == 0) {
+        if let Some(task) = written.filter(|_| job.spec.task_count() == 1 && !job.record.may_use(Shelf::Exec)) {
             peek.tasks.insert(0, task.clone());
             peek.shelves.clear();
         }
@@ -196,7 +196,7 @@ impl Peek {
             let mut task = record.view();
             task.index = self.spec.index_at(*position);
             task.member = self.spec.member_at(*position).map(|(member, _)| member.name.clone());
-            task.exec = *position >= self.spec.task_count();
+            task.exec = *position >= self.spec.first_exec();
             task.input = self.spec.input_at(*position).filter(|_| !task.exec);
             if let Some(last) = record.attempts.last().filter(|_| task.state.is_final()) {
                 task.hints = hints::of(&self.job, self.spec.task_at(*position), &task, &last.outcome);

@@ -44,6 +44,19 @@ impl<'a> Query<'a> {
         self.state.reservations.get(name).map(|reservation| self.describe_reservation(reservation))
     }
 
+    /// The same for the admin who has just made it, and may have mistyped a name.
+    pub fn new_reservation(&self, name: &str) -> Option<view::Reservation> {
+        let (mut view, config) = (self.reservation(name)?, self.config());
+        let is_known = |user: &&String| {
+            self.state.accounts.id(user).is_some()
+                || config.user_groups.contains_key(*user)
+                || config.group_of(user).is_some()
+        };
+        let unknown = view.users.iter().filter(|user| !is_known(user)).take(NAMED);
+        view.warnings.extend(unknown.map(|user| format!("{user} is no user group, and no user who has had a job")));
+        Some(view)
+    }
+
     pub fn describe_reservation(&self, reservation: &Reservation) -> view::Reservation {
         let (state, gpus) = (self.state, reserving::cards_of(self.state, reservation));
         let worker = |(name, part): (&String, &Part)| view::ReservedWorker {
@@ -156,6 +169,14 @@ impl<'a> Query<'a> {
                 Reason::new(Code::Reservation, message)
             });
         reserved.chain(drains.into_iter().take(NAMED)).collect()
+    }
+
+    /// A reservation that the job's user could have named.
+    pub(crate) fn unnamed_reservation(&self, job: &Job) -> Option<Reason> {
+        let is_open = |it: &&Reservation| self.config().lists_user(&it.users, &job.record.user);
+        let name = &self.state.reservations.iter().filter(|_| job.spec.reservation.is_none()).find(is_open)?.name;
+        let message = format!("only jobs that name {name} run in it: fairq rerun {} --reservation {name}", job.id);
+        Some(Reason::new(Code::Reservation, message))
     }
 
     fn remedy(&self, shape: &Shape, at: Millis) -> String {

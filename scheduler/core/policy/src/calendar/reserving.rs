@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 
 use fairq_common::protocol::Card;
 use fairq_common::request::{Length, Wish};
-use fairq_common::spec::JobSpec;
+use fairq_common::spec::{JobSpec, Tasks};
 use fairq_common::{Refusal, Timestamp, limits, text};
 use fairq_state::ClusterState;
 use fairq_state::fleet::{Worker, WorkerId};
@@ -64,7 +64,14 @@ pub fn accept(state: &ClusterState, name: String, wish: Wish) -> Result<Reservat
     clashes.retain(|clash| seen.insert(clash.clone()));
     let more = clashes.split_off(clashes.len().min(CLASHES_NAMED)).len();
     clashes.extend((more > 0).then(|| format!("and {more} more")));
-    let causes = if clashes.is_empty() { "there are no more such cards".into() } else { clashes.join("; ") };
+    if clashes.is_empty() {
+        let cards = workers.iter().flat_map(|id| &state.fleet[*id].record.offer.cards);
+        let models = Vec::from_iter(BTreeSet::from_iter(cards.map(|card| card.model.as_str()))).join(", ");
+        let models = Some(models).filter(|models| reservation.gpu_model.is_some() && !models.is_empty());
+        let models = models.map(|models| format!(" (the models are {})", text::excerpt(&models))).unwrap_or_default();
+        clashes.push(format!("there are no more such cards{models}"));
+    }
+    let causes = clashes.join("; ");
     let (name, from, until) = (reservation.name, Timestamp(from), Timestamp(until));
     Err(Refusal::new(
         "conflict",
@@ -86,6 +93,12 @@ pub(crate) fn check_job(state: &ClusterState, spec: &JobSpec, user: &str) -> Res
     if asked > kept {
         let kept = text::count(kept.into(), "GPU");
         return Err(invalid("gpus", format!("gpus is {asked}, and the reservation {name} has {kept}")));
+    }
+    if let Tasks::Nodes(nodes) = spec.tasks
+        && spec.node_range.map_or(nodes, |[least, _]| least) as usize > reservation.parts.len()
+    {
+        let workers = text::count(reservation.parts.len() as u64, "worker");
+        return Err(invalid("nodes", format!("nodes asks for more than the {workers} of the reservation {name}")));
     }
     Ok(())
 }

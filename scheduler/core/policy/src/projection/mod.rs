@@ -21,7 +21,7 @@ use fairq_state::fleet::WorkerId;
 use self::allowances::Allowances;
 use self::lines::Line;
 use crate::placement::{Draft, Place, filters, find_places};
-use crate::{fair_share, forecast};
+use crate::{calendar, fair_share, forecast};
 
 /// What one projection may cost, in tries of a task on a worker. Jobs that it doesn't reach have no estimate.
 const STEPS: usize = 200_000;
@@ -191,7 +191,11 @@ impl Projection<'_> {
         let earmark = self.earmark.as_mut().filter(|earmark| !is_first && self.now + run_ms > earmark.at);
         let (marked, others): (Vec<_>, Vec<_>) =
             room.iter().partition(|id| earmark.as_ref().is_some_and(|it| it.then.has(**id)));
-        let places = find_places(state, shape, &others, draft).or_else(|| {
+        let sure = Vec::from_iter(others.iter().copied().filter(|id| !self.doubtful.contains(id)));
+        let surely = Some(sure)
+            .filter(|sure| sure.len() < others.len())
+            .and_then(|sure| find_places(state, shape, &sure, draft));
+        let places = surely.or_else(|| find_places(state, shape, &others, draft)).or_else(|| {
             let earmark = earmark.filter(|_| !marked.is_empty())?;
             let places = find_places(state, shape, &marked, &earmark.then.most_with(state, draft, &marked))?;
             places.iter().for_each(|place| earmark.then.add(state, place.worker, &place.booking));
@@ -206,11 +210,13 @@ impl Projection<'_> {
     fn start(&mut self, at: usize, places: Vec<Place>) {
         let (state, line) = (self.state, &mut self.lines[at]);
         let (user, run_ms) = (line.user, line.run_ms());
+        // Whatever has run there is gone when the reservation begins.
+        let is_cleared = calendar::own(state, &line.shape().stay).is_some_and(|own| own.from == self.now);
         let Some(taken) = line.take(state, self.now) else { return };
         self.earmark.take_if(|earmark| earmark.job == taken.job);
         if taken.is_first {
             self.unreached -= 1;
-            if places.iter().all(|place| !self.doubtful.contains(&place.worker)) {
+            if is_cleared || places.iter().all(|place| !self.doubtful.contains(&place.worker)) {
                 self.starts.insert(taken.job, self.now);
             }
         }

@@ -36,8 +36,8 @@ impl Jobs {
         job.record.launch = Some(Box::new(Launch { gang, is_started: false, setback: None, deadline: None }));
     }
 
-    /// Ranks that leave lose their records. Those that join take the gang's counts, and a note for each attempt that
-    /// they have missed, since all members must be at the same one.
+    /// The records of ranks that leave lie with those of exec tasks, which don't count either. Ranks that join take the
+    /// gang's counts, and a note for each earlier attempt, since all members must be at the same one.
     fn set_width(&mut self, id: JobId, width: u64) {
         let job = self.edit(id);
         let joining = job.spec.task_count()..width;
@@ -53,11 +53,15 @@ impl Jobs {
             .tried
             .get(&0)
             .map(|first| TaskRecord { attempts: first.attempts.iter().map(missed).collect(), ..first.clone() });
-        for rank in job.tried.split_off(&width).into_keys() {
+        for (rank, task) in job.tried.split_off(&width) {
+            let reason = Some(Reason::new(Code::NotLaunched, "the gang has gone on with fewer nodes"));
+            let record = Some(TaskRecord { state: State::Cancelled, reason, ..task });
             self.task_writes.insert((Shelf::Tried, id, rank), TaskWrite { replaces: true, record: None });
+            self.task_writes.insert((Shelf::Exec, id, rank), TaskWrite { replaces: true, record });
         }
-        if let Some(task) = newcomer {
-            joining.for_each(|rank| self.keep_tried(id, rank, task.clone()));
+        for rank in joining {
+            self.task_writes.insert((Shelf::Exec, id, rank), TaskWrite { replaces: true, record: None });
+            newcomer.iter().for_each(|task| self.keep_tried(id, rank, task.clone()));
         }
     }
 

@@ -298,7 +298,7 @@ impl JobRecord {
     /// Whether the job may have records on this shelf, once it is final.
     pub fn may_use(&self, shelf: Shelf) -> bool {
         self.is_damaged()
-            || (shelf == Shelf::Exec && self.execs > 0)
+            || (shelf == Shelf::Exec && (self.execs > 0 || self.width.is_some()))
             || shelf.slot().is_some_and(|slot| self.shelved[slot] > 0)
     }
 

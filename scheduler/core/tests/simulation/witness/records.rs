@@ -80,7 +80,8 @@ impl Witness {
                 .zip(TaskRecord::decode(bytes).unwrap())
                 .map(move |(position, record)| ((job, self.jobs[&job].spec.index_at(position)), record, is_final))
         });
-        tasks.collect()
+        // A rank that a launch has done without is only kept to be shown.
+        tasks.filter(|(_, record, _)| !record.reason.as_ref().is_some_and(|it| it.is(Code::NotLaunched))).collect()
     }
 
     /// What is recorded of an attempt is what that attempt's own process did.
