@@ -41,6 +41,7 @@ class Cluster:
         self.jobs: dict[int, Message] = {job["id"]: job for job in page["jobs"]}
         while "next" in page:
             page = self.ask("snapshot", cursor=page["next"])
+            self.workers |= {worker["name"]: worker for worker in page.get("workers", [])}
             self.jobs |= {job["id"]: job for job in page["jobs"]}
 
     def ask(self, op: str, **arguments: object) -> Message:

@@ -87,6 +87,14 @@ impl<'a> Cluster<'a> {
         self.start(command.args(flags).arg("--state-dir").arg(self.state_dir(name)), &["joined the cluster"]).await
     }
 
+    /// Runs a module of `bench/python` that uses fairq's package.
+    pub fn python(&self, module: &str) -> Command {
+        let mut command = self.rig.python(module);
+        command.env("FAIRQ_AMQP", self.rig.broker.url()).env("FAIRQ_NAMESPACE", self.endpoint.namespace());
+        command.env("PYTHONPATH", python_folder().join("../../python/src"));
+        command
+    }
+
     pub fn state_dir(&self, worker: &str) -> PathBuf {
         self.dir.join(worker)
     }

@@ -63,7 +63,7 @@ struct Args {
 enum Part {
     /// fairq's rates, round trip and idle memory
     Speed,
-    /// The same of Celery and Dramatiq
+    /// The same of Celery, Dramatiq and HyperQueue
     Peers,
     /// Bare spawning, a bare quorum queue and a bare synced write
     Floors,
@@ -73,9 +73,9 @@ enum Part {
     Streams,
     /// The Python package, beside Ray and Dask
     Python,
-    /// A thousand simulated workers and a million pending tasks
+    /// Five thousand simulated workers and a million waiting jobs
     Scale,
-    /// The dashboard of such a cluster, and what open pages cost
+    /// The dashboard of a thousand such workers, and what open pages cost
     Pages,
     /// One user's job during another's flood
     Flood,

@@ -22,8 +22,8 @@ const WATCH_MS: u64 = 20_000;
 pub async fn run(rig: &Rig, figures: &mut Figures) -> Result<()> {
     let cluster = Cluster::new(rig, "").await?;
     let scheduler = cluster.scheduler().await?;
-    let mut site = Site::start(rig, cluster).await?;
-    site.fill_backlog(rig.sized(1_000_000)).await?;
+    let mut site = Site::start(rig, cluster, rig.sized(1000), 10).await?;
+    site.fill_backlog(rig.sized(1_000_000), 1000).await?;
     let ping: Value = site.cluster.ask(&json!({"op": "ping"})).await?;
     let address = ping["http"].as_str().and_then(|url| url.strip_prefix("http://")).context("no dashboard")?.to_owned();
     eprintln!("the dashboard is at http://{address}");

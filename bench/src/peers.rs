@@ -1,6 +1,6 @@
-//! Celery and Dramatiq with their fastest known settings, which are here and in `bench/python`.
+//! Celery, Dramatiq and HyperQueue with their fastest known settings, which are here and in `bench/python`.
 //!
-//! Each drains a preloaded queue. The time runs from when a tenth of the results are in Redis until
+//! Each of the first two drains a preloaded queue. The time runs from when a tenth of the results are in Redis until
 //! all are, so that starting up costs them nothing.
 
 use std::time::Instant;
@@ -30,6 +30,8 @@ pub async fn run(rig: &Rig, figures: &mut Figures) -> Result<()> {
     figures.add("Celery echo, tasks/s", drain(rig, &CELERY, 2, "echo", rig.sized(8000)).await?);
     figures.add("Celery /bin/true, tasks/s", drain(rig, &CELERY, 4, "true", rig.sized(4000)).await?);
     figures.add("Dramatiq echo, tasks/s", drain(rig, &DRAMATIQ, 1, "echo", rig.sized(10_000)).await?);
+    let hyperqueue = numbers_from(rig.cut_off_python("with_hyperqueue").arg(rig.sized(4000).to_string()))?;
+    figures.add("HyperQueue /bin/true, tasks/s", hyperqueue[0]);
 
     let queue = new_queue();
     let worker = start(rig, &CELERY, &queue)?;

@@ -69,6 +69,15 @@ impl Rig {
         command.env("BENCH_AMQP", self.broker.url()).env("BENCH_REDIS", self.redis.url());
         command
     }
+
+    /// Runs a module of `bench/python` in a network that has only loopback, since some peers probe outside addresses.
+    pub fn cut_off_python(&self, module: &str) -> Command {
+        let mut command = Command::new("unshare");
+        let script = r#"ip link set lo up && hostname localhost && exec "$@""#;
+        command.args(["--net", "--uts", "--map-root-user", "sh", "-c", script, "sh"]).arg(&self.python);
+        command.args(["-m", module]).current_dir(python_folder()).env("PYTHONDONTWRITEBYTECODE", "1");
+        command
+    }
 }
 
 pub fn python_folder() -> PathBuf {

@@ -9,11 +9,10 @@ use serde_json::{Value, json};
 
 use crate::cluster::{Cluster, stop};
 use crate::figures::Figures;
-use crate::fleet::Fleet;
+use crate::fleet::{CARDS, Fleet};
 use crate::rig::{Rig, ms_since, rate, wait_until};
 use crate::usage;
 
-const TASKS_PER_JOB: u64 = 10;
 const JOBS_PER_MESSAGE: usize = 1000;
 const SAMPLES: u64 = 500;
 /// Longer than `worker_timeout`, so that the successor has the time to lose a worker.
@@ -24,20 +23,22 @@ pub struct Site<'a> {
     pub cluster: Cluster<'a>,
     pub fleet: Fleet,
     pub jobs: Vec<JobId>,
+    tasks_per_job: u64,
 }
 
 pub async fn run(rig: &Rig, figures: &mut Figures) -> Result<()> {
     let cluster = Cluster::new(rig, "").await?;
     let (leader, standby) = (cluster.scheduler().await?, cluster.scheduler().await?);
-    let workers = rig.sized(1000);
-    let mut site = Site::start(rig, cluster).await?;
+    let workers = rig.sized(5000);
+    let mut site = Site::start(rig, cluster, workers, 1).await?;
 
-    for (label, pending) in [("1x", 100_000), ("10x", 1_000_000)] {
-        site.fill_backlog(rig.sized(pending)).await?;
+    for (label, pending, users) in [("1x", 100_000, 100), ("10x", 1_000_000, 1000)] {
+        eprintln!("filling the backlog to {pending}");
+        site.fill_backlog(rig.sized(pending), users).await?;
         site.measure_slots(label, leader.pid(), figures).await?;
         site.measure_requests(label, figures).await?;
     }
-    site.fill_backlog(rig.sized(1_000_000)).await?;
+    site.fill_backlog(rig.sized(1_000_000), 1000).await?;
     figures.add("leader's peak, MiB", usage::peak_mib(leader.pid())?);
     figures.add("Redis with the backlog, MiB", rig.redis_mib().await?);
 
@@ -60,27 +61,26 @@ pub async fn run(rig: &Rig, figures: &mut Figures) -> Result<()> {
 
 impl<'a> Site<'a> {
     /// Starts the fleet of a cluster that has a scheduler.
-    pub async fn start(rig: &'a Rig, cluster: Cluster<'a>) -> Result<Self> {
-        let workers = rig.sized(1000);
+    pub async fn start(rig: &'a Rig, cluster: Cluster<'a>, workers: u64, tasks_per_job: u64) -> Result<Self> {
         let fleet = Fleet::start(&cluster.endpoint, workers).await?;
         wait_until("every worker has joined", async || Ok(cluster.summary().await?.workers.ready == workers)).await?;
-        Ok(Self { rig, cluster, fleet, jobs: Vec::new() })
+        Ok(Self { rig, cluster, fleet, jobs: Vec::new(), tasks_per_job })
     }
 
     /// Submits jobs of six shapes, for each user in turn, until so many tasks wait beside a full fleet.
-    pub async fn fill_backlog(&mut self, pending: u64) -> Result<()> {
-        let (users, starts) = (self.rig.sized(1000), self.fleet.slots() + self.fleet.tally().ended);
+    pub async fn fill_backlog(&mut self, pending: u64, users: u64) -> Result<()> {
+        let (users, starts) = (self.rig.sized(users), self.fleet.slots() + self.fleet.tally().ended);
         let job = |number: &u64| {
             json!({
                 "command": ["python", "train.py", "--seed", number.to_string()],
                 "user": format!("user-{}", number % users),
-                "array": format!("1-{TASKS_PER_JOB}"),
+                "array": (self.tasks_per_job > 1).then(|| format!("1-{}", self.tasks_per_job)),
                 "gpus": 1,
                 "cpus": 1 << (number % 3),
                 "memory": if number % 7 < 3 { "16GiB" } else { "32GiB" },
             })
         };
-        let numbers = Vec::from_iter(self.jobs.len() as u64..(pending + starts).div_ceil(TASKS_PER_JOB));
+        let numbers = Vec::from_iter(self.jobs.len() as u64..(pending + starts).div_ceil(self.tasks_per_job));
         for numbers in numbers.chunks(JOBS_PER_MESSAGE) {
             self.jobs.extend(self.cluster.client.submit(&Vec::from_iter(numbers.iter().map(job))).await?.ids);
         }
@@ -137,8 +137,18 @@ impl<'a> Site<'a> {
             Ok(())
         };
         self.cluster.each_of(json!({"op": "jobs", "limit": 2000}), count).await?;
+        let (mut request, mut workers) = (json!({"op": "snapshot"}), 0);
+        loop {
+            let page: Value = self.cluster.ask(&request).await?;
+            workers += page["workers"].as_array().map_or(0, Vec::len) as u64;
+            if page["jobs"] != json!([]) || page["next"].is_null() {
+                break;
+            }
+            request["cursor"] = page["next"].clone();
+        }
+        ensure!(workers * CARDS == self.fleet.slots(), "the snapshot has {workers} workers");
         let tally = self.fleet.tally();
-        let expected = [self.jobs.len() as u64 * TASKS_PER_JOB - tally.started, self.fleet.slots(), tally.ended];
+        let expected = [self.jobs.len() as u64 * self.tasks_per_job - tally.started, self.fleet.slots(), tally.ended];
         ensure!(counted == expected, "pending, running and succeeded tasks are {counted:?}, and not {expected:?}");
         Ok(())
     }

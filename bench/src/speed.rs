@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 
 use crate::cluster::{Cluster, stop};
 use crate::figures::Figures;
-use crate::rig::{Rig, numbers_from, rate, wait_until};
+use crate::rig::{Rig, ms_since, numbers_from, rate, wait_until};
 use crate::{floors, usage};
 
 pub const ROUND_TRIPS: u64 = 1000;
@@ -42,6 +42,16 @@ pub async fn run(rig: &Rig, program: &Path, figures: &mut Figures) -> Result<()>
     let count = rig.sized(ROUND_TRIPS).to_string();
     let trips = numbers_from(rig.python("with_fairq").args([cluster.endpoint.namespace(), &count]))?;
     figures.add_latencies("round trip", &trips);
+    let run_true = |_| {
+        let began = Instant::now();
+        numbers_from(&mut cluster.launcher.command(&[], &["run", "--", "true"])).map(|_| ms_since(began))
+    };
+    figures.add_latencies("fairq run -- true", &(0..rig.sized(100)).map(run_true).collect::<Result<Vec<_>>>()?);
+    // The package needs a scheduler and a worker of its own release.
+    for way in ["stored", "held"].into_iter().filter(|_| program == rig.fairq) {
+        figures
+            .add_latencies(&format!("{way} call"), &numbers_from(cluster.python("package_trips").args([way, &count]))?);
+    }
     figures.add("worker after the work, MiB", usage::resident_mib(worker.pid())?);
     figures.add("the same with its idle keepers, MiB", usage::tree_mib(worker.pid())?);
     stop(worker).and(stop(scheduler))

@@ -30,7 +30,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::watch;
 
 pub use self::monitor::{Monitor, Scrape};
-use self::store::{Address, Store};
+use self::store::{Address, Preload, Store};
 use self::term::Site;
 
 pub struct Options {
@@ -71,6 +71,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     let holder = format!("{} ({:08x})", site.name, fastrand::u32(..));
     let mut backoff = Backoff::default();
     loop {
+        let (mut preload, reader) = (Preload::default(), Store::new(&site.redis, site.endpoint.namespace()));
         let ready = async {
             store.check_fitness().await?;
             loop {
@@ -79,6 +80,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
                     lease = store::campaign(&store, &holder) => break anyhow::Ok((links, lease?)),
                     () = links.failed() => {}
                     () = files::announce(&site, &links.out) => {}
+                    never = preload.keep_up(&reader) => match never {},
                 }
             }
         };
@@ -86,8 +88,9 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
             ready = ready => ready?,
             _ = stop.wait_for(|stop| *stop) => return Ok(()),
         };
+        drop(reader);
         let began = std::time::Instant::now();
-        let ended = term::lead(&site, links, &store, lease, stop.clone()).await;
+        let ended = term::lead(&site, links, &store, lease, preload, stop.clone()).await;
         store::resign(&store, lease).await;
         match ended {
             Ok(()) => return Ok(()),

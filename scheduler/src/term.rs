@@ -19,7 +19,7 @@ use crate::files::{self, Objects};
 use crate::handle::Handle;
 use crate::leader::Leader;
 use crate::secret_key::SecretKey;
-use crate::store::{self, Address, Lease, Store};
+use crate::store::{self, Address, Lease, Preload, Store};
 
 const CONFIG_CHECK: Duration = Duration::from_secs(1);
 /// How long a scheduler that is told to stop spends on finishing its turn.
@@ -45,6 +45,7 @@ pub async fn lead(
     links: Links,
     lease_store: &Store,
     lease: Lease,
+    preload: Preload,
     mut stop: watch::Receiver<bool>,
 ) -> anyhow::Result<()> {
     let (began, clock) = (Instant::now(), Clock::starting_at(lease.acquired_at));
@@ -56,7 +57,7 @@ pub async fn lead(
     // One connection, so that the lineage is that of the server whose data is loaded.
     let store = new_store();
     let (vitals, lineage) = store.examine().await?;
-    let (mut cluster, last_commit) = store.load(lease, &lineage).await?;
+    let (mut cluster, last_commit) = store.load(lease, &lineage, preload).await?;
     let (vitals, watcher) = (Arc::new(vitals), new_store());
     let watched = vitals.clone();
     duties.spawn(async move { watcher.watch(&watched, &lineage).await });

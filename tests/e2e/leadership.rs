@@ -181,3 +181,50 @@ fn a_jump_of_a_schedulers_wall_clock_changes_no_lease_no_limit_and_no_time() {
     let logged_at = json!(other.log().lines().last().unwrap().split(' ').next());
     assert!(between(&logged_at, &now) > 8.0 * 3600.0, "the clock never moved");
 }
+
+#[test]
+fn a_standby_reads_jobs_ahead_and_takes_over_with_every_later_change() {
+    let cluster = Cluster::new();
+    let held = || json!({"command": "true", "hold": true});
+    let mut leader = cluster.scheduler().start();
+    cluster.submit_all(std::iter::repeat_n(held(), 1200));
+    // The second time, the notes of what has changed are lost.
+    for round in 0..2 {
+        let next = standby(cluster.scheduler().env("RUST_LOG", "info,fairq_scheduler::store::preload=debug"));
+        next.wait_for_log("ahead jobs=1200 ");
+        next.signal(Signal::STOP);
+        let (cancelled, updated) = (1 + round, 11 + round);
+        cluster.cancel(cancelled);
+        cluster.request(json!({"op": "update", "job": updated, "priority": 7, "cpus": 3}));
+        let new = cluster.submit(held());
+        let before = cluster.list(json!({"op": "jobs"}));
+        leader.stop().success();
+        if round == 1 {
+            in_redis::<u64>(&cluster, "DEL", "changes", &[]);
+        }
+        replace_leader(&cluster, "a pause", || next.signal(Signal::CONT));
+        let log = next.wait_for_log("read the unfinished jobs");
+        assert!(round == 1 || log.contains("read_before=1198 "), "{log}");
+        assert_eq!(cluster.list(json!({"op": "jobs"})), before);
+        assert_eq!(cluster.request(json!({"op": "summary"}))["jobs"]["pending"], 1200);
+        let states = [cancelled, new].map(|id| cluster.status(id)["state"].take());
+        assert_eq!((&cluster.status(updated)["priority"], states), (&json!(7), [json!("cancelled"), json!("pending")]));
+        leader = next;
+    }
+}
+
+#[test]
+fn the_direct_key_is_served_by_each_leader_and_keeps_nothing_without_one() {
+    let cluster = Cluster::new();
+    let scheduler = cluster.scheduler().start();
+    let (mut inbox, job) = (cluster.inbox(), |key| json!({"command": "true", "key": key}).to_string());
+    inbox.send("direct.submit", job("first"));
+    assert_eq!(inbox.receive()["id"], 1);
+    scheduler.stop().success();
+    inbox.send("direct.submit", job("lost"));
+    cluster.scheduler().start();
+    for (key, id) in [("second", 2), ("first", 1)] {
+        inbox.send("direct.submit", job(key));
+        assert_eq!(inbox.receive()["id"], id);
+    }
+}

@@ -119,6 +119,12 @@ impl Link {
     /// Consumes, without acknowledgements, from a new queue that lives as long as this link. Its
     /// name starts with `prefix`, and it is bound to `exchange` with each of `keys`.
     pub async fn listen(&self, prefix: &str, exchange: &str, keys: &[&str]) -> Result<Consumer, Error> {
+        let queue = self.declare_own(prefix, exchange, keys).await?;
+        self.consume(queue.as_str(), BasicConsumeOptions { no_ack: true, ..Default::default() }).await
+    }
+
+    /// Makes the queue for [`Link::listen`], and gives its name.
+    pub async fn declare_own(&self, prefix: &str, exchange: &str, keys: &[&str]) -> Result<ShortString, Error> {
         let queue = short(&format!("{prefix}{:016x}", fastrand::u64(..)));
         let exclusive = QueueDeclareOptions { exclusive: true, auto_delete: true, ..Default::default() };
         let mut bound = FieldTable::default();
@@ -129,7 +135,7 @@ impl Link {
             timed(self.channel.queue_bind(queue.clone(), short(exchange), short(key), options, FieldTable::default()))
                 .await?;
         }
-        self.consume(queue.as_str(), BasicConsumeOptions { no_ack: true, ..Default::default() }).await
+        Ok(queue)
     }
 
     pub async fn consume(&self, queue: &str, options: BasicConsumeOptions) -> Result<Consumer, Error> {

@@ -7,6 +7,9 @@ pub const REQUEST_KEY: &str = "request";
 /// release 1 doesn't bind them.
 pub const EXPRESS_SUBMIT_KEY: &str = "express.submit";
 pub const EXPRESS_REQUEST_KEY: &str = "express.request";
+/// Like `express.submit`, but the broker stores nothing: what no leader takes is lost. It is for a client that gives
+/// each job a `key`, and sends it again until it is answered.
+pub const DIRECT_SUBMIT_KEY: &str = "direct.submit";
 /// With this key a follower sends `{"seq": N}`, to say that it has read its events up to that one.
 pub const EXPRESS_READ_KEY: &str = "express.read";
 /// The file store's routing key: of `NS` for clients, and of `NS.reports` for workers.

@@ -301,7 +301,7 @@ pub struct Config {
     pub config: config::Config,
 }
 
-/// One page of a snapshot. Only the first has the configuration, the resources and the workers.
+/// One page of a snapshot. Only the first has the configuration and the resources.
 #[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Snapshot {
     /// The `seq` of the first page. Later pages may already show later events.

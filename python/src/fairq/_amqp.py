@@ -36,10 +36,9 @@ class AmqpLink(Link):
 
     def send(self, key: str, correlation: str, body: bytes) -> None:
         if self._channel.is_open:
-            mode = 2 if key == "express.submit" else 1
-            properties = pika.BasicProperties(
-                reply_to=self._inbox, correlation_id=correlation, user_id=self._login, delivery_mode=mode
-            )
+            properties = pika.BasicProperties(reply_to=self._inbox, correlation_id=correlation, user_id=self._login)
+            # Each job has a key and is sent until it is answered, so the broker need not store it.
+            key = "direct.submit" if key == "express.submit" else key
             self._channel.basic_publish(self._exchange, key, body, properties)
 
     def close(self) -> None:

@@ -3,7 +3,7 @@
 use fairq_common::api::{Operation, Raw, answer, op};
 use fairq_common::config::Config;
 use fairq_common::json::to_bytes;
-use fairq_common::request::{Page, Request};
+use fairq_common::request::Request;
 use fairq_common::spec::Submission;
 use fairq_common::{Refusal, Timestamp, limits, view};
 use fairq_core::jobs::Lookups;
@@ -67,14 +67,9 @@ pub async fn answer(handle: &Handle, sender: Sender, request: Request) -> Result
             Ok(op::Queues::reply(&answer::Queues { queues: queues.collect() }))
         }
         Request::Snapshot(asked) => {
-            let cursor = |cursor: &str| {
-                cursor.split_once(':').and_then(|(seq, job)| Some((seq.parse().ok()?, job.parse().ok()?)))
-            };
-            let after =
-                asked.cursor.as_deref().map(|text| cursor(text).ok_or_else(Page::foreign_cursor)).transpose()?;
             let snapshot = handle.inspect(move |cluster| {
                 sender.check_admin(cluster.config(), "take a snapshot")?;
-                Ok(cluster.snapshot(after, asked.limit_or(2000)))
+                cluster.snapshot(asked.cursor.as_deref(), asked.limit_or(2000))
             });
             let page = snapshot.await?;
             Ok(op::Snapshot::reply(&answer::Snapshot {

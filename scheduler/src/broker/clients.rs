@@ -8,7 +8,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use fairq_common::Refusal;
-use fairq_common::amqp::{EXPRESS_BACKLOG, EXPRESS_SUBMIT_KEY, express_weight};
+use fairq_common::amqp::{DIRECT_SUBMIT_KEY, EXPRESS_BACKLOG, EXPRESS_SUBMIT_KEY, express_weight};
 use futures_util::{StreamExt, stream};
 use lapin::message::Delivery;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
@@ -80,7 +80,7 @@ impl Clients {
 
     /// Takes a submission or a request of the express queue, or refuses it at once.
     pub async fn take_express(&mut self, delivery: Delivery) {
-        let is_submission = delivery.routing_key.as_str() == EXPRESS_SUBMIT_KEY;
+        let is_submission = [EXPRESS_SUBMIT_KEY, DIRECT_SUBMIT_KEY].contains(&delivery.routing_key.as_str());
         let line = self.line_of(&delivery);
         let (number, room) = (line.number, line.backlog.clone().try_acquire_many_owned(express_weight(&delivery.data)));
         // A message that came back may have taken effect, so it can't be told otherwise.

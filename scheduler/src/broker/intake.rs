@@ -2,15 +2,16 @@
 //!
 //! The submit queue and the request queue are first come, first served, and keep whatever is sent to
 //! them. The express queue is kept empty: its messages wait in the scheduler, each in its own
-//! [client's line](super::clients), and those of a client who sends too many are refused.
+//! [client's line](super::clients), and those of a client who sends too many are refused. So are those of
+//! the direct queue, which is this leader's own, and which the broker doesn't store.
 
 use std::time::Duration;
 
-use fairq_common::amqp::{EXPRESS_READ_KEY, EXPRESS_REQUEST_KEY, Link, short, timed};
+use fairq_common::amqp::{DIRECT_SUBMIT_KEY, EXPRESS_READ_KEY, EXPRESS_REQUEST_KEY, Link, short, timed};
 use fairq_common::{Error, Refusal};
 use fairq_core::{Command, RECEIPTS_KEPT};
 use futures_util::StreamExt;
-use futures_util::stream::FuturesUnordered;
+use futures_util::stream::{self, FuturesUnordered};
 use lapin::Consumer;
 use lapin::message::Delivery;
 use lapin::options::{BasicAckOptions, BasicConsumeOptions, BasicQosOptions};
@@ -27,6 +28,7 @@ use crate::handle::Handle;
 const SUBMISSIONS_PREFETCH: u16 = 1024;
 const REQUESTS_PREFETCH: u16 = 256;
 const EXPRESS_PREFETCH: u16 = 8192;
+const DIRECT_PREFETCH: u16 = 4096;
 // Any of those submissions can be delivered again, so receipts must cover them all.
 const _: () = assert!((SUBMISSIONS_PREFETCH + EXPRESS_PREFETCH) as usize <= RECEIPTS_KEPT);
 const PRUNE_EVERY: Duration = Duration::from_secs(1);
@@ -56,8 +58,14 @@ pub async fn take_clients_messages(
     intake: mpsc::UnboundedSender<Intake>,
 ) -> Result<impl Future<Output = anyhow::Result<()>> + use<>, Error> {
     let names = &senders.names;
+    // It is there before the first `ping` is answered, which tells clients to send again.
+    let direct = links.express.declare_own(&names.leader_queues, &names.intake, &[DIRECT_SUBMIT_KEY]).await?;
+    let direct = subscribe(&links.express, direct.as_str(), DIRECT_PREFETCH, handle.epoch).await?;
     topology::bind_express_keys(&links.express, names).await?;
-    let mut express = subscribe(&links.express, &names.express_queue, EXPRESS_PREFETCH, handle.epoch).await?;
+    let express = subscribe(&links.express, &names.express_queue, EXPRESS_PREFETCH, handle.epoch).await?;
+    // Either's end is the end of both.
+    let until_end = |consumer: Consumer| consumer.map(Some).chain(stream::iter([None]));
+    let mut express = stream::select(until_end(express), until_end(direct));
     let mut requests = subscribe(&links.requests, &names.request_queue, REQUESTS_PREFETCH, handle.epoch).await?;
     let mut dead_letters = subscribe(&links.requests, &names.dead, REQUESTS_PREFETCH, handle.epoch).await?;
     Ok(async move {
@@ -66,7 +74,7 @@ pub async fn take_clients_messages(
         let mut prunings = tokio::time::interval(PRUNE_EVERY);
         loop {
             tokio::select! {
-                delivery = express.next() => match delivery.transpose().map_err(Error::from_amqp)? {
+                delivery = express.next() => match delivery.flatten().transpose().map_err(Error::from_amqp)? {
                     Some(delivery) if delivery.routing_key.as_str() == EXPRESS_READ_KEY => {
                         confirming.push(confirm_read(delivery, &handle));
                     }

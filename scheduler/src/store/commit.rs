@@ -2,9 +2,11 @@
 
 use std::sync::atomic::Ordering;
 
+use fairq_common::JobId;
 use fairq_common::json::to_bytes;
+use fairq_common::ranges::Ranges;
 use fairq_core::Crash;
-use fairq_core::store::{Commit, Entry};
+use fairq_core::store::{Commit, Entry, Table};
 use redis::{RedisResult, ScriptInvocation};
 use serde::Serialize;
 
@@ -44,6 +46,8 @@ struct Head<'a> {
     ledger: &'a [Entry],
     commands: Vec<(&'static str, &'static str, usize)>,
     sweeps: Vec<String>,
+    /// The number and the ids of the jobs that it writes, as JSON that only a [standby](super::Preload) reads.
+    changes: String,
     seq: u64,
     event_log_bytes: u64,
 }
@@ -60,6 +64,12 @@ impl<'a> Commands<'a> {
         self.arguments.extend(arguments);
         self.heads.extend(self.arguments[start..].chunks(ARGUMENTS).map(|chunk| (command, key, chunk.len())));
     }
+}
+
+fn written_jobs(commit: &Commit) -> Ranges {
+    let puts = [Table::Jobs, Table::Specs].iter().filter_map(|table| commit.puts.get(table)).flatten();
+    let fields = puts.map(|(field, _)| field).chain(commit.deletions.get(&Table::Jobs).into_iter().flatten());
+    fields.filter_map(|field| field.parse().ok()).map(|id: JobId| id..id + 1).collect()
 }
 
 impl Store {
@@ -95,6 +105,7 @@ impl Store {
             ledger: &commit.ledger,
             commands: commands.heads,
             sweeps: commit.sweeps.iter().map(|(from, to)| format!("{from} {to}")).collect(),
+            changes: serde_json::json!([number, written_jobs(commit)]).to_string(),
             seq: commit.seq,
             event_log_bytes: commit.event_log_bytes,
         };

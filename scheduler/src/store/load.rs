@@ -4,18 +4,17 @@
 use std::collections::BTreeMap;
 
 use anyhow::anyhow;
-use fairq_common::{JobId, State};
 use fairq_core::jobs::task::Shelf;
-use fairq_core::store::{Set, Table, index, past};
+use fairq_core::store::{Set, Table, past};
 use fairq_core::{Cluster, Loader};
 
-use super::{Lease, Store, set_name, table_name};
+use super::{Lease, Preload, Store, set_name, table_name};
 
 const PAGE: usize = 2000;
 
 impl Store {
     /// Gives the cluster, and the number of its last commit.
-    pub async fn load(&self, lease: Lease, lineage: &str) -> anyhow::Result<(Cluster, u64)> {
+    pub async fn load(&self, lease: Lease, lineage: &str, mut preload: Preload) -> anyhow::Result<(Cluster, u64)> {
         let last: Option<u64> =
             self.connection.command(redis::cmd("HGET").arg(self.key("store")).arg("commit")).await?;
         let (last, state) = (last.unwrap_or(0), self.records(Table::State, &Loader::STATE).await?);
@@ -40,12 +39,9 @@ impl Store {
             loader.worker(&name, &record);
         }
         self.each_member(Set::Lists, "", |member| loader.list_item(member)).await?;
-        let mut ids: Vec<JobId> = Vec::new();
-        for state in [State::Running, State::Pending] {
-            self.each_member(Set::Index, &index::list(state, None), |entry| ids.extend(index::job_of(entry))).await?;
-        }
-        ids.sort_unstable();
-        ids.dedup();
+        preload.finish(self).await?;
+        let left = preload.jobs.into_values().filter_map(|job| loader.prepared_job(job).err());
+        let ids = Vec::from_iter(left.chain(preload.doubtful));
         for page in ids.chunks(PAGE / 4) {
             let (records, specs) = tokio::try_join!(self.records(Table::Jobs, page), self.records(Table::Specs, page))?;
             for ((id, record), spec) in page.iter().zip(records).zip(specs) {
@@ -96,21 +92,27 @@ impl Store {
     }
 
     async fn each_member(&self, set: Set, prefix: &str, mut take: impl FnMut(&[u8])) -> redis::RedisResult<()> {
-        let mut from = format!("[{prefix}").into_bytes();
+        let mut last = None;
         loop {
-            let mut range = redis::cmd("ZRANGE");
-            range
-                .arg(self.key(set_name(set)))
-                .arg(&from)
-                .arg(format!("({}", past(prefix)))
-                .arg(&["BYLEX", "LIMIT", "0"])
-                .arg(PAGE);
-            let page: Vec<Vec<u8>> = self.connection.command(&range).await?;
+            let mut page = self.members_after(set, prefix, last.as_deref()).await?;
             page.iter().for_each(|member| take(member));
-            match page.last().filter(|_| page.len() == PAGE) {
-                Some(last) => from = [b"(", last.as_slice()].concat(),
-                None => return Ok(()),
+            if page.len() < PAGE {
+                return Ok(());
             }
+            last = page.pop();
         }
+    }
+
+    /// A page of the members that start with `prefix`.
+    pub(super) async fn members_after(
+        &self,
+        set: Set,
+        prefix: &str,
+        last: Option<&[u8]>,
+    ) -> redis::RedisResult<Vec<Vec<u8>>> {
+        let from = last.map_or_else(|| format!("[{prefix}").into_bytes(), |last| [b"(", last].concat());
+        let mut range = redis::cmd("ZRANGE");
+        range.arg(self.key(set_name(set))).arg(from).arg(format!("({}", past(prefix)));
+        self.connection.command(range.arg(&["BYLEX", "LIMIT", "0"]).arg(PAGE)).await
     }
 }

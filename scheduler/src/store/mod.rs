@@ -7,6 +7,7 @@ mod fitness;
 mod lease;
 mod load;
 mod pool;
+mod preload;
 mod read;
 mod vitals;
 
@@ -20,6 +21,7 @@ pub use self::commit::{Encoded, Outcome};
 use self::connection::Connection;
 pub use self::fitness::Finding;
 pub use self::lease::{Lease, campaign, keep, resign};
+pub use self::preload::Preload;
 pub use self::read::{Range, Totals};
 pub use self::vitals::{Memory, Vitals};
 
@@ -42,6 +44,7 @@ static COMMIT: LazyLock<Script> =
     script!("allow-oom", ["keys", "fence", "drafts", "accounts", "ledger", "records", "events"], "commit");
 static ACQUIRE: LazyLock<Script> = script!("allow-oom", ["keys"], "acquire");
 static RENEW: LazyLock<Script> = script!("allow-oom", ["keys", "fence"], "renew");
+static READ_CHANGES: LazyLock<Script> = script!("no-writes", ["keys"], "read_changes");
 static READ_LISTS: LazyLock<Script> = script!("no-writes", ["keys"], "read_lists");
 static READ_RANGE: LazyLock<Script> = script!("no-writes", ["keys"], "read_range");
 

@@ -5,14 +5,18 @@ use std::collections::BTreeMap;
 use fairq_common::config::{Config, Queue};
 use fairq_common::json::to_bytes;
 use fairq_common::protocol::{Owner, Reading};
+use fairq_common::request::Page;
 use fairq_common::view::{self, WorkerState};
-use fairq_common::{JobId, State, limits, units};
+use fairq_common::{Refusal, State, limits, units};
 use fairq_policy::fair_share::Standings;
 use fairq_state::accounts::{Account, CARD};
 use fairq_state::fleet::Worker;
 use serde::Serialize;
 
 use crate::Query;
+
+/// Programs for release 1, which served this many, look for workers only on a snapshot's first page.
+const FIRST_WORKERS: usize = 1000;
 
 #[derive(Debug, Serialize)]
 pub struct QueueView {
@@ -23,7 +27,7 @@ pub struct QueueView {
     pub running_jobs: u64,
 }
 
-/// One page of a snapshot. Only the first has the configuration, the resources and the workers.
+/// One page of a snapshot. Only the first has the configuration and the resources.
 #[derive(Debug, Default, Serialize)]
 pub struct Snapshot {
     /// The first page's, on every page. Later pages may already show later events.
@@ -161,19 +165,28 @@ impl<'a> Query<'a> {
         public_config(self.config()).queues.into_iter().map(view).collect()
     }
 
-    /// `after` is the `seq` of the first page and the last job of the page before.
-    pub fn snapshot(&self, after: Option<(u64, JobId)>, limit: usize) -> Snapshot {
-        let mut page = match after {
-            Some((seq, _)) => Snapshot { seq, ..Snapshot::default() },
-            None => Snapshot {
-                seq: self.seq(),
-                config: Some(public_config(self.config())),
-                resources: self.resources(),
-                workers: self.state.fleet.by_name().map(Worker::view).collect(),
-                ..Snapshot::default()
-            },
-        };
-        let (mut last, mut bytes) = (after.map_or(0, |(_, job)| job), to_bytes(&page).len());
+    /// The workers come first, by name, and then the jobs. A cursor has the `seq` of the first page, the last job so far,
+    /// and the last worker while there are more of those.
+    pub fn snapshot(&self, cursor: Option<&str>, limit: usize) -> Result<Snapshot, Refusal> {
+        let (mut page, mut last, mut last_worker) = (Snapshot { seq: self.seq(), ..Snapshot::default() }, 0, Some(""));
+        if let Some(cursor) = cursor {
+            let mut parts = cursor.splitn(3, ':');
+            let mut number = || parts.next().and_then(|part| part.parse().ok()).ok_or_else(Page::foreign_cursor);
+            (page.seq, last) = (number()?, number()?);
+            last_worker = parts.next();
+        } else {
+            (page.config, page.resources) = (Some(public_config(self.config())), self.resources());
+        }
+        let mut bytes = to_bytes(&page).len();
+        let is_left = |worker: &&Worker| last_worker.is_some_and(|last| *worker.record.name > *last);
+        for view in self.state.fleet.by_name().filter(is_left).map(Worker::view) {
+            let is_full = bytes > limits::PAGE_BYTES && (cursor.is_some() || page.workers.len() >= FIRST_WORKERS);
+            if let Some(last) = page.workers.last().filter(|_| is_full) {
+                return Ok(Snapshot { next: Some(format!("{}:0:{}", page.seq, last.name)), ..page });
+            }
+            bytes += to_bytes(&view).len();
+            page.workers.push(view);
+        }
         for job in self.state.jobs.after(last) {
             if page.jobs.len() == limit || bytes > limits::PAGE_BYTES {
                 page.next = Some(format!("{}:{last}", page.seq));
@@ -185,7 +198,7 @@ impl<'a> Query<'a> {
             page.jobs.push(view);
             last = job.id;
         }
-        page
+        Ok(page)
     }
 
     fn resources(&self) -> BTreeMap<String, view::Resource> {

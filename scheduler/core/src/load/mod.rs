@@ -122,6 +122,24 @@ impl Loader {
         }
     }
 
+    /// Does the slow part of loading an unfinished job, which needs no cluster. `None` if its spec can't be read.
+    pub fn prepare(id: JobId, record: JobRecord, stored_spec: &[u8]) -> Option<Box<Job>> {
+        Some(Box::new(assemble(id, serde_json::from_slice(stored_spec).ok()?, record, stored_spec)))
+    }
+
+    /// Takes a job of [`Loader::prepare`], or gives its id if it must come through [`Loader::job`].
+    pub fn prepared_job(&mut self, job: Box<Job>) -> Result<(), JobId> {
+        let id = job.id;
+        if self.lists.contains_key(&id) || self.cluster.context.suspects.is_out(&Suspect::Job(id)) {
+            return Err(id);
+        }
+        self.cluster.guard(Some(&Suspect::Job(id)), Suspect::Job, |Context { state, .. }| {
+            state.jobs.restore(job, None);
+            waiting::welcome(state, id);
+        });
+        Ok(())
+    }
+
     /// Takes a job that the index lists as pending or running.
     pub fn job(&mut self, id: JobId, record: Option<&[u8]>, stored_spec: Option<&[u8]>) {
         let (repairs, members) = (&mut self.repairs, self.lists.remove(&id));
@@ -142,14 +160,9 @@ impl Loader {
             }
             let is_out = context.suspects.is_out(&Suspect::Job(id));
             match (spec, record) {
-                (Some(spec), Some(mut record))
-                    if !record.state.is_final() && !is_out && !matches!(lists, Some(None)) =>
-                {
-                    if record.own_bytes == 0 {
-                        record.own_bytes = stored_spec.map_or(0, <[u8]>::len) as u64 + RECORD_BYTES;
-                        record.numbering = JobRecord::numbering_of(&spec);
-                    }
-                    context.state.jobs.restore(Job::stored(id, Arc::new(spec), record), lists.flatten());
+                (Some(spec), Some(record)) if !record.state.is_final() && !is_out && !matches!(lists, Some(None)) => {
+                    let job = assemble(id, spec, record, stored_spec.unwrap_or_default());
+                    context.state.jobs.restore(Box::new(job), lists.flatten());
                     waiting::welcome(&mut context.state, id);
                 }
                 (spec, record) => {
@@ -288,4 +301,13 @@ impl Loader {
             }
         });
     }
+}
+
+/// Format 1 has neither a job's size nor its numbering.
+fn assemble(id: JobId, spec: JobSpec, mut record: JobRecord, stored_spec: &[u8]) -> Job {
+    if record.own_bytes == 0 {
+        record.own_bytes = stored_spec.len() as u64 + RECORD_BYTES;
+        record.numbering = JobRecord::numbering_of(&spec);
+    }
+    Job::stored(id, Arc::new(spec), record)
 }

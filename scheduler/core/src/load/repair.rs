@@ -58,7 +58,7 @@ impl Repairs {
             fail(context, id, damaged.clone());
         }
         for (id, Broken { record, lists, is_out }) in std::mem::take(&mut self.broken) {
-            context.state.jobs.restore(Job::stored(id, Default::default(), record.remains()), lists);
+            context.state.jobs.restore(Box::new(Job::stored(id, Default::default(), record.remains())), lists);
             let set_aside = Reason::new(
                 Code::SetAside,
                 format!("it made the scheduler fail several times, so it is set aside; {SEE_THE_LOG}"),

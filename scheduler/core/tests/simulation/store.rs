@@ -123,7 +123,13 @@ impl Store {
         let ids: BTreeSet<JobId> =
             [State::Running, State::Pending].into_iter().flat_map(|state| self.listed(state)).collect();
         for id in ids {
-            loader.job(id, self.bytes(Table::Jobs, &id.to_string()), self.bytes(Table::Specs, &id.to_string()));
+            let [record, spec] = [Table::Jobs, Table::Specs].map(|table| self.bytes(table, &id.to_string()));
+            // Every second job comes as from a standby that has read it beforehand.
+            let prepare = || Loader::prepare(id, serde_json::from_slice(record?).ok()?, spec?);
+            let prepared = (id % 2 == 0).then(|| std::panic::catch_unwind(prepare).ok()?).flatten();
+            if prepared.is_none_or(|job| loader.prepared_job(job).is_err()) {
+                loader.job(id, record, spec);
+            }
         }
         self.members(Set::Tasks, Shelf::Tried.prefix()).for_each(|member| loader.tried_task(member));
         self.table(Table::Allocations).for_each(|(token, record)| loader.allocation(token, record));

@@ -35,6 +35,7 @@ if commit.number then
   write_records(commit.commands, 3)
   append_events(commit.seq, ARGV[2], commit.event_log_bytes)
   queue_sweeps(commit.sweeps)
+  note_changes(commit.changes)
   redis.call('HSET', key('store'), 'commit', whole(commit.number))
 end
 

@@ -140,11 +140,11 @@ impl Jobs {
         (job.filed, job.record.counts) = (None, job.count_tasks());
         self.totals.last_id = job.id;
         self.touch(job.id);
-        self.insert(job);
+        self.insert(Box::new(job));
     }
 
     /// Takes an unfinished job that is already stored, with the lists that were stored apart from it.
-    pub fn restore(&mut self, mut job: Job, lists: Option<Lists>) {
+    pub fn restore(&mut self, mut job: Box<Job>, lists: Option<Lists>) {
         if let Some(mut lists) = lists {
             job.stored_lists = Some(Box::new(lists.clone()));
             lists.swap_with(&mut job.record);
@@ -165,7 +165,7 @@ impl Jobs {
         (record.freed_at, job.waiting_since) = (Some(now), now);
         let awaited = record.after.clone();
         self.touch(job.id);
-        self.insert(job);
+        self.insert(Box::new(job));
         awaited.into_iter().for_each(|dependency| self.spread_start(dependency));
     }
 
@@ -266,7 +266,7 @@ impl Jobs {
         self.pairs.forget(id, record);
     }
 
-    fn insert(&mut self, mut job: Job) {
+    fn insert(&mut self, mut job: Box<Job>) {
         let id = job.id;
         job.announced = job.record.digest();
         self.dependencies.add(id, &job.record.after);
@@ -274,7 +274,7 @@ impl Jobs {
         if job.record.result_bytes > LARGE_RESULT_BYTES {
             self.with_large_results.insert(id);
         }
-        self.table.insert(id, Box::new(job));
+        self.table.insert(id, job);
         self.count(id, u64::saturating_add);
     }
 

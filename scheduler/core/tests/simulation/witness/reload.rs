@@ -10,7 +10,7 @@ pub fn check_reload(live: &Cluster, store: &Store) {
     const DIFFERS: &str = "the live cluster (left) differs from the stored one (right)";
     let loaded = store.load(store.epoch, 0, live.query().now());
     let (live, loaded) = (live.query(), loaded.query());
-    let (ours, theirs) = (live.snapshot(None, usize::MAX), loaded.snapshot(None, usize::MAX));
+    let (ours, theirs) = (live.snapshot(None, usize::MAX).unwrap(), loaded.snapshot(None, usize::MAX).unwrap());
     assert_eq!((ours.seq, &ours.config, &ours.workers), (theirs.seq, &theirs.config, &theirs.workers), "{DIFFERS}");
     assert_eq!(ours.jobs, theirs.jobs, "{DIFFERS}");
     assert_eq!(Summary { ignored_reports: 0, ..live.summary() }, loaded.summary(), "{DIFFERS}");

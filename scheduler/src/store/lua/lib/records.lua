@@ -14,6 +14,16 @@ local function write_records(commands, at)
   end
 end
 
+-- A standby looks ten times a second, and must find each commit since its last look.
+local CHANGES_KEPT = 4096
+
+-- The note says which jobs the commit writes.
+local function note_changes(note)
+  if redis.call('RPUSH', key('changes'), note) > CHANGES_KEPT + 64 then
+    redis.call('LTRIM', key('changes'), -CHANGES_KEPT, -1)
+  end
+end
+
 -- Each sweep is the first key of a range of task records, a space, and the key after the range.
 local function queue_sweeps(sweeps)
   for first = 1, #sweeps, 1000 do
