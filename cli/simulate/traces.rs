@@ -26,6 +26,9 @@ pub struct Swf {
     /// Don't tell the scheduler the requested times, as if no user had set a limit
     #[arg(long)]
     no_limits: bool,
+    /// Multiply the submit times by this, so that below 1 the machine is busier
+    #[arg(long, value_name = "FACTOR", allow_negative_numbers = true)]
+    load: Option<swf::LoadFactor>,
 }
 
 #[derive(clap::Args)]
@@ -49,7 +52,10 @@ pub fn swf(args: &Swf, config: Config, session: &Session) -> Result<()> {
         dropped: u64,
         never_ran: usize,
     }
-    let trace = read(&args.file, |bytes| swf::Trace::parse(bytes, args.cpus))?;
+    let mut trace = read(&args.file, |bytes| swf::Trace::parse(bytes, args.cpus))?;
+    if let Some(factor) = args.load {
+        trace.scale_arrivals(factor);
+    }
     let visits = trace.replay(config, !args.no_limits).map_err(anyhow::Error::msg)?;
     let ran: Vec<_> = trace
         .jobs

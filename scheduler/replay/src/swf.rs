@@ -3,6 +3,7 @@
 //! The machine is one worker with `MaxProcs` cores. A job without a positive run time, requested
 //! time or size, or larger than the machine, is dropped, and a run is cut at its requested time.
 
+use std::str::FromStr;
 use std::sync::Arc;
 
 use fairq_common::config::Config;
@@ -28,6 +29,21 @@ pub struct Job {
     pub run_ms: u64,
     pub limit_ms: u64,
     pub cpus: u64,
+}
+
+/// What the submit times of a trace are multiplied by.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct LoadFactor(f64);
+
+impl FromStr for LoadFactor {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let factor = text.trim().parse().ok().filter(|factor| (0.01..=10.0).contains(factor));
+        factor.map(Self).ok_or_else(|| {
+            "it multiplies the submit times, and must be a number from 0.01 to 10; 0.85 makes the machine busier".into()
+        })
+    }
 }
 
 impl Trace {
@@ -67,6 +83,14 @@ impl Trace {
             ));
         }
         Ok(trace)
+    }
+
+    /// Multiplies the submit times by `factor`, and rounds them down to whole seconds. Below 1, the same jobs arrive
+    /// in less time.
+    pub fn scale_arrivals(&mut self, factor: LoadFactor) {
+        for job in &mut self.jobs {
+            job.submit_ms = (job.submit_ms as f64 / 1000.0 * factor.0).floor() as u64 * 1000;
+        }
     }
 
     /// What became of each job. Without `limits`, the scheduler is not told the requested times.
