@@ -28,6 +28,13 @@ fn job(at: u64, runs: u64, mut fields: Value) -> Arrival {
     Arrival { at: at * 1000, spec, run_ms: vec![runs * 1000] }
 }
 
+fn limited(mut fields: Value, limit: Option<u64>) -> Value {
+    if let Some(limit) = limit {
+        fields["time_limit"] = json!(limit);
+    }
+    fields
+}
+
 fn starts(visits: &[Visit]) -> Vec<u64> {
     visits.iter().map(|visit| visit.started_at.expect("every job starts") / 1000).collect()
 }
@@ -47,6 +54,63 @@ fn a_whole_host_job_and_a_gang_start_amid_an_endless_stream_of_small_jobs() {
         // What ran at its arrival, the gap that was guessed from that, and one job that passed.
         assert!(start <= 500 + 3 * 59, "it started at {start}");
     }
+}
+
+/// One-card jobs that would keep 20 cards busy for a day, with this time limit.
+fn stream(user: &str, limit: Option<u64>) -> Vec<Arrival> {
+    let mut random = fastrand::Rng::with_seed(1);
+    let fields = json!({"user": user, "gpus": 1});
+    (0..2000).map(|n| job(n * 40, random.u64(120..1500), limited(fields.clone(), limit))).collect()
+}
+
+#[test]
+fn generous_limits_do_not_let_small_jobs_pass_for_long() {
+    for limit in [HOUR / 2, 24 * HOUR] {
+        let mut jobs = vec![job(3 * HOUR, HOUR, json!({"user": "big", "gpus": 4, "nodes": 3}))];
+        jobs.extend(stream("small", Some(limit)));
+        let wait = starts(&stage("", &[(32, 4); 4]).play(&jobs))[0] - 3 * HOUR;
+        assert!(wait < 3 * HOUR / 2, "with a limit of {limit} s, it waited {wait} s");
+    }
+}
+
+#[test]
+fn a_gang_is_not_passed_for_long_by_its_own_users_later_jobs() {
+    for limit in [None, Some(HOUR / 2), Some(24 * HOUR)] {
+        for other_cards in [None, Some(1), Some(2)] {
+            let mut jobs = vec![job(HOUR, HOUR, json!({"user": "ann", "gpus": 4, "nodes": 3}))];
+            jobs.extend(stream("ann", limit));
+            // Bob uses less than Ann's small jobs would, so he comes first for as long as those start.
+            if let Some(gpus) = other_cards {
+                let fields = limited(json!({"user": "bob", "gpus": gpus}), limit);
+                jobs.extend((0..250).map(|n| job(n * 320, 600 + n * 37 % 1200, fields.clone())));
+            }
+            let wait = starts(&stage("", &[(32, 4); 4]).play(&jobs))[0] - HOUR;
+            assert!(wait < 4 * HOUR, "with {limit:?} and {other_cards:?}, it waited {wait} s");
+        }
+    }
+}
+
+#[test]
+fn a_job_passes_if_it_ends_before_the_limits_of_the_work_in_the_way() {
+    let jobs = [
+        job(0, 10, json!({"user": "a", "time_limit": 1000})),
+        // Its forecast is 10 s.
+        job(20, 900, json!({"user": "a", "time_limit": 1000})),
+        job(21, 50, json!({"user": "b", "cpus": 2})),
+        job(22, 500, json!({"user": "c", "time_limit": 500})),
+    ];
+    assert_eq!(starts(&stage("", &[(2, 0)]).play(&jobs)), [0, 20, 920, 22]);
+}
+
+#[test]
+fn brief_work_goes_before_an_old_job_but_not_for_ever() {
+    let config = "half_life = '100d'\n[users.heavy]\nweight = 0.001";
+    let long = |hours| json!({"user": "heavy", "cpus": 2, "time_limit": hours * HOUR});
+    let mut jobs = vec![job(0, 80 * HOUR, long(80)), job(1, 10 * HOUR, long(10))];
+    jobs.extend((0..100).map(|_| job(79 * HOUR, HOUR, json!({"user": "light", "time_limit": HOUR}))));
+    let starts = starts(&stage(config, &[(2, 0)]).play(&jobs));
+    assert_eq!(starts[2], 80 * HOUR);
+    assert!((81 * HOUR..=88 * HOUR).contains(&starts[1]), "it started at {}", starts[1]);
 }
 
 #[test]
@@ -106,7 +170,8 @@ fn a_long_wait_outweighs_past_usage_but_an_old_backlog_shuts_nobody_out() {
     let mut jobs =
         vec![job(0, HOUR, json!({"user": "heavy", "cpus": 2})), job(1, HOUR, json!({"user": "heavy", "cpus": 2}))];
     jobs.push(job(0, HOUR, json!({"user": "light", "array": "0-399"})));
-    assert_eq!(starts(&stage(config, &[(2, 0)]).play(&jobs))[1], 49 * HOUR);
+    // It needs the whole cluster, so it is old after one day.
+    assert_eq!(starts(&stage(config, &[(2, 0)]).play(&jobs))[1], 25 * HOUR);
 
     let mut jobs: Vec<_> = (0..400).map(|_| job(0, HOUR, json!({"user": "sweep"}))).collect();
     jobs.push(job(100 * HOUR + 1, HOUR, json!({"user": "newcomer"})));
@@ -138,12 +203,14 @@ fn users_who_always_wait_get_gpu_time_by_their_weights() {
         [(1, 600), (2, 60), (4, 10)],
         [(1, 120), (3, 60), (8, 30)],
     ];
-    for kinds in mixes {
+    // Limits widen the gaps that small jobs may fill, so one mix is also run with them.
+    for (kinds, has_limits) in mixes.map(|kinds| (kinds, false)).into_iter().chain([(mixes[2], true)]) {
         let (mut random, mut jobs, mut sizes) = (fastrand::Rng::with_seed(1), Vec::new(), Vec::new());
         let end = 14 * 24 * HOUR;
         for (user, (gpus, minutes)) in kinds.into_iter().enumerate() {
             for _ in 0..end * 16 * [2, 3, 5][user] / 7 / (gpus * minutes * 60) {
-                jobs.push(job(0, random.u64(30..90) * minutes, json!({"user": (["a", "b", "c"][user]), "gpus": gpus})));
+                let fields = json!({"user": (["a", "b", "c"][user]), "gpus": gpus});
+                jobs.push(job(0, random.u64(30..90) * minutes, limited(fields, has_limits.then_some(minutes * 180))));
                 sizes.push((user, gpus));
             }
         }
@@ -157,7 +224,7 @@ fn users_who_always_wait_get_gpu_time_by_their_weights() {
         println!("{kinds:?}: {percents:.2?}% of the GPU time, with the cards {busy:.0}% busy");
         assert!(busy > 85.0, "{kinds:?}: the cards were {busy}% busy");
         for (percent, weight) in percents.into_iter().zip([1.0, 2.0, 4.0]) {
-            assert!((percent - 100.0 * weight / 7.0).abs() < 2.0, "{kinds:?}: {percents:?}");
+            assert!((percent / (100.0 * weight / 7.0) - 1.0).abs() < 0.03, "{kinds:?}: {percents:?}");
         }
     }
 }

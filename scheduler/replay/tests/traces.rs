@@ -2,9 +2,12 @@
 
 use std::io::Write;
 
-use fairq_replay::Waits;
+use fairq_common::protocol::{Card, Offer};
+use fairq_common::spec;
+use fairq_common::units::GIB;
 use fairq_replay::openb::{self, Nodes, Pods};
-use fairq_replay::swf::Trace;
+use fairq_replay::swf::{LoadFactor, Trace};
+use fairq_replay::{Stage, Waits};
 
 const SWF: &str = "; MaxProcs: 4\n\
     1 0 -1 100 4 -1 -1 4 200 -1 1 7\n\
@@ -25,6 +28,19 @@ fn an_swf_log_drops_what_cannot_run_and_cuts_runs_at_their_limit() {
         .map(|(job, visit)| (job.submit_ms, visit.started_at.unwrap(), visit.ended_at.unwrap()));
     assert_eq!(Waits::of(times), Waits { jobs: 2, mean_wait: 45.0, mean_bounded_slowdown: 1.9, longest_wait: 90.0 });
     assert_eq!(trace.dropped, 2);
+}
+
+#[test]
+fn a_load_factor_scales_the_submit_times_down_to_whole_seconds() {
+    let mut trace = Trace::parse(SWF.as_bytes(), None).unwrap();
+    trace.scale_arrivals("0.85".parse().unwrap());
+    assert_eq!(
+        Vec::from_iter(trace.jobs.iter().map(|job| (job.submit_ms, job.run_ms))),
+        [(0, 100_000), (8000, 50_000)]
+    );
+    for bad in ["0", "-1", "85", "85%", "0,85", "nan", "inf", ""] {
+        assert!(bad.parse::<LoadFactor>().unwrap_err().contains("from 0.01 to 10"), "{bad}");
+    }
 }
 
 #[test]
@@ -60,4 +76,24 @@ fn pods_are_packed_only_on_the_models_that_they_allow() {
     let (nodes, pods) = (Nodes::parse(NODES.as_bytes()).unwrap(), Pods::parse(PODS.as_bytes()).unwrap());
     let packing = openb::replay(&nodes, &pods, 1, Default::default()).unwrap();
     assert_eq!((packing.pods, packing.placed, packing.allocated_at_130), (10, 4, 50.0));
+}
+
+#[test]
+fn work_that_takes_any_model_keeps_off_a_rare_one_that_others_need() {
+    let mut stage = Stage::new(Default::default(), 0);
+    for (name, cards) in [("T4", 1), ("A100", 7)] {
+        let card =
+            |index| Card { uuid: format!("{name}/{index}"), index, model: name.into(), memory: GIB, ..Card::default() };
+        let offer = Offer { cpus: 64_000, memory: GIB, cards: (0..cards).map(card).collect(), ..Offer::default() };
+        stage.add_worker(name, offer).unwrap();
+    }
+    let mut offer = |fields: &str| {
+        let text = format!(r#"{{"command": "work", "gpus": 1{fields}}}"#);
+        stage.offer(spec::parse(text.as_bytes()).unwrap().jobs.remove(0).0).unwrap()
+    };
+    // Twice as many ask for the common model, which has seven times the cards.
+    for model in ["T4", "A100", "A100"].repeat(10) {
+        assert!(!offer(&format!(r#", "gpu_model": "{model}", "hosts": "elsewhere""#)));
+    }
+    assert!(offer("") && offer(r#", "gpu_model": "T4""#));
 }

@@ -1,10 +1,16 @@
 //! What work is charged, whose turn it is, and the caps on cards.
 
+use std::f64::consts::LN_2;
+use std::ops::Add;
+
 use fairq_common::protocol::{Booking, Offer};
 use fairq_common::units::{CORE, GIB};
 use fairq_state::ClusterState;
 use fairq_state::accounts::{Account, Accounts, CARD, Held, UserId};
 use fairq_state::backlog::Shape;
+use fairq_state::jobs::Job;
+
+use crate::forecast;
 
 /// What costs as much as one card.
 const CORES_PER_CARD: u64 = 16;
@@ -47,6 +53,18 @@ pub fn held(booking: &Booking, offer: &Offer) -> Held {
     Held { cost, cpus: booking.cpus, gpus }
 }
 
+/// What is added to a user's score for their next task: half of what it should add. The score swings between where
+/// they start a task and a whole task above that. Ranked by the low end, those with large tasks would get more.
+pub(crate) fn stride(state: &ClusterState, user: UserId, job: &Job, shape: &Shape) -> Score {
+    let (account, half_life_ms) = (&state.accounts[user], state.config.half_life.0);
+    let Some(run_ms) = forecast::usual(state, job) else { return Score::default() };
+    // The start of a long task has decayed by its end.
+    let mean_life_ms = half_life_ms as f64 / LN_2;
+    let kept_ms = mean_life_ms * -(-(run_ms as f64) / mean_life_ms).exp_m1();
+    let half = rough_cards(shape) * kept_ms / 2.0 / 1000.0 / account.weight;
+    Score { group: if account.group.is_none() { half } else { 0.0 }, user: half }
+}
+
 /// About what a shape will be charged as, in cards. A share's part of its card is not known yet.
 pub(crate) fn rough_cards(shape: &Shape) -> f64 {
     if shape.is_gang() {
@@ -54,6 +72,12 @@ pub(crate) fn rough_cards(shape: &Shape) -> f64 {
     }
     let whole_cards = if shape.demand.gpu_memory.is_some() { 0 } else { shape.demand.gpus };
     (shape.demand.cpus() as f64 / (CORES_PER_CARD * CORE) as f64).max(whole_cards.into())
+}
+
+/// About what all the workers that take work would be charged as, in cards.
+pub(crate) fn rough_cluster(state: &ClusterState) -> f64 {
+    let offers = state.fleet.iter().filter(|(_, worker)| worker.takes_work()).map(|(_, worker)| &worker.record.offer);
+    offers.map(|offer| (offer.cpus as f64 / (CORES_PER_CARD * CORE) as f64).max(offer.cards.len() as f64)).sum()
 }
 
 /// The least that a shape can count towards `max_gpus`, in millionths of a card. A share is smallest on the largest card.
@@ -104,6 +128,14 @@ pub fn dormant_users(state: &ClusterState) -> Vec<String> {
             && !state.jobs.by_user().contains_key(&account.name)
     };
     state.accounts.iter().map(|(_, account)| account).filter(is_dormant).map(|account| account.name.clone()).collect()
+}
+
+impl Add for Score {
+    type Output = Self;
+
+    fn add(self, other: Self) -> Self {
+        Self { group: self.group + other.group, user: self.user + other.user }
+    }
 }
 
 impl Standings {

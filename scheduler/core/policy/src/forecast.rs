@@ -16,24 +16,22 @@ pub struct Expected {
 
 /// `None` if there is nothing to go by.
 pub fn run_time(state: &ClusterState, job: &Job) -> Option<u64> {
-    let limit = job.record.time_limit_ms;
-    // Run times are skewed, and a mean would let one long run keep a user's short ones waiting.
-    let learned = times(state, job).map(|times| times.last_two[0].min(times.last_two[1]));
-    learned.map(|ms| ms.min(limit.unwrap_or(ms))).or(limit)
+    // Without a limit nothing bounds the harm of too short a forecast, so that takes the longer of the two means.
+    let Some(limit) = job.record.time_limit_ms else { return usual(state, job) };
+    let typical = times(state, job).map_or(limit, |times| times.typical.min(limit));
+    // A limit that is new for its user is a sign of other work, so it counts as much as their history.
+    let is_known = state.run_times.knows_limit(job.likeness, limit);
+    Some(if is_known { typical } else { (u128::from(typical) * u128::from(limit)).isqrt() as u64 })
 }
 
-/// What tasks like it have taken. A limit alone says too little.
+/// What tasks like it have taken on average. A limit alone says too little.
 pub(crate) fn usual(state: &ClusterState, job: &Job) -> Option<u64> {
-    times(state, job).map(|times| times.last_two[0].midpoint(times.last_two[1]))
+    times(state, job).map(|times| times.mean.min(job.record.time_limit_ms.unwrap_or(u64::MAX)))
 }
 
-/// How long a task is taken to run, when it asks to pass the earmarked job. To pass a job that has waited
-/// long, that is its limit, or else the longest that its like has lately taken.
-pub fn time_to_pass(state: &ClusterState, job: &Job) -> Option<u64> {
-    match state.backlog.earmark().is_some_and(|held| held.is_aged) {
-        true => job.record.time_limit_ms.or_else(|| times(state, job).map(|times| times.longest)),
-        false => run_time(state, job),
-    }
+/// The task's limit, or else the longest that its like has lately taken.
+pub(crate) fn longest(state: &ClusterState, job: &Job) -> Option<u64> {
+    job.record.time_limit_ms.or_else(|| times(state, job).map(|times| times.longest))
 }
 
 /// With `by_limit`, a time limit overrides the forecast.

@@ -12,7 +12,7 @@ use fairq_policy::placement::{self, Draft, filters};
 use fairq_policy::plan::earmark::{self, Outlook};
 use fairq_policy::plan::order::{Lineup, Tier};
 use fairq_policy::plan::{giving_way, preemption};
-use fairq_policy::{Sender, eligibility, forecast};
+use fairq_policy::{Sender, eligibility};
 use fairq_state::backlog::{Shape, ShapeId, Ticket};
 use fairq_state::fleet::WorkerId;
 use fairq_state::jobs::{Job, JobRecord, Recalled};
@@ -93,14 +93,23 @@ impl Query<'_> {
             why.reasons.iter().all(|reason| codes.iter().any(|code| reason.is(*code)))
         };
         let outlook = outlook.filter(|outlook| outlook.earmark.job != job.id);
-        let gap = outlook.map(|outlook| outlook.start.at.saturating_sub(state.now));
-        let would_pass = gap.is_none_or(|gap| forecast::time_to_pass(state, job).is_some_and(|ms| ms < gap));
+        let gap = outlook.map(|outlook| outlook.latest.saturating_sub(state.now));
+        let way = |passes| giving_way::reason(state, job, &shape, outlook, passes);
+        let kept_from_passing = outlook.and_then(|_| way(true));
+        let would_pass = outlook.is_none_or(|it| it.lets_pass(state, job).is_some() && kept_from_passing.is_none());
         let (nothing, open): (_, Vec<WorkerId>) = (Draft::default(), state.fleet.open().iter().copied().collect());
         let guarded = outlook.filter(|_| !would_pass).map_or(&nothing, |outlook| &outlook.guarded);
         let starts = |shape: &Shape| placement::find_places(state, shape, &open, guarded).is_some();
-        if starts(&shape) && giving_way::judge(state)(job) {
-            let message = "it leaves the last free room to the larger jobs of a user who has had less than their share";
-            why.reasons.push(Reason::new(Code::OverShare, message));
+        let is_reserved = why.reasons.iter().any(|reason| reason.is(Code::Reserved));
+        let fits_earmarked = |it: &Outlook| {
+            shape.is_gang() || placement::find_places(state, &shape, &it.earmark.workers, &nothing).is_some()
+        };
+        let giving_way = match starts(&shape) {
+            true => way(false).filter(|_| !(would_pass && outlook.is_some_and(fits_earmarked))),
+            false => kept_from_passing.filter(|_| is_reserved),
+        };
+        if let Some(reason) = giving_way {
+            why.reasons.push(reason);
             return why;
         } else if starts(&shape) {
             why.reasons.retain(|reason| !reason.is(Code::Reserved));
@@ -124,7 +133,7 @@ impl Query<'_> {
                     .map(|change| Reason::new(Code::SmallerFits, format!("it would start now with {change}"))),
             );
         }
-        if let Some(gap) = gap.filter(|gap| *gap > 2000 && why.reasons.iter().any(|reason| reason.is(Code::Reserved))) {
+        if let Some(gap) = gap.filter(|gap| *gap > 2000 && is_reserved) {
             let message = format!("it would start now with a time_limit under {}", units::duration(gap - 1000));
             why.reasons.push(Reason::new(Code::ShorterFits, message));
         }

@@ -5,7 +5,7 @@ pub mod filters;
 mod gangs;
 pub(crate) mod nvlink;
 pub mod obstacles;
-mod packing;
+pub mod packing;
 pub mod pinned;
 mod scores;
 pub mod warmth;
@@ -47,6 +47,10 @@ impl Draft {
 
     pub(crate) fn subtract(&mut self, state: &ClusterState, id: WorkerId, booking: &Booking) {
         self.edit(state, id).subtract(&state.fleet[id].record.offer, booking);
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.0.is_empty()
     }
 
     /// The part about one worker.

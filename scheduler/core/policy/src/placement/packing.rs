@@ -4,14 +4,34 @@
 //! worker has no cores or memory left to feed it. A worker's stranded capacity is the mean over the
 //! requests that have lately arrived, of two measures: what the next such request could not use,
 //! and what would be left after filling the worker with such requests. The first is from Weng et
-//! al., "Beware of Fragmentation" (USENIX ATC 2023).
+//! al., "Beware of Fragmentation" (USENIX ATC 2023). A request for one model of card weighs as much
+//! more as that model is rare, or other work would fill its few cards first.
+
+use std::cell::LazyCell;
+use std::collections::BTreeMap;
 
 use fairq_common::spec::Demand;
-use fairq_state::fleet::{Used, Worker};
+use fairq_state::fleet::{Fleet, Used, Worker};
 use fairq_state::hashing::scramble;
 use fairq_state::learned::{Class, Mix};
 
 use super::{filters, nvlink};
+
+/// Tells how many cards there are for each one of a model, or 1 for a model that no worker has.
+pub fn rarity(fleet: &Fleet) -> impl Fn(&str) -> f64 {
+    let census = LazyCell::new(|| {
+        let mut census: BTreeMap<&str, u64> = BTreeMap::new();
+        for card in fleet.iter().flat_map(|(_, worker)| &worker.record.offer.cards) {
+            *census.entry(&card.model).or_default() += 1;
+        }
+        census
+    });
+    move |wanted| {
+        let own: u64 =
+            census.iter().filter(|(model, _)| filters::is_model(wanted, model)).map(|(_, count)| count).sum();
+        if own == 0 { 1.0 } else { census.values().sum::<u64>() as f64 / own as f64 }
+    }
+}
 
 /// The cards of this worker that suit the task best, and how much more it would then strand, in cards.
 /// The task must fit.

@@ -1,7 +1,7 @@
 //! Decides what starts, one decision at a time, since each start changes the shares.
 //!
 //! Jobs start in order until one is blocked. That one gets the earmark, and the rest start only
-//! where they won't delay it: first those that will be gone in time, shortest first, and then, in
+//! where they won't delay it: first those that will be gone in time, the most delayed first, and then, in
 //! order again, those that leave it its room. Last, room is made for the queues that preempt.
 
 pub mod earmark;
@@ -14,20 +14,24 @@ mod windows;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::mem;
+use std::rc::Rc;
 
 use fairq_common::JobId;
+use fairq_common::time::Millis;
 use fairq_state::ClusterState;
 use fairq_state::accounts::UserId;
 use fairq_state::backlog::{Earmark, Shape, ShapeId};
 use fairq_state::fleet::WorkerId;
 
+use self::earmark::Outlook;
+use self::giving_way::{Judge, PassedGangs};
 use self::order::{Lineup, Pick, Tier};
 pub use self::preemption::Preemption;
 use self::runs::Run;
 pub use self::windows::Review;
 use self::windows::Servable;
+use crate::eligibility;
 use crate::placement::{self, Draft, Place, filters, warmth};
-use crate::{eligibility, forecast};
 
 /// How far into one user's jobs of one shape backfill looks for a short one.
 const BACKFILL_DEPTH: usize = 16;
@@ -77,6 +81,9 @@ pub struct Round {
     blocked: Vec<(ShapeId, bool)>,
     servable: Servable,
     has_earmarked: bool,
+    /// When the earmarked job should have its room.
+    likely_start: Option<Millis>,
+    gangs: Rc<PassedGangs>,
 }
 
 enum Step {
@@ -86,11 +93,7 @@ enum Step {
     /// The user is the one whose task has just started.
     InOrder(Lineup, Option<UserId>),
     BeginBackfill,
-    /// The earmarked job should start in `gap_ms`.
-    FindShort {
-        gap_ms: u64,
-        guarded: Draft,
-    },
+    FindShort(Outlook),
     /// The picks are in reverse. `guarded` is out of date once something has started.
     StartShort {
         picks: Vec<Pick>,
@@ -119,8 +122,19 @@ type Next = (Step, Option<Decision>);
 
 impl Round {
     pub fn new(budget: usize) -> Self {
-        let (tiers, tried, open, blocked, servable) = Default::default();
-        Self { step: Step::Review, budget, tiers, tried, open, blocked, servable, has_earmarked: false }
+        let (tiers, tried, open, blocked, servable, gangs) = Default::default();
+        Self {
+            step: Step::Review,
+            budget,
+            tiers,
+            tried,
+            open,
+            blocked,
+            servable,
+            has_earmarked: false,
+            likely_start: None,
+            gangs,
+        }
     }
 
     pub fn decide(&mut self, state: &ClusterState) -> Option<Decision> {
@@ -131,8 +145,8 @@ impl Round {
                 Step::BeginTier => (self.begin_tier(state), None),
                 Step::InOrder(lineup, started) => self.serve_in_order(state, lineup, started),
                 Step::BeginBackfill => self.begin_backfill(state),
-                Step::FindShort { gap_ms, guarded } => {
-                    (Step::StartShort { picks: self.short_jobs(state, gap_ms), guarded: Some(guarded) }, None)
+                Step::FindShort(outlook) => {
+                    (Step::StartShort { picks: self.short_jobs(state, &outlook), guarded: Some(outlook.guarded) }, None)
                 }
                 Step::StartShort { picks, guarded } => self.start_short(state, picks, guarded),
                 Step::Guard(started) => guard(state, started),
@@ -192,7 +206,11 @@ impl Round {
             && let Some((pick, is_aged)) = lineup.first(state)
         {
             match self.try_start(state, pick, &Draft::default(), false) {
-                Try::Starts(decision) => return (Step::InOrder(lineup, Some(pick.user)), Some(decision)),
+                Try::Starts(decision) => {
+                    let brief = if is_aged { self.start_brief(state, &lineup, pick) } else { None };
+                    let (user, decision) = brief.unwrap_or((pick.user, decision));
+                    return (Step::InOrder(lineup, Some(user)), Some(decision));
+                }
                 Try::Barred => lineup.drop_line(state, pick.user),
                 Try::NoRoom if self.servable.contains(state, pick.shape) => {
                     self.has_earmarked = true;
@@ -205,6 +223,16 @@ impl Round {
             }
         }
         (Step::EndTier, None)
+    }
+
+    /// An old job that starts may fill the cluster for hours, and the next old one after it. Brief work goes first.
+    fn start_brief(&mut self, state: &ClusterState, lineup: &Lineup, aged: Pick) -> Option<(UserId, Decision)> {
+        lineup.brief_before(state, aged).into_iter().find_map(|pick| {
+            match self.try_start(state, pick, &Draft::default(), false) {
+                Try::Starts(decision) => Some((pick.user, decision)),
+                Try::Barred | Try::NoRoom => None,
+            }
+        })
     }
 
     fn begin_backfill(&mut self, state: &ClusterState) -> Next {
@@ -221,32 +249,40 @@ impl Round {
         if self.is_spent(state) || self.shapes().is_empty() {
             return (Step::EndTier, None);
         }
+        self.gangs = Rc::new(PassedGangs::find(state, |shape| self.servable.contains(state, shape)));
         match earmark::outlook(state) {
             Some(outlook) => {
-                let gap_ms = outlook.start.at.saturating_sub(state.now);
-                (Step::FindShort { gap_ms, guarded: outlook.guarded }, Some(Decision::Earmark(outlook.earmark)))
+                let earmark = outlook.earmark.clone();
+                self.likely_start = Some(outlook.likely);
+                (Step::FindShort(outlook), Some(Decision::Earmark(earmark)))
             }
             None => (Step::FillBeside { lineup: None, guarded: Draft::default() }, None),
         }
     }
 
-    /// The jobs that fit the earmarked workers and should be gone within `gap_ms`, the longest first.
-    fn short_jobs(&self, state: &ClusterState, gap_ms: u64) -> Vec<Pick> {
+    /// The jobs that fit the earmarked workers and should be gone in time. The last has waited longest for its
+    /// length, which favours short jobs and yet lets a longer one have its turn.
+    fn short_jobs(&self, state: &ClusterState, outlook: &Outlook) -> Vec<Pick> {
         let earmarked = state.backlog.earmark().map_or(&[][..], |held| &held.workers);
         let fits_there = |shape: &Shape| {
             shape.is_gang() || earmarked.iter().any(|id| filters::has_room(state, shape, &state.fleet[*id]))
         };
-        let mut short = Vec::new();
+        let (mut short, mut judge) = (Vec::new(), Judge::new(state, &self.gangs, self.likely_start));
         for &shape in self.shapes().iter().filter(|id| fits_there(&state.backlog[**id].shape)) {
             for (user, line) in state.backlog.awake_lines(shape) {
                 for &ticket in line.tickets.iter().take(BACKFILL_DEPTH) {
-                    let ms = forecast::time_to_pass(state, &state.jobs[ticket.job]).filter(|ms| *ms < gap_ms);
-                    short.extend(ms.map(|ms| (ms, Pick { user, shape, ticket })));
+                    let job = &state.jobs[ticket.job];
+                    if let Some(ms) = outlook.lets_pass(state, job)
+                        && judge.gives_way(job, &state.backlog[shape].shape, true).is_none()
+                    {
+                        let waited = state.now.saturating_sub(job.waiting_since);
+                        short.push((waited as f64 / ms.max(1) as f64, ms, Pick { user, shape, ticket }));
+                    }
                 }
             }
         }
-        short.sort_by_key(|(ms, pick)| (*ms, pick.ticket));
-        short.into_iter().rev().map(|(_, pick)| pick).collect()
+        short.sort_by(|a, b| b.0.total_cmp(&a.0).then((a.1, a.2.ticket).cmp(&(b.1, b.2.ticket))));
+        short.into_iter().rev().map(|(.., pick)| pick).collect()
     }
 
     fn start_short(&mut self, state: &ClusterState, mut picks: Vec<Pick>, guarded: Option<Draft>) -> Next {
@@ -269,9 +305,10 @@ impl Round {
         let Some(mut lineup) = lineup.or_else(|| self.lineup_beside(state, guarded)) else {
             return (Step::EndTier, None);
         };
-        let mut gives_way = giving_way::judge(state);
+        let gangs = Rc::clone(&self.gangs);
+        let mut judge = Judge::new(state, &gangs, self.likely_start);
         while !self.is_spent(state) {
-            lineup.drop_while(state, &mut gives_way);
+            lineup.drop_while(state, |job, shape| judge.gives_way(job, shape, false).is_some());
             let Some((pick, _)) = lineup.first(state) else { break };
             match self.try_start(state, pick, guarded, false) {
                 Try::Starts(decision) => return (Step::Guard(Some((lineup, pick.user))), Some(decision)),
@@ -314,7 +351,14 @@ impl Round {
         let workers: Vec<WorkerId> = worth_a_look(state, is_blocked).filter(is_allowed).collect();
         let job = &state.jobs[pick.ticket.job];
         let kind = job.spec.task.is_served.then(|| runs::kind_of(&job.record.user, &job.spec.task));
-        let Some(mut places) = warmth::find_places_for(state, shape, kind, &workers, guarded) else {
+        let find = |workers: &[WorkerId]| warmth::find_places_for(state, shape, kind, workers, guarded);
+        // A job that comes before the earmarked one may take its room, but not while there is other room.
+        let spared = state.backlog.earmark().filter(|held| !passes && guarded.is_empty() && held.job != job.id);
+        let elsewhere = spared.and_then(|held| {
+            let others = Vec::from_iter(workers.iter().copied().filter(|id| held.workers.binary_search(id).is_err()));
+            (others.len() < workers.len()).then(|| find(&others))?
+        });
+        let Some(mut places) = elsewhere.or_else(|| find(&workers)) else {
             return Try::NoRoom;
         };
         if placement::cap_against(state, pick.user, &places).is_some() {

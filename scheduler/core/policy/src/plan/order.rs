@@ -1,6 +1,7 @@
 //! The order in which waiting jobs are served: queue by rank, then long waits, then user by fair
 //! share, then job by priority and arrival.
 
+use std::cell::OnceCell;
 use std::cmp::{Ordering, Reverse};
 use std::collections::{BTreeMap, BTreeSet, BinaryHeap};
 
@@ -8,16 +9,17 @@ use fairq_common::config::{Config, Policy};
 use fairq_common::time::{DAY_MS, Millis};
 use fairq_state::ClusterState;
 use fairq_state::accounts::UserId;
-use fairq_state::backlog::{ShapeId, Ticket};
+use fairq_state::backlog::{Shape, ShapeId, Ticket};
 use fairq_state::jobs::Job;
 
+use super::earmark;
 use crate::fair_share::{self, Score, Standings};
 use crate::forecast;
 
 /// A job that has waited this long goes to the front, whatever its user's past usage.
 pub(crate) const LONG_WAIT_MS: u64 = 2 * DAY_MS;
-/// As a part of the user's score, so that one who has used much less is always first.
-const LONGEST_STRIDE: f64 = 0.25;
+/// A job is brief beside one that should run this many times as long as it can.
+const BRIEF: u64 = 5;
 
 /// Queues are served by rank. At one rank, those that preempt come first, and `priority` ones
 /// before `fair` ones.
@@ -43,6 +45,8 @@ pub struct Lineup {
     contenders: Vec<Contender>,
     /// The shapes that are passed over for everyone.
     dropped: BTreeSet<ShapeId>,
+    /// The size of the cluster, in cards. Few rounds need it.
+    cluster: OnceCell<f64>,
 }
 
 struct Contender {
@@ -81,7 +85,7 @@ impl Lineup {
                 by_user.entry(user).or_default().extend(line.tickets.first().map(|head| Reverse((*head, *shape))));
             }
         }
-        let (mut standings, dropped) = (Standings::new(state), BTreeSet::new());
+        let (mut standings, dropped, cluster) = (Standings::new(state), BTreeSet::new(), OnceCell::new());
         let contender = |(user, lines): (UserId, BinaryHeap<_>)| {
             let Reverse((ticket, shape)) = *lines.peek()?;
             let (head, score) = (Pick { user, shape, ticket }, standings.score(state, user));
@@ -94,10 +98,10 @@ impl Lineup {
                 is_old: false,
                 has_earmarked: false,
             };
-            contender.find_head(state, &dropped).then_some(contender)
+            contender.find_head(state, &dropped, &cluster).then_some(contender)
         };
         let contenders = by_user.into_iter().filter_map(contender).collect();
-        Self { is_fair: tier.is_fair, standings, contenders, dropped }
+        Self { is_fair: tier.is_fair, standings, contenders, dropped, cluster }
     }
 
     /// The users who would be served before this one, who may have no job or account yet.
@@ -120,6 +124,24 @@ impl Lineup {
         Some((first.head, first.aged.is_some()))
     }
 
+    /// The first jobs that only the long wait of `aged` has put behind it, and that would hold it up little:
+    /// their limits are brief beside it, and keep what it was promised. The shortest is first.
+    pub(super) fn brief_before(&self, state: &ClusterState, aged: Pick) -> Vec<Pick> {
+        let own = self.contenders.iter().find(|own| self.is_fair && own.head.user == aged.user);
+        let Some((own, run_ms)) = own.zip(forecast::run_time(state, &state.jobs[aged.ticket.job])) else {
+            return Vec::new();
+        };
+        let held = state.backlog.earmark().filter(|held| held.job == aged.ticket.job);
+        let promised = held.and_then(|held| held.promised);
+        let promised = promised.unwrap_or_else(|| earmark::promise(&state.jobs[aged.ticket.job], state.now));
+        let most_ms = (run_ms / BRIEF).min(promised.saturating_sub(state.now));
+        let is_brief = |pick: &Pick| state.jobs[pick.ticket.job].record.time_limit_ms.is_some_and(|ms| ms < most_ms);
+        let ahead = self.contenders.iter().filter(|other| other.score < own.score);
+        let mut brief: Vec<Pick> = ahead.map(|other| other.head).filter(is_brief).collect();
+        brief.sort_by_cached_key(|pick| (forecast::run_time(state, &state.jobs[pick.ticket.job]), pick.ticket));
+        brief
+    }
+
     /// A task of this user has started since the lineup was last asked.
     pub(super) fn started(&mut self, state: &ClusterState, user: UserId) {
         let group = state.accounts[user].group;
@@ -129,14 +151,15 @@ impl Lineup {
             if own == user || (group.is_some() && state.accounts[own].group == group) {
                 other.score = self.standings.score(state, own);
             }
-            own != user || other.find_head(state, &self.dropped)
+            own != user || other.find_head(state, &self.dropped, &self.cluster)
         });
     }
 
     /// Passes over the line of this user's first job.
     pub(super) fn drop_line(&mut self, state: &ClusterState, user: UserId) {
         self.contenders.retain_mut(|other| {
-            other.head.user != user || (other.lines.pop().is_some() && other.find_head(state, &self.dropped))
+            other.head.user != user
+                || (other.lines.pop().is_some() && other.find_head(state, &self.dropped, &self.cluster))
         });
     }
 
@@ -145,8 +168,10 @@ impl Lineup {
     }
 
     /// Passes over lines for as long as the first job is one of these.
-    pub(super) fn drop_while(&mut self, state: &ClusterState, mut is_chosen: impl FnMut(&Job) -> bool) {
-        while let Some((pick, _)) = self.first(state).filter(|(pick, _)| is_chosen(&state.jobs[pick.ticket.job])) {
+    pub(super) fn drop_while(&mut self, state: &ClusterState, mut is_chosen: impl FnMut(&Job, &Shape) -> bool) {
+        while let Some((pick, _)) = self.first(state)
+            && is_chosen(&state.jobs[pick.ticket.job], &state.backlog[pick.shape].shape)
+        {
             self.drop_line(state, pick.user);
         }
     }
@@ -154,7 +179,8 @@ impl Lineup {
     /// Passes over everyone's jobs of one shape.
     pub(super) fn drop_shape(&mut self, state: &ClusterState, shape: ShapeId) {
         self.dropped.insert(shape);
-        self.contenders.retain_mut(|other| other.head.shape != shape || other.find_head(state, &self.dropped));
+        self.contenders
+            .retain_mut(|other| other.head.shape != shape || other.find_head(state, &self.dropped, &self.cluster));
     }
 
     /// Age lets a job pass younger ones. When everyone's backlog is old, the shares stand.
@@ -169,17 +195,18 @@ impl Lineup {
         let age = |contender: &Contender| {
             contender.aged.filter(|_| goes_by_age || contender.has_earmarked).unwrap_or(Millis::MAX)
         };
+        let (own, other) = (a.score + a.stride, b.score + b.stride);
         age(a)
             .cmp(&age(b))
-            .then((a.score.group + a.stride.group).total_cmp(&(b.score.group + b.stride.group)))
-            .then((a.score.user + a.stride.user).total_cmp(&(b.score.user + b.stride.user)))
+            .then(own.group.total_cmp(&other.group))
+            .then(own.user.total_cmp(&other.user))
             .then(a.head.ticket.job.cmp(&b.head.ticket.job))
     }
 }
 
 impl Contender {
     /// False if it has nothing left to try.
-    fn find_head(&mut self, state: &ClusterState, dropped: &BTreeSet<ShapeId>) -> bool {
+    fn find_head(&mut self, state: &ClusterState, dropped: &BTreeSet<ShapeId>, cluster: &OnceCell<f64>) -> bool {
         let user = self.head.user;
         // During a round a line's first job only moves back, so the top is right once it is up to date.
         self.head = loop {
@@ -198,18 +225,20 @@ impl Contender {
         let job = &state.jobs[self.head.ticket.job];
         // Once workers are being drained for it, it keeps its place, or that would be for nothing.
         self.has_earmarked = state.backlog.earmark().is_some_and(|held| held.is_aged && held.job == job.id);
-        self.is_old = job.waiting_since + LONG_WAIT_MS <= state.now;
+        let shape = &state.backlog[self.head.shape].shape;
+        self.is_old = has_waited_long(state, job, shape, cluster);
         // A week-old backlog must not shut newcomers out, so age counts only while one holds little.
         let is_aged = self.is_old && (self.has_earmarked || !fair_share::holds_much(state, user));
         self.aged = is_aged.then_some(job.waiting_since);
 
-        // A user's usage swings between where they start a task and a whole task above that. Ranked
-        // by the low end, those with large tasks would stay above their share.
-        let account = &state.accounts[user];
-        let seconds = forecast::usual(state, job).unwrap_or(0) as f64 / 1000.0;
-        let half = fair_share::rough_cards(&state.backlog[self.head.shape].shape) * seconds / 2.0 / account.weight;
-        let own = half.min(self.score.user * LONGEST_STRIDE);
-        self.stride = Score { group: if account.group.is_none() { own } else { 0.0 }, user: own };
+        self.stride = fair_share::stride(state, user, job, shape);
         true
     }
+}
+
+/// The more of the cluster a job needs, the longer it takes to make room for it. So its turn comes sooner, by up to half.
+fn has_waited_long(state: &ClusterState, job: &Job, shape: &Shape, cluster: &OnceCell<f64>) -> bool {
+    let waited = state.now.saturating_sub(job.waiting_since) as f64 / LONG_WAIT_MS as f64;
+    let part = || fair_share::rough_cards(shape) / cluster.get_or_init(|| fair_share::rough_cluster(state));
+    waited >= 1.0 || (waited >= 0.5 && waited + part() / 2.0 >= 1.0)
 }

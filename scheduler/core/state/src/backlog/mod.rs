@@ -88,6 +88,8 @@ pub struct Earmark {
     pub since: Millis,
     /// The job has waited so long that forecasts are not trusted to pass it.
     pub is_aged: bool,
+    /// For such a job, the time by which all that passes it must have ended.
+    pub promised: Option<Millis>,
     pub workers: Vec<WorkerId>,
     pub chosen_at: Option<Millis>,
 }

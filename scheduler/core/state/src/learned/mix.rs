@@ -50,7 +50,8 @@ impl Mix {
         *memo.entry(key).or_insert_with(work_out)
     }
 
-    pub fn learn(&mut self, demand: &Demand, tasks: u64) {
+    /// `rarity` tells how many cards there are for each one of a model.
+    pub fn learn(&mut self, demand: &Demand, tasks: u64, rarity: impl Fn(&str) -> f64) {
         if demand.gpus == 0 {
             return;
         }
@@ -60,22 +61,28 @@ impl Mix {
         self.total += weight;
         self.until_refresh -= weight;
         if self.until_refresh <= 0.0 {
-            self.refresh();
+            self.refresh(rarity);
         }
     }
 
-    fn refresh(&mut self) {
+    fn refresh(&mut self, rarity: impl Fn(&str) -> f64) {
         if self.total > REMEMBERED {
             self.counts.values_mut().for_each(|count| *count /= 2.0);
             self.counts.retain(|_, count| *count > 0.2);
             self.total = self.counts.values().sum();
         }
         self.until_refresh = self.total / 4.0;
-        let mut common: Vec<_> = self.counts.iter().collect();
-        common.sort_by(|a, b| b.1.total_cmp(a.1));
+        // Requests that crowd onto a rare model need each of its cards that much more.
+        let mut rarities: HashMap<&str, f64> = HashMap::new();
+        let mut common = Vec::new();
+        for (request @ ((.., model), ..), count) in &self.counts {
+            let rarity = model.as_ref().map_or(1.0, |model| *rarities.entry(model).or_insert_with(|| rarity(model)));
+            common.push((request, count * rarity / self.total));
+        }
+        common.sort_by(|a, b| b.1.total_cmp(&a.1));
         let mut classes: BTreeMap<&Cards, Vec<_>> = BTreeMap::new();
-        for ((cards, cpus, memory), count) in common.into_iter().take(CLASSES) {
-            classes.entry(cards).or_default().push((*cpus as f64, *memory as f64, count / self.total));
+        for ((cards, cpus, memory), weight) in common.into_iter().take(CLASSES) {
+            classes.entry(cards).or_default().push((*cpus as f64, *memory as f64, weight));
         }
         self.classes = classes.into_iter().map(|(cards, sizes)| Class { cards: cards.clone(), sizes }).collect();
         self.memo = Mutex::default();

@@ -15,7 +15,10 @@ pub struct RunTimes(HashMap<u64, Times, Unhashed>);
 /// One group's run times, in milliseconds.
 #[derive(Clone, Copy)]
 pub struct Times {
-    pub last_two: [u64; 2],
+    /// The last run counts for half, the one before it for a quarter, and so on.
+    pub mean: u64,
+    /// The geometric mean, with the same weights. Run times are skewed, so most runs are nearer to this.
+    pub typical: u64,
     /// It shrinks by a fifth with each shorter run.
     pub longest: u64,
 }
@@ -54,6 +57,11 @@ impl RunTimes {
         likeness.groups(limit_ms).iter().find_map(|group| self.0.get(group))
     }
 
+    /// Whether the user has run anything with this very limit.
+    pub fn knows_limit(&self, likeness: Likeness, limit_ms: u64) -> bool {
+        self.0.contains_key(&likeness.groups(Some(limit_ms))[1])
+    }
+
     pub fn learn(&mut self, likeness: Likeness, limit_ms: Option<u64>, ms: u64) {
         if self.0.len() > GROUPS_KEPT {
             // Half of the groups go. Which half depends on the size, so that no group stays for good.
@@ -61,8 +69,12 @@ impl RunTimes {
             self.0.retain(|key, _| scramble(*key, salt).is_multiple_of(2));
         }
         for group in likeness.groups(limit_ms) {
-            let times = self.0.entry(group).or_insert(Times { last_two: [ms; 2], longest: ms });
-            *times = Times { last_two: [times.last_two[1], ms], longest: ms.max(times.longest - times.longest / 5) };
+            let times = self.0.entry(group).or_insert(Times { mean: ms, typical: ms, longest: ms });
+            *times = Times {
+                mean: times.mean.midpoint(ms),
+                typical: times.typical.max(1).saturating_mul(ms).isqrt(),
+                longest: ms.max(times.longest - times.longest / 5),
+            };
         }
     }
 }
