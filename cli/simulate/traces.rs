@@ -6,13 +6,14 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 use fairq_common::config::Config;
 use fairq_common::{Json, text};
-use fairq_replay::{Waits, openb, swf};
+use fairq_replay::{Misses, Waits, openb, swf};
 use serde::Serialize;
 
+use super::plans::Plans;
 use super::read;
 use crate::output::note;
 use crate::session::Session;
-use crate::table::print_facts;
+use crate::table::{optional, print_facts};
 
 #[derive(clap::Args)]
 pub struct Swf {
@@ -29,6 +30,11 @@ pub struct Swf {
     /// Multiply the submit times by this, so that below 1 the machine is busier
     #[arg(long, value_name = "FACTOR", allow_negative_numbers = true)]
     load: Option<swf::LoadFactor>,
+    /// Also say how far each job's expected start, as it was told on arrival, was from the real one
+    #[arg(long)]
+    estimates: bool,
+    #[command(flatten)]
+    plans: Plans,
 }
 
 #[derive(clap::Args)]
@@ -51,12 +57,20 @@ pub fn swf(args: &Swf, config: Config, session: &Session) -> Result<()> {
         waits: Waits,
         dropped: u64,
         never_ran: usize,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        estimates: Option<Misses>,
     }
     let mut trace = read(&args.file, |bytes| swf::Trace::parse(bytes, args.cpus))?;
     if let Some(factor) = args.load {
         trace.scale_arrivals(factor);
     }
-    let visits = trace.replay(config, !args.no_limits).map_err(anyhow::Error::msg)?;
+    let mut stage = trace.stage(config).map_err(anyhow::Error::msg)?;
+    args.plans.lay_out(&mut stage)?;
+    if args.estimates {
+        stage.note_estimates();
+    }
+    let visits = trace.replay(stage, !args.no_limits);
+    let estimates = args.estimates.then(|| Misses::of(trace.jobs.iter().map(|job| job.submit_ms).zip(&visits)));
     let ran: Vec<_> = trace
         .jobs
         .iter()
@@ -84,14 +98,24 @@ pub fn swf(args: &Swf, config: Config, session: &Session) -> Result<()> {
         std::fs::write(path, csv).with_context(|| path.display().to_string())?;
     }
     let waits = Waits::of(ran.iter().map(|(job, start, end)| (job.submit_ms, *start, *end)));
-    session.print(Json::of(&Figures { waits, dropped: trace.dropped, never_ran }).text(), || {
+    session.print(Json::of(&Figures { waits, dropped: trace.dropped, never_ran, estimates }).text(), || {
         print_facts(&[
             ("jobs", format!("{} on {} cores, {} dropped", waits.jobs, trace.processors, trace.dropped)),
             ("mean wait", format!("{:.0} s", waits.mean_wait)),
             ("mean bounded slowdown", format!("{:.1}", waits.mean_bounded_slowdown)),
             ("longest wait", format!("{:.0} s", waits.longest_wait)),
+            ("estimates", optional(estimates.map(describe))),
         ])
     })
+}
+
+fn describe(misses: Misses) -> String {
+    let Misses { waited, estimated, median_wait, median_error, p90_error, .. } = misses;
+    let [near, sooner, later] = [misses.near, misses.started_sooner, misses.started_later].map(|part| 100.0 * part);
+    format!(
+        "for {estimated} of the {waited} jobs that waited, half of them over {median_wait:.0} s; off by {median_error:.0} s \
+         (median) and {p90_error:.0} s (p90); {near:.0}% near, {sooner:.0}% started sooner, {later:.0}% later"
+    )
 }
 
 pub fn openb(args: &Openb, config: Config, session: &Session) -> Result<()> {

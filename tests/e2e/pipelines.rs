@@ -163,3 +163,20 @@ fn what_is_not_needed_stays_so_through_each_and_one_bad_shard_blocks_no_other() 
     cluster.request(json!({"op": "retry", "job": judge, "tasks": "1"}));
     all_end(&cluster, &[judge], "succeeded");
 }
+
+#[test]
+fn a_retry_frees_no_task_whose_pair_is_forgotten_while_another_pair_is_still_open() {
+    let cluster = Cluster::new();
+    cluster.scheduler().config("retention = '1s'").start();
+    cluster.worker("w1").start();
+    let [slow, gone] = [(); 2].map(|()| cluster.submit(json!({"command": "true", "array": "0-1", "hold": true})));
+    let both =
+        cluster.submit(json!({"command": "true", "array": "0-1", "after": [after(slow, "each"), after(gone, "each")]}));
+    cluster.request(json!({"op": "cancel", "job": gone, "tasks": "1"}));
+    cluster.request(json!({"op": "update", "job": gone, "hold": false}));
+    eventually("it is forgotten", || cluster.try_request(json!({"op": "status", "job": gone})), |it| it["ok"] == false);
+    cluster.request(json!({"op": "retry", "job": both}));
+    cluster.request(json!({"op": "update", "job": slow, "hold": false}));
+    let counts = cluster.wait(both)["counts"].take();
+    assert_eq!((&counts["succeeded"], &counts["cancelled"]), (&json!(1), &json!(1)));
+}

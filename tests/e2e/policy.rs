@@ -102,6 +102,10 @@ fn history_is_replayed_with_more_cards_and_traces_give_their_figures() {
         cluster.read("out.csv"),
         "job,user,submit,start,end,cpus\n1,5,0,0,100,2\n2,6,1,100,110,2\n3,7,2,110,120,2\n"
     );
+    let kept = "kept --hosts machine --from 105s --for 95s --user ana";
+    let figures =
+        cluster.run(&["--json", "simulate", "swf", swf, "--load", "2", "--estimates", "--reserve", kept]).json();
+    assert_eq!((&figures["longest_wait"], &figures["estimates"]["p90_error"]), (&json!(206.0), &json!(0.0)));
     let config = cluster.write("try.toml", "[queues.default]\nmax_time = '1m'");
     assert_eq!(
         cluster.run(&["simulate", "swf", swf, "--config", config.to_str().unwrap(), "--json"]).json()["never_ran"],

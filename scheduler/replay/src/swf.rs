@@ -93,10 +93,15 @@ impl Trace {
         }
     }
 
-    /// What became of each job. Without `limits`, the scheduler is not told the requested times.
-    pub fn replay(&self, config: Config, limits: bool) -> Result<Vec<Visit>, String> {
+    /// The trace's one worker, which is named `machine`.
+    pub fn stage(&self, config: Config) -> Result<Stage, String> {
         let mut stage = Stage::new(config, 0);
         stage.add_worker("machine", Offer { cpus: self.processors * CORE, memory: GIB, ..Offer::default() })?;
+        Ok(stage)
+    }
+
+    /// What became of each job. Without `limits`, the scheduler is not told the requested times.
+    pub fn replay(&self, mut stage: Stage, limits: bool) -> Vec<Visit> {
         let arrival = |job: &Job| {
             let demand = Demand { cpus: Some(job.cpus * CORE), ..Demand::default() };
             let task = Arc::new(TaskSpec { program: Program::Shell("job".into()), demand, ..TaskSpec::default() });
@@ -108,7 +113,7 @@ impl Trace {
             };
             Arrival { at: job.submit_ms, spec, run_ms: vec![job.run_ms] }
         };
-        Ok(stage.play(&self.jobs.iter().map(arrival).collect::<Vec<_>>()))
+        stage.play(&self.jobs.iter().map(arrival).collect::<Vec<_>>())
     }
 }
 

@@ -1,46 +1,17 @@
 //! The scheduling policy, on virtual time. Times are in seconds.
 
-use fairq_common::config::Config;
-use fairq_common::protocol::{Card, Offer};
-use fairq_common::spec;
-use fairq_common::units::GIB;
-use fairq_replay::{Arrival, Stage, Visit};
+mod common;
+
+use fairq_replay::Arrival;
 use serde_json::{Value, json};
 
-const HOUR: u64 = 3600;
-const URGENT: &str = "[queues.default]\nmin_run_time = '1m'\n[queues.urgent]\nrank = 10\npreempts = ['default']";
-
-/// Each worker is its cores and its cards, of 10 GiB.
-fn stage(config: &str, workers: &[(u64, u32)]) -> Stage {
-    let mut stage = Stage::new(Config::parse(config.as_bytes()).unwrap(), 0);
-    for (at, (cpus, gpus)) in workers.iter().enumerate() {
-        let card = |index| Card { uuid: format!("{at}/{index}"), index, memory: 10 * GIB, ..Card::default() };
-        let offer =
-            Offer { cpus: cpus * 1000, memory: 100 * GIB, cards: (0..*gpus).map(card).collect(), ..Offer::default() };
-        stage.add_worker(&format!("w{at}"), offer).unwrap();
-    }
-    stage
-}
-
-fn job(at: u64, runs: u64, mut fields: Value) -> Arrival {
-    fields["command"] = fields.get("command").cloned().unwrap_or(json!("work"));
-    let (spec, _) = spec::parse(fields.to_string().as_bytes()).unwrap().jobs.remove(0);
-    Arrival { at: at * 1000, spec, run_ms: vec![runs * 1000] }
-}
+use self::common::{HOUR, URGENT, job, preemptions, stage, starts};
 
 fn limited(mut fields: Value, limit: Option<u64>) -> Value {
     if let Some(limit) = limit {
         fields["time_limit"] = json!(limit);
     }
     fields
-}
-
-fn starts(visits: &[Visit]) -> Vec<u64> {
-    visits.iter().map(|visit| visit.started_at.expect("every job starts") / 1000).collect()
-}
-
-fn preemptions(visits: &[Visit]) -> Vec<u32> {
-    visits.iter().map(|visit| visit.preemptions).collect()
 }
 
 #[test]

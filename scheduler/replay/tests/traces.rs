@@ -20,7 +20,7 @@ const PODS: &str = "name,cpu_milli,memory_mib,num_gpu,gpu_milli,gpu_spec\np0,100
 #[test]
 fn an_swf_log_drops_what_cannot_run_and_cuts_runs_at_their_limit() {
     let trace = Trace::parse(SWF.as_bytes(), None).unwrap();
-    let visits = trace.replay(Default::default(), true).unwrap();
+    let visits = trace.replay(trace.stage(Default::default()).unwrap(), true);
     let times = trace
         .jobs
         .iter()

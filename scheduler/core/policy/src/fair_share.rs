@@ -3,7 +3,9 @@
 use std::f64::consts::LN_2;
 use std::ops::Add;
 
+use fairq_common::config::LONGEST_PERIOD_DAYS;
 use fairq_common::protocol::{Booking, Offer};
+use fairq_common::time::DAY_MS;
 use fairq_common::units::{CORE, GIB};
 use fairq_state::ClusterState;
 use fairq_state::accounts::{Account, Accounts, CARD, Held, UserId};
@@ -117,12 +119,14 @@ pub(crate) fn holds_much(state: &ClusterState, id: UserId) -> bool {
 
 /// The users whose accounts no longer matter: they have had no work for the retention, and the configuration doesn't
 /// name them. Their usage must have rounded to nothing, which takes 54 half-lives, since any trace of it breaks ties.
+/// No budget may count their hours any more.
 pub fn dormant_users(state: &ClusterState) -> Vec<String> {
     let (now, config) = (state.now, &state.config);
     let is_dormant = |account: &&Account| {
         account.charged_at + config.retention.0 < now
             && account.held == Held::default()
             && account.usage(now, config.half_life.0) == 0.0
+            && account.gpu_hours_since(now.saturating_sub((LONGEST_PERIOD_DAYS + 1) * DAY_MS), now) == 0.0
             && account.group.is_none()
             && !config.users.contains_key(&account.name)
             && !state.jobs.by_user().contains_key(&account.name)

@@ -8,20 +8,21 @@ use fairq_state::ClusterState;
 use fairq_state::jobs::{Fate, Job, JobRecord, Recalled};
 
 /// Holds a job's untried tasks at these positions to what the jobs before it have done so far.
-pub(super) fn gate(state: &mut ClusterState, recalled: &Recalled, id: JobId, mut positions: Ranges) {
+pub(super) fn gate(state: &mut ClusterState, recalled: &Recalled, id: JobId, positions: Ranges) {
     let paired = Vec::from_iter(state.jobs[id].record.paired());
     if paired.is_empty() {
         return;
     }
     state.jobs.close_gates(id, &positions);
+    let mut free = positions.clone();
     for other in paired {
         let unsuccessful = recalled.record(&state.jobs, other).and_then(|record| record.unsuccessful());
         let open = state.jobs.get(other).map(|job| open_positions(state, job)).unwrap_or_default();
         follow_if_needless(state, id, other, recalled.record(&state.jobs, other).map(JobRecord::fate));
         state.jobs.spoil(id, other, unsuccessful.as_ref().unwrap_or(&positions));
-        positions.remove_all(&open);
+        free.remove_all(&open);
     }
-    state.jobs.open_gates(id, &positions, state.now);
+    state.jobs.open_gates(id, &free, state.now);
 }
 
 /// Passes on the ends of this turn's tasks. True if there were any.

@@ -20,7 +20,7 @@ use super::earmark::Outlook;
 use super::order::Tier;
 use crate::fair_share::{self, Standings};
 use crate::placement::filters::{could_hold, has_room};
-use crate::{eligibility, forecast, placement};
+use crate::{calendar, eligibility, forecast, placement};
 
 /// With fewer tasks waiting, the earmark serves the user who is behind well enough.
 const BACKLOG: u128 = 8;
@@ -122,7 +122,8 @@ impl<'a> Judge<'a> {
 
     /// A job that `passes` would take the earmarked room itself.
     pub(super) fn gives_way(&mut self, job: &Job, shape: &Shape, passes: bool) -> Option<Way> {
-        if self.claim.is_none() && self.gangs.0.is_empty() {
+        // Nobody else could use the room of its reservation.
+        if (self.claim.is_none() && self.gangs.0.is_empty()) || calendar::own(self.state, &shape.stay).is_some() {
             return None;
         }
         let user = self.state.accounts.id(&job.record.user)?;
