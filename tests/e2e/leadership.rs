@@ -221,7 +221,9 @@ fn the_direct_key_is_served_by_each_leader_and_keeps_nothing_without_one() {
     inbox.send("direct.submit", job("first"));
     assert_eq!(inbox.receive()["id"], 1);
     scheduler.stop().success();
-    inbox.send("direct.submit", job("lost"));
+    let (link, lost) = (cluster.link(), job("lost"));
+    block_on(link.send(&cluster.namespace, "direct.submit", lost.as_bytes(), link.properties())).unwrap();
+    block_on(link.close());
     cluster.scheduler().start();
     for (key, id) in [("second", 2), ("first", 1)] {
         inbox.send("direct.submit", job(key));

@@ -170,8 +170,9 @@ fn a_retry_frees_no_task_whose_pair_is_forgotten_while_another_pair_is_still_ope
     cluster.scheduler().config("retention = '1s'").start();
     cluster.worker("w1").start();
     let [slow, gone] = [(); 2].map(|()| cluster.submit(json!({"command": "true", "array": "0-1", "hold": true})));
-    let both =
-        cluster.submit(json!({"command": "true", "array": "0-1", "after": [after(slow, "each"), after(gone, "each")]}));
+    let both = cluster.submit(
+        json!({"command": "true", "array": "0-1", "after": [{"job": slow, "on": "each"}, {"job": gone, "on": "each"}]}),
+    );
     cluster.request(json!({"op": "cancel", "job": gone, "tasks": "1"}));
     cluster.request(json!({"op": "update", "job": gone, "hold": false}));
     eventually("it is forgotten", || cluster.try_request(json!({"op": "status", "job": gone})), |it| it["ok"] == false);

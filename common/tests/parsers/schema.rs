@@ -19,6 +19,7 @@ fn accepts(field: &str, value: Value) -> bool {
     let mut job = match field {
         "command" | "function" | "serve" => json!({}),
         "batch" => json!({"serve": "true"}),
+        "same" | "near" => json!({"script": "true", "nodes": 2}),
         "stdin" => json!({"script": "true"}),
         "checkpoint_every" => json!({"script": "true", "checkpoint": "ckpt"}),
         _ => json!({"script": "true", "on_time_limit": "requeue"}),

@@ -329,7 +329,7 @@ impl Leader {
         for shelf in job.shelves_to_retry() {
             let members = store.range(Set::Tasks, &shelf.key(id, from.unwrap_or(0)), &shelf.range(id).1);
             let mut members = members.filter_map(|member| Shelf::split(member));
-            for (_, first, bytes) in members.by_ref().take(RETRY_RECORDS) {
+            for (_, first, bytes) in members.by_ref().take(if job.spec.is_gang() { 1 } else { RETRY_RECORDS }) {
                 records.extend((first..).zip(TaskRecord::decode(bytes).unwrap()));
             }
             next = next.into_iter().chain(members.next().map(|(_, first, _)| first)).min();
