@@ -8,7 +8,6 @@ from trips import print_round_trips
 from work import echo
 
 
-@fairq.warm
 class Echo:
     def echo(self, number: int) -> int:
         return number
@@ -16,7 +15,7 @@ class Echo:
 
 def main(way: str, count: int) -> None:
     if way == "held":
-        with Echo.hold() as held:
+        with fairq.warm(Echo).hold() as held:
             print_round_trips(held.echo, count)
     else:
         remote = fairq.function(echo)

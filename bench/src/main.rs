@@ -54,6 +54,9 @@ struct Args {
     /// The multiple of the usual size at which to run `files` and `streams`
     #[arg(long, default_value_t = 1, value_parser = clap::value_parser!(u64).range(1..=10))]
     times: u64,
+    /// The simulated workers of `scale`
+    #[arg(long, default_value_t = 5000, value_parser = clap::value_parser!(u64).range(1..))]
+    workers: u64,
     /// A Python that has the peers
     #[arg(long, hide = true)]
     python: PathBuf,
@@ -73,7 +76,7 @@ enum Part {
     Streams,
     /// The Python package, beside Ray and Dask
     Python,
-    /// Five thousand simulated workers and a million waiting jobs
+    /// Thousands of simulated workers and a million waiting jobs
     Scale,
     /// The dashboard of a thousand such workers, and what open pages cost
     Pages,
@@ -89,7 +92,7 @@ enum Part {
 
 #[tokio::main]
 async fn main() -> Result<()> {
-    let Args { parts, percent, runs, against, cases, sizes, times, python } = Args::parse();
+    let Args { parts, percent, runs, against, cases, sizes, times, workers, python } = Args::parse();
     let against = against.map(|path| path.canonicalize().context(path.display().to_string())).transpose()?;
     let load = std::fs::read_to_string("/proc/loadavg")?;
     let (rig, mut figures) = (Rig::start(python, percent).await?, Figures::default());
@@ -126,7 +129,7 @@ async fn main() -> Result<()> {
             Part::Files => files::run(&rig, times, &mut figures).await,
             Part::Streams => streams::run(&rig, times, &mut figures).await,
             Part::Python => python::run(&rig, &mut figures).await,
-            Part::Scale => scale::run(&rig, &mut figures).await,
+            Part::Scale => scale::run(&rig, workers, &mut figures).await,
             Part::Pages => pages::run(&rig, &mut figures).await,
             Part::Flood => flood::run(&rig, &mut figures).await,
             Part::Endless => endless::run(&rig, &mut figures).await,

@@ -14,7 +14,7 @@ use crate::rig::{Rig, ms_since, rate, wait_until};
 use crate::usage;
 
 const JOBS_PER_MESSAGE: usize = 1000;
-const SAMPLES: u64 = 500;
+const SAMPLES: u64 = 200;
 /// Longer than `worker_timeout`, so that the successor has the time to lose a worker.
 const WATCH_MS: u64 = 40_000;
 
@@ -26,10 +26,10 @@ pub struct Site<'a> {
     tasks_per_job: u64,
 }
 
-pub async fn run(rig: &Rig, figures: &mut Figures) -> Result<()> {
+pub async fn run(rig: &Rig, workers: u64, figures: &mut Figures) -> Result<()> {
     let cluster = Cluster::new(rig, "").await?;
     let (leader, standby) = (cluster.scheduler().await?, cluster.scheduler().await?);
-    let workers = rig.sized(5000);
+    let workers = rig.sized(workers);
     let mut site = Site::start(rig, cluster, workers, 1).await?;
 
     for (label, pending, users) in [("1x", 100_000, 100), ("10x", 1_000_000, 1000)] {
@@ -39,6 +39,8 @@ pub async fn run(rig: &Rig, figures: &mut Figures) -> Result<()> {
         site.measure_requests(label, figures).await?;
     }
     site.fill_backlog(rig.sized(1_000_000), 1000).await?;
+    let name = site.cluster.summary().await?.leader;
+    ensure!(name.ends_with(&format!(":{}", leader.pid())), "the leader has lost its lease");
     figures.add("leader's peak, MiB", usage::peak_mib(leader.pid())?);
     figures.add("Redis with the backlog, MiB", rig.redis_mib().await?);
 

@@ -257,3 +257,12 @@ fn a_gang_is_preempted_and_requeued_as_one() {
     let visits = stage(URGENT, &[(8, 1), (8, 1)]).play(&jobs);
     assert_eq!((preemptions(&visits), starts(&visits), visits[0].ended_at), (vec![2, 0], vec![0, 100], Some(650_000)));
 }
+
+#[test]
+fn a_large_fleet_is_filled_to_its_last_worker_and_keeps_whole_hosts_free() {
+    let mut jobs = Vec::from_iter((0..200).map(|_| job(0, 100, json!({"gpus": 1}))));
+    jobs.push(job(1, 10, json!({"gpus": 2, "hosts": "w1599"})));
+    let visits = stage("", &[(2, 2); 1600]).play(&jobs);
+    let used = std::collections::BTreeSet::from_iter(visits.iter().flat_map(|visit| &visit.workers));
+    assert_eq!((used.len(), starts(&visits)[200]), (101, 1));
+}

@@ -35,6 +35,10 @@ use crate::placement::{self, Draft, Place, filters, warmth};
 
 /// How far into one user's jobs of one shape backfill looks for a short one.
 const BACKFILL_DEPTH: usize = 16;
+/// Beyond this many workers, scoring all of them for each start would make a turn last seconds. A task then goes to
+/// the best of the first that have room.
+const LARGE_FLEET: usize = 1500;
+const COMPARED_IN_LARGE_FLEET: usize = 64;
 
 /// Each must be carried out before the next is asked for.
 pub enum Decision {
@@ -348,8 +352,12 @@ impl Round {
             earmarked.is_none_or(|earmarked| earmarked.contains(id))
                 && !preemption::is_being_cleared(state, *id, &shape.queue)
         };
-        let workers: Vec<WorkerId> = worth_a_look(state, is_blocked).filter(is_allowed).collect();
-        let job = &state.jobs[pick.ticket.job];
+        let (allowed, job) = (worth_a_look(state, is_blocked).filter(is_allowed), &state.jobs[pick.ticket.job]);
+        let fits = |id: &WorkerId| filters::fits(state, shape, &state.fleet[*id], guarded.used(state, *id));
+        let workers = match state.fleet.count() > LARGE_FLEET && !shape.is_gang() && !job.spec.task.is_served {
+            true => Vec::from_iter(allowed.filter(fits).take(COMPARED_IN_LARGE_FLEET)),
+            false => Vec::from_iter(allowed),
+        };
         let kind = job.spec.task.is_served.then(|| runs::kind_of(&job.record.user, &job.spec.task));
         let find = |workers: &[WorkerId]| warmth::find_places_for(state, shape, kind, workers, guarded);
         // A job that comes before the earmarked one may take its room, but not while there is other room.
