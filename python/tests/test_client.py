@@ -73,6 +73,11 @@ def test_secrets_schedules_and_the_cluster():
     client.drain("dev-1")
     assert client.workers()[0]["state"] == "draining"
     client.resume("dev-1")
+    start = datetime.datetime(2099, 1, 1, tzinfo=datetime.timezone.utc)
+    kept = client.add_reservation("far", "ana", start, duration=datetime.timedelta(hours=1), hosts=["dev-1"])
+    assert (kept["until"], client.reservations()[0]["users"]) == ("2099-01-01T01:00:00.000Z", ["ana"])
+    client.remove_reservation("far")
+    assert client.reservations() == []
     client.set_resource("licence", 2)
     assert client.summary()["resources"]["licence"]["total"] == 2
     with pytest.raises(fairq.Refused, match="line 1"):
@@ -86,7 +91,7 @@ def test_secrets_schedules_and_the_cluster():
 
 def test_each_operation_of_the_command_line_has_a_method():
     operations = set(re.findall(r'^    \w+ = "(\w+)"', (SOURCE / "common/src/api/op.rs").read_text(), re.MULTILINE))
-    of_programs, renamed = {"ping", "place", "bookings", "snapshot"}, {"files"}
+    of_programs, renamed = {"ping", "place", "bookings", "snapshot", "timeline"}, {"files"}
     assert len(operations) > 30 and operations - of_programs - renamed <= {*dir(fairq.Client), *dir(fairq.Job)}
 
 

@@ -39,7 +39,10 @@ fn a_job_whose_results_fill_redis_is_held_back_while_others_go_on() {
     let info: String = redis::cmd("INFO").arg("memory").query(&mut cluster.redis()).unwrap();
     let figure = |name| info.lines().find_map(|line| line.strip_prefix(name)?.trim().parse::<u64>().ok()).unwrap();
     assert!(figure("used_memory:") - figure("mem_not_counted_for_evict:") < 40 << 20, "{held}\n{info}");
-    assert_eq!(cluster.wait(cluster.submit(json!({"user": "bob", "command": "true"})))["state"], "succeeded");
+    // The leader's last reading may be from while Redis had the results in its buffers too.
+    let submit = || cluster.try_submit(json!({"user": "bob", "command": "true"}));
+    let accepted = eventually("bob's job is taken", submit, |answer| answer["error"]["code"] != "busy");
+    assert_eq!(cluster.wait(accepted["id"].as_u64().unwrap())["state"], "succeeded");
 
     redis::cmd("CONFIG").arg(&["SET", "maxmemory", "400mb"]).exec(&mut cluster.redis()).unwrap();
     assert_eq!(cluster.wait(id)["counts"]["succeeded"], 400);

@@ -24,7 +24,8 @@ fn retention_leaves_nothing_of_a_finished_job_in_redis() {
 
     cluster.request(json!({"op": "apply_config", "text": "retention = '1s'"}));
     // These are capped, or grow only with the number of workers, users and days.
-    let lasting = ["accounts", "capacity", "events", "leader", "receipts", "state", "store", "usage", "workers"];
+    let lasting =
+        ["accounts", "capacity", "changes", "events", "leader", "receipts", "state", "store", "usage", "workers"];
     let others = || {
         let mut keys: Vec<String> = in_redis(&cluster, "KEYS", "*", &[]);
         keys.retain(|key| !lasting.contains(&key.split(':').nth(1).unwrap()));

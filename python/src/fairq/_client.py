@@ -123,6 +123,18 @@ class Client:
     def resume(self, worker: str | None = None, **arguments: Any) -> None:
         self.request("resume", worker=worker, **arguments)
 
+    def reservations(self) -> list[Json]:
+        return list(pages(self._cluster, "reservations", {}))
+
+    def add_reservation(self, name: str, users: Iterable[str], start: object = None, **arguments: Any) -> Json:
+        """The further arguments are `duration` or `until`, `gpus`, `gpu_model` and `hosts`."""
+        arguments |= {"name": name, "users": [users] if isinstance(users, str) else list(users), "from": start}
+        reservation: Json = self.request("add_reservation", **arguments)["reservation"]
+        return reservation
+
+    def remove_reservation(self, name: str) -> None:
+        self.request("remove_reservation", name=name)
+
     def remove_worker(self, worker: str) -> None:
         self.request("remove_worker", worker=worker)
 

@@ -65,13 +65,15 @@ fn has_mark(pid: u32, mark: &str) -> bool {
         .any(|bytes| String::from_utf8_lossy(&bytes).contains(mark))
 }
 
-/// A shell starts background commands with SIGINT ignored, and their children inherit that. A
+/// A shell starts background commands with SIGINT and SIGQUIT ignored, and their children inherit that. A
 /// handler that does nothing is the same to us, and is not inherited.
 pub fn let_children_be_interrupted() {
     let status = fs::read_to_string("/proc/self/status").unwrap();
     let ignored = status.lines().find_map(|line| line.strip_prefix("SigIgn:")).unwrap();
-    if u64::from_str_radix(ignored.trim(), 16).unwrap() & (1 << (Signal::INT.as_raw() - 1)) != 0 {
-        let _runtime = super::RUNTIME.enter();
-        drop(tokio::signal::unix::signal(tokio::signal::unix::SignalKind::interrupt()).unwrap());
+    let (ignored, _runtime) = (u64::from_str_radix(ignored.trim(), 16).unwrap(), super::RUNTIME.enter());
+    for signal in
+        [Signal::INT, Signal::QUIT].map(Signal::as_raw).into_iter().filter(|it| ignored & (1 << (it - 1)) != 0)
+    {
+        drop(tokio::signal::unix::signal(signal.into()).unwrap());
     }
 }
