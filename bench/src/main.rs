@@ -34,7 +34,7 @@ use self::rig::Rig;
 #[derive(Parser)]
 #[command(name = "bench/run")]
 struct Args {
-    /// What to run [default: all, which takes about 30 minutes]
+    /// What to run [default: all, which takes about 40 minutes]
     parts: Vec<Part>,
     /// Shrinks every count and duration to this percentage, for a smoke run
     #[arg(long, default_value_t = 100, value_parser = clap::value_parser!(u64).range(1..=100))]
