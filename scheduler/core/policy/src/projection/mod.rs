@@ -26,6 +26,8 @@ use crate::{calendar, fair_share, forecast};
 /// What one projection may cost, in tries of a task on a worker. Jobs that it doesn't reach have no estimate.
 const STEPS: usize = 200_000;
 const STEPS_PER_PLACE: usize = 8;
+/// A try looks at each reservation on its worker, and this many cost as much as the rest of it.
+const RESERVATIONS_PER_STEP: usize = 8;
 /// What a task with neither a limit nor a history is taken to run. What follows it on its worker has no estimate.
 const BLIND_MS: u64 = 3_600_000;
 
@@ -45,6 +47,7 @@ struct Projection<'a> {
     /// How many jobs have yet to start their first task.
     unreached: usize,
     steps: usize,
+    most_steps: usize,
 }
 
 struct Running {
@@ -64,6 +67,8 @@ struct Earmark {
 /// When each waiting job should start its next task.
 pub fn project(state: &ClusterState) -> Estimates {
     let lines = Line::all(state);
+    let most_reserved = state.fleet.iter().map(|(_, worker)| state.reservations.on(&worker.record.name).count()).max();
+    let weight = 1 + most_reserved.unwrap_or(0) / RESERVATIONS_PER_STEP;
     let mut projection = Projection {
         state,
         now: state.now,
@@ -73,6 +78,7 @@ pub fn project(state: &ClusterState) -> Estimates {
         unreached: lines.iter().map(Line::jobs).sum(),
         allowances: Allowances::new(state, lines.iter().map(|line| line.user)),
         steps: lines.len() * STEPS_PER_PLACE,
+        most_steps: STEPS / weight,
         lines,
         earmark: None,
         doubtful: BTreeSet::new(),
@@ -81,7 +87,7 @@ pub fn project(state: &ClusterState) -> Estimates {
     if projection.unreached > 0 {
         projection.play();
     }
-    Estimates { starts: projection.starts, steps: projection.steps }
+    Estimates { starts: projection.starts, steps: projection.steps * weight }
 }
 
 /// When an allocation should end, unless nothing foretells that.
@@ -121,7 +127,7 @@ impl Projection<'_> {
     }
 
     fn has_work(&self) -> bool {
-        self.unreached > 0 && self.steps < STEPS
+        self.unreached > 0 && self.steps < self.most_steps
     }
 
     /// Goes on to the next time at which a task ends or a rule changes. False if there is none.
@@ -270,7 +276,7 @@ impl Projection<'_> {
             steps += among.len();
             if let Some(places) = find_places(state, shape, &among, &then) {
                 return (Some((*end, places, then)), steps);
-            } else if self.steps + steps > STEPS {
+            } else if self.steps + steps > self.most_steps {
                 break;
             }
         }
