@@ -120,7 +120,7 @@ fn warn_of_budgets(Context { state, journal, .. }: &mut Context) {
     }
 }
 
-fn clear(context: &mut Context) {
+pub(super) fn clear(context: &mut Context) {
     let (stops, again_at) = clearing::due(&context.state);
     for (token, stop) in stops {
         allocation::stop_tasks(context, token, &stop, |_| true);

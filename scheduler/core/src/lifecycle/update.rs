@@ -29,6 +29,10 @@ pub(super) fn apply(context: &mut Context, id: JobId, settings: Settings) {
         context.state.allocations.retime(token);
         allocation::send_steer(context, token);
     }
+    // With a longer limit, its tasks may now have to make way for a reservation.
+    if context.state.jobs[id].is_placed() {
+        super::calendar::clear(context);
+    }
 }
 
 pub(super) fn finished(

@@ -169,3 +169,21 @@ fn a_withdrawn_card_is_told_once_and_a_letter_that_never_arrives_is_given_up() {
     let channel = lab.cluster.query().channels().remove(0);
     assert_eq!((channel.waiting, channel.sent, channel.dropped), (0, 0, 1));
 }
+
+#[test]
+fn a_task_whose_limit_is_lifted_is_stopped_in_time_for_a_reservation() {
+    use fairq_common::request::{Length, Update, Wish};
+    use fairq_core::{AdminChange, Command, JobChange, Sender};
+
+    let mut lab = Lab::new("[queues.urgent]\nrank = 1\npreempts = ['default']", &[(1, &[&[]])]);
+    let id = lab.submit(r#""gpus": 1, "time_limit": 100, "grace": 600"#);
+    let (from, length) = (fairq_common::time::When::DelayMs(700_000), Length::Ms(1000));
+    let wish = Wish { users: vec!["ana".into()], from, length, gpus: Some(1), gpu_model: None, hosts: Vec::new() };
+    let change = AdminChange::Reserve { name: "kept".into(), wish: Some(wish) };
+    lab.cluster.apply(Command::Admin { sender: Sender::default(), change }).unwrap();
+    lab.change(id, JobChange::Update(Update { time_limit_ms: Some(None), ..Update::default() })).unwrap();
+    lab.pass(129_000);
+    assert_eq!(lab.stopped, []);
+    lab.pass(2000);
+    assert_eq!(lab.stopped.len(), 1);
+}
