@@ -115,7 +115,12 @@ pub(super) fn strangers<'a>(
     new: NewLimit,
 ) -> impl Iterator<Item = Stayer<'a>> {
     stayers(state, worker, reservation.from.max(state.now), new).filter(|stayer| {
-        own(state, &stayer.stay).is_none_or(|its| its.name != reservation.name && its.until <= reservation.from)
+        // Its reservation may have been made, or moved, since it started.
+        let is_inside = |part: &Part| stayer.allocation.booking.cards.iter().all(|(uuid, _)| part.has(uuid));
+        let has_room = |its: &Reservation| {
+            its.until > reservation.from && its.parts.get(&worker.record.name).is_some_and(is_inside)
+        };
+        own(state, &stayer.stay).is_none_or(|its| its.name != reservation.name && !has_room(its))
     })
 }
 

@@ -187,3 +187,21 @@ fn a_task_whose_limit_is_lifted_is_stopped_in_time_for_a_reservation() {
     lab.pass(2000);
     assert_eq!(lab.stopped.len(), 1);
 }
+
+#[test]
+fn a_task_that_its_reservation_has_moved_away_from_is_in_the_way_of_another() {
+    use fairq_common::request::{Length, Wish};
+    use fairq_core::{AdminChange, Command, Sender};
+
+    let mut lab = Lab::new("", &[(1, &[&[]]), (1, &[&[]])]);
+    let reserve = |lab: &mut Lab, name: &str, host: &str| {
+        let (from, length, hosts) = (fairq_common::time::When::DelayMs(0), Length::Ms(60_000), vec![host.into()]);
+        let wish = Some(Wish { users: vec!["ana".into()], from, length, gpus: Some(1), gpu_model: None, hosts });
+        let change = AdminChange::Reserve { name: name.into(), wish };
+        lab.cluster.apply(Command::Admin { sender: Sender::default(), change })
+    };
+    reserve(&mut lab, "own", "w0").unwrap();
+    lab.submit(r#""gpus": 1, "user": "ana", "reservation": "own""#);
+    reserve(&mut lab, "own", "w1").unwrap();
+    assert!(reserve(&mut lab, "other", "w0").unwrap_err().message.contains("job 1 of ana on w0"));
+}
