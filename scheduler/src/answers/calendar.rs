@@ -5,7 +5,7 @@ use fairq_common::request::{Drain, Page, Wish};
 use fairq_common::{Refusal, view};
 use fairq_core::{AdminChange, Command, Sender};
 
-use super::cluster::{keep_one_page, look};
+use super::cluster::{cut_page, look};
 use crate::handle::Handle;
 
 /// They are made on the loop.
@@ -16,8 +16,7 @@ pub async fn reservations(handle: &Handle, sender: Sender, page: Page) -> Result
     let (limit, after) = (page.limit_or(u64::MAX).min(PAGE_RESERVATIONS), page.cursor.unwrap_or_default());
     let mut reservations: Vec<view::Reservation> =
         look(handle, sender, move |cluster| cluster.reservations(&after).take(limit + 1).collect()).await?;
-    let has_more = keep_one_page(&mut reservations, limit);
-    let next = reservations.last().filter(|_| has_more).map(|last| last.name.clone());
+    let next = cut_page(&mut reservations, limit, |last| last.name.clone());
     Ok(op::Reservations::reply(&answer::Reservations { reservations, next }))
 }
 
@@ -41,7 +40,6 @@ pub async fn timeline(handle: &Handle, sender: Sender, page: Page) -> Result<Vec
     let (limit, after) = (page.limit_or(u64::MAX).min(PAGE_WORKERS), page.cursor.unwrap_or_default());
     let mut timeline: Vec<view::WorkerTimeline> =
         look(handle, sender, move |cluster| cluster.timeline(&after).take(limit + 1).collect()).await?;
-    let has_more = keep_one_page(&mut timeline, limit);
-    let next = timeline.last().filter(|_| has_more).map(|last| last.worker.clone());
+    let next = cut_page(&mut timeline, limit, |last| last.worker.clone());
     Ok(op::Timeline::reply(&answer::Timeline { timeline, next }))
 }

@@ -42,8 +42,7 @@ pub async fn answer(handle: &Handle, sender: Sender, request: Request) -> Result
                     .await?;
             // Every account may list the workers.
             workers.iter_mut().for_each(view::Worker::hide_private_text);
-            let has_more = keep_one_page(&mut workers, limit);
-            let next = workers.last().filter(|_| has_more).map(|worker| worker.name.clone());
+            let next = cut_page(&mut workers, limit, |worker| worker.name.clone());
             Ok(op::Workers::reply(&answer::Workers { workers, next }))
         }
         Request::Bookings(asked) => {
@@ -141,8 +140,14 @@ pub async fn look<T: Send + 'static>(
     handle.inspect(move |cluster| sender.scope(cluster.config()).map(drop).map(|()| look(cluster))).await
 }
 
+/// Keeps one page. If more follows, it gives the cursor that the page's last item makes.
+pub fn cut_page<T: Serialize>(items: &mut Vec<T>, limit: usize, cursor: impl FnOnce(&T) -> String) -> Option<String> {
+    let has_more = keep_one_page(items, limit);
+    items.last().filter(|_| has_more).map(cursor)
+}
+
 /// Keeps the first items that fit a page, and at least one. It tells whether any were left out.
-pub fn keep_one_page<T: Serialize>(items: &mut Vec<T>, limit: usize) -> bool {
+fn keep_one_page<T: Serialize>(items: &mut Vec<T>, limit: usize) -> bool {
     let mut bytes = 0;
     let has_room = |item: &&T| {
         let before = bytes;

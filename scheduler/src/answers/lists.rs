@@ -9,7 +9,7 @@ use fairq_core::jobs::JobRecord;
 use fairq_core::store::{Set, index, split_number};
 use fairq_core::{Command, Sender};
 
-use super::cluster::keep_one_page;
+use super::cluster::cut_page;
 use super::{scope, unreadable};
 use crate::handle::Handle;
 use crate::store::Totals;
@@ -75,8 +75,7 @@ pub async fn rejected(handle: &Handle, sender: &Sender, asked: &Page) -> Result<
         split_number(member).and_then(|(number, bytes)| Some((number, serde_json::from_slice(bytes).ok()?)))
     };
     let mut numbered: Vec<(u64, view::Rejected)> = members.iter().filter_map(read).collect();
-    let has_more = keep_one_page(&mut numbered, limit);
-    let next = numbered.last().filter(|_| has_more).map(|(number, _)| number.to_string());
+    let next = cut_page(&mut numbered, limit, |(number, _)| number.to_string());
     // Release 1 stored the messages as they came.
     let redact = |it: view::Rejected| view::Rejected { body: fairq_common::spec::redacted(it.body.as_bytes()), ..it };
     let all = numbered.into_iter().map(|(_, rejected)| redact(rejected));

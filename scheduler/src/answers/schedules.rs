@@ -19,8 +19,7 @@ pub async fn list(handle: &Handle, sender: Sender, user: Option<String>, page: P
         Ok(Vec::from_iter(cluster.schedules(user, page.cursor.as_deref().unwrap_or_default()).take(limit + 1)))
     });
     let mut schedules = listed.await?;
-    let has_more = super::cluster::keep_one_page(&mut schedules, limit);
-    let next = schedules.last().filter(|_| has_more).map(|last| key_field(&last.user, &last.name));
+    let next = super::cluster::cut_page(&mut schedules, limit, |last| key_field(&last.user, &last.name));
     Ok(op::Schedules::reply(&answer::Schedules { schedules, next }))
 }
 

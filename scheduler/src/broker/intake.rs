@@ -2,8 +2,8 @@
 //!
 //! The submit queue and the request queue are first come, first served, and keep whatever is sent to
 //! them. The express queue is kept empty: its messages wait in the scheduler, each in its own
-//! [client's line](super::clients), and those of a client who sends too many are refused. So are those of
-//! the direct queue, which is this leader's own, and which the broker doesn't store.
+//! [client's line](super::clients), and those of a client who sends too many are refused. The direct
+//! queue feeds the same lines. It is this leader's own, and the broker doesn't store it.
 
 use std::time::Duration;
 
