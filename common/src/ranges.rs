@@ -17,6 +17,10 @@ pub struct Ranges {
 }
 
 impl Ranges {
+    pub const fn new() -> Self {
+        Self { pieces: VecDeque::new(), count: 0 }
+    }
+
     pub fn is_empty(&self) -> bool {
         self.pieces.is_empty()
     }

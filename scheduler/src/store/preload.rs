@@ -3,9 +3,9 @@
 //! Each commit notes the jobs that it has written, and those are read again. Nothing keeps the leader from writing
 //! meanwhile, so the copy is known to be whole only after a last look under the lease.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::convert::Infallible;
-use std::panic::catch_unwind;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::{Duration, Instant};
 
 use fairq_common::ranges::Ranges;
@@ -136,8 +136,10 @@ impl Preload {
             }
         }
         let specs = store.records(Table::Specs, &Vec::from_iter(unfinished.keys().copied())).await?;
+        let mut shapes = HashSet::new();
         for ((id, record), spec) in unfinished.into_iter().zip(specs) {
-            match spec.and_then(|spec| catch_unwind(|| Loader::prepare(id, record, &spec)).ok()?) {
+            let prepare = || Loader::prepare(id, record, &spec?, &mut shapes);
+            match catch_unwind(AssertUnwindSafe(prepare)).ok().flatten() {
                 Some(job) => _ = self.jobs.insert(id, job),
                 None => doubtful.push(id),
             }

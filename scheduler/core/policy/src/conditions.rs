@@ -52,8 +52,8 @@ pub fn enter(
 ) -> Option<Reason> {
     let (paired, whole): (Vec<_>, Vec<_>) =
         after.iter().map(|(id, on)| (*id, *on)).partition(|(_, on)| *on == Condition::Each);
-    record.sources = paired.iter().chain(&whole).take(limits::DEPENDENCIES_SHOWN).copied().collect();
-    record.paired = paired.iter().map(|(id, _)| *id).collect();
+    record.sources = Vec::from_iter(paired.iter().chain(&whole).take(limits::DEPENDENCIES_SHOWN).copied()).into();
+    record.paired = Vec::from_iter(paired.iter().map(|(id, _)| *id)).into();
     let mut doom = None;
     for (id, on) in whole {
         match judge(on, id, recalled.record(&state.jobs, id).map(JobRecord::fate).unwrap_or_default()) {

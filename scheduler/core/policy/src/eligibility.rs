@@ -31,7 +31,7 @@ pub fn may_start(state: &ClusterState, job: &Job) -> bool {
 /// The reasons for a wait that lie in the job and its queue.
 pub fn own_reasons(state: &ClusterState, job: &Job) -> Vec<Reason> {
     let record = &job.record;
-    let mut reasons: Vec<Reason> = record.held_for.iter().cloned().collect();
+    let mut reasons: Vec<Reason> = record.held_for.as_deref().into_iter().cloned().collect();
     let mut add = |code, message: String| reasons.push(Reason::new(code, message));
     if record.hold && record.held_for.is_none() {
         add(Code::Held, "it is on hold".into());

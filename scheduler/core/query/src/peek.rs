@@ -97,7 +97,7 @@ impl Peek {
         let shelves = Shelf::FINAL.into_iter().chain([Shelf::Exec]).filter(is_wanted).collect();
         Self {
             job: job.record.view(job.id),
-            spec: job.spec.clone(),
+            spec: job.spec.to_arc(),
             window,
             start,
             shelves,

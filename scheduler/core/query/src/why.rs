@@ -56,7 +56,7 @@ impl Query<'_> {
                 .paired()
                 .any(|id| recalled.record(&state.jobs, id).is_none_or(|other| other.counts().succeeded == 0))
             {
-                record.gated = std::mem::take(&mut record.fresh);
+                *record.gated = std::mem::take(&mut record.fresh);
             }
             let job = Job::stored(candidate.id, Arc::new(spec), record);
             let why = self.account_for(&job, outlook.as_ref());

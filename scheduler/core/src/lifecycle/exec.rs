@@ -44,7 +44,7 @@ pub(super) fn start(context: &mut Context, id: JobId, exec: Exec, caller: Option
 /// Cancels the exec tasks among `tasks`. False if `tasks` names one of the job's own.
 pub(super) fn cancel(context: &mut Context, id: JobId, tasks: &Indices) -> bool {
     let job = &context.state.jobs[id];
-    let (own, spec) = (job.spec.first_exec(), job.spec.clone());
+    let (own, spec) = (job.spec.first_exec(), job.spec.to_arc());
     if !spec.position_of(tasks.index_at(0)).is_some_and(|first| (own..own + job.record.execs).contains(&first)) {
         return false;
     }

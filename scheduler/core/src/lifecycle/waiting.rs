@@ -15,7 +15,7 @@ use super::context::Context;
 pub(crate) fn welcome(state: &mut ClusterState, id: JobId) {
     let job = &state.jobs[id];
     state.accounts.open(&job.record.user, &state.config);
-    state.mix.learn(&job.spec.task_at(0).demand, job.spec.task_count(), packing::rarity(&state.fleet));
+    state.mix.learn(job.spec.demand(), job.spec.task_count(), packing::rarity(&state.fleet));
     if let Some(at) = job.record.not_before.filter(|at| *at > state.now) {
         state.timers.set(at, Timer::Job(id));
     }

@@ -6,7 +6,7 @@
 mod format_1;
 mod repair;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 
@@ -19,6 +19,7 @@ use fairq_common::{JobId, State};
 use fairq_journal::store::{Meta, Set, StoredAccount, Table, names, split_number};
 use fairq_policy::health::FIRST_REST_MS;
 use fairq_state::allocations::Allocation;
+use fairq_state::backlog::Shape;
 use fairq_state::fleet::WorkerRecord;
 use fairq_state::jobs::task::{Shelf, TaskRecord};
 use fairq_state::jobs::{Fate, Job, JobRecord, Lists, RECORD_BYTES};
@@ -123,8 +124,18 @@ impl Loader {
     }
 
     /// Does the slow part of loading an unfinished job, which needs no cluster. `None` if its spec can't be read.
-    pub fn prepare(id: JobId, record: JobRecord, stored_spec: &[u8]) -> Option<Box<Job>> {
-        Some(Box::new(assemble(id, serde_json::from_slice(stored_spec).ok()?, record, stored_spec)))
+    /// Jobs that are prepared with the same `shapes` take less room.
+    pub fn prepare(
+        id: JobId,
+        record: JobRecord,
+        stored_spec: &[u8],
+        shapes: &mut HashSet<Arc<Shape>>,
+    ) -> Option<Box<Job>> {
+        let mut job = Box::new(assemble(id, serde_json::from_slice(stored_spec).ok()?, record, stored_spec));
+        if job.record.state == State::Pending {
+            job.pack(shapes);
+        }
+        Some(job)
     }
 
     /// Takes a job of [`Loader::prepare`], or gives its id if it must come through [`Loader::job`].

@@ -40,6 +40,9 @@ use self::schedules::Schedules;
 use self::secrets::Secrets;
 use self::timers::Timers;
 
+/// In a shorter backlog, packing a spec and unpacking it would cost more than the room is worth.
+const LONG_BACKLOG: usize = 50_000;
+
 #[derive(Default)]
 pub struct ClusterState {
     pub now: Millis,
@@ -92,6 +95,15 @@ impl ClusterState {
         self.backlog.clear_news();
         self.fleet.clear_news();
         self.allocations.clear_news();
+    }
+
+    /// Packs the spec of a job that waits in a very long backlog.
+    pub fn pack_if_far_back(&mut self, job: JobId) {
+        if self.backlog.count() > LONG_BACKLOG
+            && let Some(listing) = self.backlog.listing(job)
+        {
+            self.jobs.pack(job, self.backlog[listing.shape].shape.clone());
+        }
     }
 
     /// A cluster-wide resource.

@@ -22,7 +22,7 @@ fn a_late_steer_does_not_bring_back_an_old_time_limit() {
 fn a_deposed_leader_survives_a_retry_page_that_its_successor_wrote() {
     let (mut cluster, submission) = (Cluster::new(1, 0, 0), spec::parse(br#"{"command": "true"}"#).unwrap());
     cluster.apply(Command::Submit { submission, sender: Sender::default(), message: Message::default() }).unwrap();
-    let unknown = cluster.query().job(1).map(|job| Job::stored(2, job.spec.clone(), job.record.clone()));
+    let unknown = cluster.query().job(1).map(|job| Job::stored(2, job.spec.to_arc(), job.record.clone()));
     let records = vec![(0, TaskRecord { state: State::Failed, ..TaskRecord::default() })];
     let mut retry = |id, stored| {
         let page = Box::new(Reopening {

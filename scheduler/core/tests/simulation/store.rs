@@ -125,7 +125,7 @@ impl Store {
         for id in ids {
             let [record, spec] = [Table::Jobs, Table::Specs].map(|table| self.bytes(table, &id.to_string()));
             // Every second job comes as from a standby that has read it beforehand.
-            let prepare = || Loader::prepare(id, serde_json::from_slice(record?).ok()?, spec?);
+            let prepare = || Loader::prepare(id, serde_json::from_slice(record?).ok()?, spec?, &mut Default::default());
             let prepared = (id % 2 == 0).then(|| std::panic::catch_unwind(prepare).ok()?).flatten();
             if prepared.is_none_or(|job| loader.prepared_job(job).is_err()) {
                 loader.job(id, record, spec);

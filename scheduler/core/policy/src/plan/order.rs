@@ -3,13 +3,15 @@
 
 use std::cell::OnceCell;
 use std::cmp::{Ordering, Reverse};
-use std::collections::{BTreeMap, BTreeSet, BinaryHeap};
+use std::collections::BTreeSet;
+use std::ops::Bound;
 
+use fairq_common::JobId;
 use fairq_common::config::{Config, Policy};
 use fairq_common::time::{DAY_MS, Millis};
 use fairq_state::ClusterState;
 use fairq_state::accounts::UserId;
-use fairq_state::backlog::{Shape, ShapeId, Ticket};
+use fairq_state::backlog::{Lane, LanePlace, Shape, ShapeId, Ticket};
 use fairq_state::jobs::Job;
 
 use super::earmark;
@@ -39,29 +41,44 @@ pub(super) struct Pick {
 }
 
 /// The users who wait in one tier, for one round.
+///
+/// Reading a user's first job costs far more than their score. It can only move them back, unless it is old, so
+/// it is read only when they come near the front.
 pub struct Lineup {
     is_fair: bool,
     standings: Standings,
     contenders: Vec<Contender>,
-    /// The shapes that are passed over for everyone.
-    dropped: BTreeSet<ShapeId>,
+    scope: Scope,
+}
+
+struct Scope {
+    /// The shapes that have not been passed over.
+    shapes: BTreeSet<ShapeId>,
+    /// No job from this id on can have waited long.
+    young_from: JobId,
     /// The size of the cluster, in cards. Few rounds need it.
     cluster: OnceCell<f64>,
 }
 
 struct Contender {
-    /// The user's first job.
-    head: Pick,
-    /// The first job of each of the user's lines, as it was when the line was last looked at.
-    lines: BinaryHeap<Reverse<(Ticket, ShapeId)>>,
+    user: UserId,
+    /// The first of the user's lines that has not been passed over.
+    line: LanePlace,
     score: Score,
-    /// What is added to the score for the head's own size.
+    /// `None` until its first job has been read.
+    reading: Option<Reading>,
+}
+
+/// What a user's first job adds to their place.
+#[derive(Clone, Copy, Default)]
+struct Reading {
+    /// What is added to the score for its own size.
     stride: Score,
-    /// Since when the head has waited, if that counts as long.
+    /// Since when it has waited, if that counts as long.
     aged: Option<Millis>,
-    /// The head has waited long, whether or not that counts.
+    /// It has waited long, whether or not that counts.
     is_old: bool,
-    /// Workers are being drained for the head, for its long wait.
+    /// Workers are being drained for it, for its long wait.
     has_earmarked: bool,
 }
 
@@ -79,55 +96,51 @@ impl Tier {
 
 impl Lineup {
     pub fn new(state: &ClusterState, tier: Tier, shapes: &[ShapeId]) -> Self {
-        let mut by_user: BTreeMap<UserId, BinaryHeap<_>> = BTreeMap::new();
-        for shape in shapes {
-            for (user, line) in state.backlog.awake_lines(*shape) {
-                by_user.entry(user).or_default().extend(line.tickets.first().map(|head| Reverse((*head, *shape))));
+        let young_from = state.jobs.first_id_after(state.now.saturating_sub(LONG_WAIT_MS / 2));
+        let scope = Scope { shapes: shapes.iter().copied().collect(), young_from, cluster: OnceCell::new() };
+        let (mut standings, mut contenders) = (Standings::new(state), Vec::<Contender>::new());
+        for (user, lane) in state.backlog.lanes() {
+            let Some(line) = scope.first_in(lane, Bound::Unbounded) else { continue };
+            match contenders.last_mut().filter(|last| last.user == user) {
+                Some(last) => last.line = last.line.min(line),
+                None => contenders.push(Contender { user, line, score: standings.score(state, user), reading: None }),
             }
         }
-        let (mut standings, dropped, cluster) = (Standings::new(state), BTreeSet::new(), OnceCell::new());
-        let contender = |(user, lines): (UserId, BinaryHeap<_>)| {
-            let Reverse((ticket, shape)) = *lines.peek()?;
-            let (head, score) = (Pick { user, shape, ticket }, standings.score(state, user));
-            let mut contender = Contender {
-                head,
-                lines,
-                score,
-                stride: Score::default(),
-                aged: None,
-                is_old: false,
-                has_earmarked: false,
-            };
-            contender.find_head(state, &dropped, &cluster).then_some(contender)
-        };
-        let contenders = by_user.into_iter().filter_map(contender).collect();
-        Self { is_fair: tier.is_fair, standings, contenders, dropped, cluster }
+        contenders.iter_mut().for_each(|contender| contender.read_if_old(state, &scope));
+        Self { is_fair: tier.is_fair, standings, contenders, scope }
     }
 
     /// The users who would be served before this one, who may have no job or account yet.
     pub fn users_before(mut self, state: &ClusterState, user: Option<UserId>) -> BTreeSet<UserId> {
         let score = user.map(|user| self.standings.score(state, user)).unwrap_or_default();
-        let own = self.contenders.iter().find(|contender| Some(contender.head.user) == user);
-        let goes_by_age = self.goes_by_age();
+        let own = self.contenders.iter().position(|contender| Some(contender.user) == user);
+        if let Some(own) = own {
+            self.read_up_to(state, own);
+        }
+        let order = self.order();
         let is_before = |other: &&Contender| match own {
-            Some(own) => self.compare(other, own, goes_by_age).is_lt(),
-            None => (goes_by_age && other.aged.is_some()) || other.score <= score,
+            Some(own) => order.compare(other, &self.contenders[own]).is_lt(),
+            None => (order.goes_by_age && other.reading().aged.is_some()) || other.score <= score,
         };
-        self.contenders.iter().filter(is_before).map(|contender| contender.head.user).collect()
+        self.contenders.iter().filter(is_before).map(|contender| contender.user).collect()
     }
 
     /// The job that is next, and whether it is so for its long wait.
-    pub(super) fn first(&self, state: &ClusterState) -> Option<(Pick, bool)> {
-        let goes_by_age = self.goes_by_age();
-        let first = self.contenders.iter().min_by(|a, b| self.compare(a, b, goes_by_age))?;
-        state.examine(Some(first.head.ticket.job));
-        Some((first.head, first.aged.is_some()))
+    pub(super) fn first(&mut self, state: &ClusterState) -> Option<(Pick, bool)> {
+        let order = self.order();
+        let (at, first) = self.contenders.iter().enumerate().min_by(|a, b| order.compare(a.1, b.1))?;
+        if first.reading.is_none() {
+            self.read_up_to(state, at);
+            return self.first(state);
+        }
+        state.examine(Some(first.line.head.job));
+        Some((first.pick(), first.reading().aged.is_some()))
     }
 
     /// The first jobs that only the long wait of `aged` has put behind it, and that would hold it up little:
     /// their limits are brief beside it, and keep what it was promised. The shortest is first.
     pub(super) fn brief_before(&self, state: &ClusterState, aged: Pick) -> Vec<Pick> {
-        let own = self.contenders.iter().find(|own| self.is_fair && own.head.user == aged.user);
+        let own = self.contenders.iter().find(|own| self.is_fair && own.user == aged.user);
         let Some((own, run_ms)) = own.zip(forecast::run_time(state, &state.jobs[aged.ticket.job])) else {
             return Vec::new();
         };
@@ -137,7 +150,7 @@ impl Lineup {
         let most_ms = (run_ms / BRIEF).min(promised.saturating_sub(state.now));
         let is_brief = |pick: &Pick| state.jobs[pick.ticket.job].record.time_limit_ms.is_some_and(|ms| ms < most_ms);
         let ahead = self.contenders.iter().filter(|other| other.score < own.score);
-        let mut brief: Vec<Pick> = ahead.map(|other| other.head).filter(is_brief).collect();
+        let mut brief: Vec<Pick> = ahead.map(Contender::pick).filter(is_brief).collect();
         brief.sort_by_cached_key(|pick| (forecast::run_time(state, &state.jobs[pick.ticket.job]), pick.ticket));
         brief
     }
@@ -147,24 +160,20 @@ impl Lineup {
         let group = state.accounts[user].group;
         self.standings.forget(&state.accounts[user]);
         self.contenders.retain_mut(|other| {
-            let own = other.head.user;
-            if own == user || (group.is_some() && state.accounts[own].group == group) {
-                other.score = self.standings.score(state, own);
+            if other.user == user || (group.is_some() && state.accounts[other.user].group == group) {
+                other.score = self.standings.score(state, other.user);
             }
-            own != user || other.find_head(state, &self.dropped, &self.cluster)
+            other.user != user || other.move_on(state, &self.scope, Bound::Included)
         });
     }
 
     /// Passes over the line of this user's first job.
     pub(super) fn drop_line(&mut self, state: &ClusterState, user: UserId) {
-        self.contenders.retain_mut(|other| {
-            other.head.user != user
-                || (other.lines.pop().is_some() && other.find_head(state, &self.dropped, &self.cluster))
-        });
+        self.contenders.retain_mut(|other| other.user != user || other.move_on(state, &self.scope, Bound::Excluded));
     }
 
     pub(super) fn drop_user(&mut self, user: UserId) {
-        self.contenders.retain(|other| other.head.user != user);
+        self.contenders.retain(|other| other.user != user);
     }
 
     /// Passes over lines for as long as the first job is one of these.
@@ -178,61 +187,93 @@ impl Lineup {
 
     /// Passes over everyone's jobs of one shape.
     pub(super) fn drop_shape(&mut self, state: &ClusterState, shape: ShapeId) {
-        self.dropped.insert(shape);
+        self.scope.shapes.remove(&shape);
         self.contenders
-            .retain_mut(|other| other.head.shape != shape || other.find_head(state, &self.dropped, &self.cluster));
+            .retain_mut(|other| other.line.shape != shape || other.move_on(state, &self.scope, Bound::Excluded));
     }
 
-    /// Age lets a job pass younger ones. When everyone's backlog is old, the shares stand.
-    fn goes_by_age(&self) -> bool {
-        !self.contenders.iter().all(|contender| contender.is_old)
-    }
-
-    fn compare(&self, a: &Contender, b: &Contender, goes_by_age: bool) -> Ordering {
-        if !self.is_fair {
-            return a.head.ticket.cmp(&b.head.ticket);
+    /// Reads the first job of one contender, and then of all who may come before it.
+    fn read_up_to(&mut self, state: &ClusterState, last: usize) {
+        let order = self.order();
+        self.contenders[last].read(state, &self.scope);
+        for at in 0..self.contenders.len() {
+            if order.compare(&self.contenders[at], &self.contenders[last]).is_le() {
+                self.contenders[at].read(state, &self.scope);
+            }
         }
-        let age = |contender: &Contender| {
-            contender.aged.filter(|_| goes_by_age || contender.has_earmarked).unwrap_or(Millis::MAX)
-        };
-        let (own, other) = (a.score + a.stride, b.score + b.stride);
-        age(a)
-            .cmp(&age(b))
+    }
+
+    fn order(&self) -> Order {
+        Order {
+            is_fair: self.is_fair,
+            goes_by_age: !self.contenders.iter().all(|contender| contender.reading().is_old),
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Order {
+    is_fair: bool,
+    /// Age lets a job pass younger ones. When everyone's backlog is old, the shares stand.
+    goes_by_age: bool,
+}
+
+impl Order {
+    fn compare(self, a: &Contender, b: &Contender) -> Ordering {
+        if !self.is_fair {
+            return a.line.head.cmp(&b.line.head);
+        }
+        let age = |it: Reading| it.aged.filter(|_| self.goes_by_age || it.has_earmarked).unwrap_or(Millis::MAX);
+        let (own, other) = (a.score + a.reading().stride, b.score + b.reading().stride);
+        age(a.reading())
+            .cmp(&age(b.reading()))
             .then(own.group.total_cmp(&other.group))
             .then(own.user.total_cmp(&other.user))
-            .then(a.head.ticket.job.cmp(&b.head.ticket.job))
+            .then(a.line.head.job.cmp(&b.line.head.job))
+    }
+}
+
+impl Scope {
+    fn first_in(&self, lane: &Lane, from: Bound<LanePlace>) -> Option<LanePlace> {
+        lane.awake_from(from).find(|place| self.shapes.contains(&place.shape))
     }
 }
 
 impl Contender {
-    /// False if it has nothing left to try.
-    fn find_head(&mut self, state: &ClusterState, dropped: &BTreeSet<ShapeId>, cluster: &OnceCell<f64>) -> bool {
-        let user = self.head.user;
-        // During a round a line's first job only moves back, so the top is right once it is up to date.
-        self.head = loop {
-            let Some(&Reverse((ticket, shape))) = self.lines.peek() else { return false };
-            let first = state
-                .backlog
-                .line(shape, user)
-                .filter(|_| !dropped.contains(&shape))
-                .and_then(|line| line.tickets.first());
-            if first == Some(&ticket) {
-                break Pick { user, shape, ticket };
-            }
-            self.lines.pop();
-            self.lines.extend(first.map(|first| Reverse((*first, shape))));
-        };
-        let job = &state.jobs[self.head.ticket.job];
-        // Once workers are being drained for it, it keeps its place, or that would be for nothing.
-        self.has_earmarked = state.backlog.earmark().is_some_and(|held| held.is_aged && held.job == job.id);
-        let shape = &state.backlog[self.head.shape].shape;
-        self.is_old = has_waited_long(state, job, shape, cluster);
-        // A week-old backlog must not shut newcomers out, so age counts only while one holds little.
-        let is_aged = self.is_old && (self.has_earmarked || !fair_share::holds_much(state, user));
-        self.aged = is_aged.then_some(job.waiting_since);
+    fn pick(&self) -> Pick {
+        Pick { user: self.user, shape: self.line.shape, ticket: self.line.head }
+    }
 
-        self.stride = fair_share::stride(state, user, job, shape);
+    fn reading(&self) -> Reading {
+        self.reading.unwrap_or_default()
+    }
+
+    /// Finds the next line, since during a round a line only moves back. False if there is none.
+    fn move_on(&mut self, state: &ClusterState, scope: &Scope, from: fn(LanePlace) -> Bound<LanePlace>) -> bool {
+        let lines = state.backlog.lanes_of(self.user).filter_map(|lane| scope.first_in(lane, from(self.line)));
+        let Some(line) = lines.min() else { return false };
+        (self.line, self.reading) = (line, None);
+        self.read_if_old(state, scope);
         true
+    }
+
+    fn read_if_old(&mut self, state: &ClusterState, scope: &Scope) {
+        if self.line.head.job < scope.young_from {
+            self.read(state, scope);
+        }
+    }
+
+    fn read(&mut self, state: &ClusterState, scope: &Scope) {
+        self.reading.get_or_insert_with(|| {
+            let (job, shape) = (&state.jobs[self.line.head.job], &state.backlog[self.line.shape].shape);
+            // Once workers are being drained for it, it keeps its place, or that would be for nothing.
+            let has_earmarked = state.backlog.earmark().is_some_and(|held| held.is_aged && held.job == job.id);
+            let is_old = has_waited_long(state, job, shape, &scope.cluster);
+            // A week-old backlog must not shut newcomers out, so age counts only while one holds little.
+            let is_aged = is_old && (has_earmarked || !fair_share::holds_much(state, self.user));
+            let stride = fair_share::stride(state, self.user, job, shape);
+            Reading { stride, aged: is_aged.then_some(job.waiting_since), is_old, has_earmarked }
+        });
     }
 }
 

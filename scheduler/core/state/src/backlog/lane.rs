@@ -51,6 +51,11 @@ impl Lane {
         self.places.range(first_of(standing)..).copied().take_while(move |place| place.standing == standing)
     }
 
+    /// The lines in the window, from this place on.
+    pub fn awake_from(&self, from: Bound<LanePlace>) -> impl Iterator<Item = LanePlace> {
+        self.places.range((from, Bound::Unbounded)).copied().take_while(|place| place.standing == Standing::Awake)
+    }
+
     /// The lines outside the window, from the first after `after`.
     pub fn asleep(&self, after: Option<LanePlace>) -> impl Iterator<Item = LanePlace> {
         let from = after.map_or(Bound::Included(first_of(Standing::Overflow)), Bound::Excluded);

@@ -105,6 +105,10 @@ impl Backlog {
         self.listings.get(&job).copied()
     }
 
+    pub(crate) fn count(&self) -> usize {
+        self.listings.len()
+    }
+
     pub fn get(&self, shape: ShapeId) -> Option<&Waiting> {
         self.shapes.get(&shape)
     }
@@ -115,11 +119,18 @@ impl Backlog {
 
     /// The shapes that have a line awake.
     pub fn awake_shapes(&self) -> impl Iterator<Item = (ShapeId, &Waiting)> {
-        let mut last = None;
-        self.awake
-            .iter()
-            .filter(move |(shape, _)| last.replace(*shape) != Some(*shape))
-            .map(|(shape, _)| (*shape, &self[*shape]))
+        let from = |shape| self.awake.range((shape, UserId::default())..).next().map(|(shape, _)| *shape);
+        std::iter::successors(from(ShapeId(0)), move |last| from(ShapeId(last.0 + 1)))
+            .map(|shape| (shape, &self[shape]))
+    }
+
+    /// The lanes of all users, in the order of the users.
+    pub fn lanes(&self) -> impl Iterator<Item = (UserId, &Lane)> {
+        self.lanes.iter().map(|((user, _), lane)| (*user, lane))
+    }
+
+    pub fn lanes_of(&self, user: UserId) -> impl Iterator<Item = &Lane> {
+        self.lanes.range((user, Arc::default())..).take_while(move |(id, _)| id.0 == user).map(|(_, lane)| lane)
     }
 
     pub fn awake_lines(&self, shape: ShapeId) -> impl Iterator<Item = (UserId, &Line)> {

@@ -68,7 +68,8 @@ impl Stay {
 
 impl Shape {
     pub fn of(job: &Job) -> Self {
-        Self::asked_by(&job.record.queue, &job.spec, Stay::of(job))
+        let known = job.spec.packed_shape().filter(|shape| shape.has_settings_of(job));
+        known.cloned().unwrap_or_else(|| Self::asked_by(&job.record.queue, &job.spec, Stay::of(job)))
     }
 
     /// Whether `update` has left the job's queue and time limit as they were when this shape was made.

@@ -1,7 +1,6 @@
 //! A gang's current attempt.
 
 use std::collections::BTreeSet;
-use std::sync::Arc;
 
 use fairq_common::reason::Code;
 use fairq_common::spec::Tasks;
@@ -41,7 +40,7 @@ impl Jobs {
     fn set_width(&mut self, id: JobId, width: u64) {
         let job = self.edit(id);
         let joining = job.spec.task_count()..width;
-        (job.record.width, Arc::make_mut(&mut job.spec).tasks) = (Some(width as u32), Tasks::Nodes(width as u32));
+        (job.record.width, job.spec.edit().tasks) = (Some(width as u32), Tasks::Nodes(width as u32));
         let missed = |attempt: &AttemptRecord| AttemptRecord {
             number: attempt.number,
             state: State::Cancelled,

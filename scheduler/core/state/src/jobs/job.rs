@@ -4,7 +4,7 @@
 //! a final record that the job only counts. So a waiting task that has never been tried costs no memory,
 //! and neither does a finished one.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -17,14 +17,15 @@ use fairq_common::view::Condition;
 use fairq_common::{JobId, Reason, State};
 
 use super::task::{Shelf, TaskRecord};
-use super::{JobRecord, Lists, Settings};
+use super::{JobRecord, Lists, Settings, Spec};
+use crate::backlog::Shape;
 use crate::learned::Likeness;
 use crate::stored::index::Filing;
 
 #[derive(Debug)]
 pub struct Job {
     pub id: JobId,
-    pub spec: Arc<JobSpec>,
+    pub spec: Spec,
     pub record: JobRecord,
     /// The history of each unfinished task that has had an attempt.
     pub tried: BTreeMap<u64, TaskRecord>,
@@ -74,7 +75,7 @@ impl Job {
             waiting_since: record.ready_at().unwrap_or(record.submitted_at),
             filed: Some(Filing::of(&record)),
             announced: record.digest(),
-            spec,
+            spec: Spec::new(spec),
             record,
             tried: BTreeMap::new(),
             due: BTreeSet::new(),
@@ -88,13 +89,21 @@ impl Job {
         }
     }
 
+    /// Packs its spec. `shapes` are those of its neighbours, which it shares if it can.
+    pub fn pack(&mut self, shapes: &mut HashSet<Arc<Shape>>) {
+        let own = Shape::of(self);
+        let shape = shapes.get(&own).cloned().unwrap_or_else(|| Arc::new(own));
+        shapes.insert(shape.clone());
+        self.spec.pack(shape);
+    }
+
     /// A job that is in memory gets them through [`Jobs::update`](super::Jobs::update).
     pub fn take_settings(&mut self, Settings { queue, priority, hold, time_limit_ms, resize }: Settings) {
         let record = &mut self.record;
         (record.queue, record.priority, record.time_limit_ms, record.hold) = (queue, priority, time_limit_ms, hold);
         record.held_for.take_if(|_| !hold);
         if let Some(resize) = resize {
-            resize.apply_to(Arc::make_mut(&mut self.spec));
+            resize.apply_to(self.spec.edit());
             (record.asks, record.resize) = (JobRecord::asks_of(&self.spec), Some(Box::new(resize)));
             self.likeness = Likeness::of(&record.user, &self.spec);
         }
@@ -133,7 +142,7 @@ impl Job {
 
     /// How many more allocations its `max_parallel` allows.
     pub fn parallel_room(&self) -> u64 {
-        self.spec.max_parallel.map_or(u64::MAX, |most| most.saturating_sub(self.allocations.len() as u64))
+        self.spec.max_parallel().map_or(u64::MAX, |most| most.saturating_sub(self.allocations.len() as u64))
     }
 
     pub fn is_over(&self) -> bool {

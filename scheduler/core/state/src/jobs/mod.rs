@@ -14,6 +14,8 @@ mod recalled;
 mod record;
 mod resize;
 mod results;
+mod sparse;
+mod spec;
 mod storing;
 pub mod task;
 
@@ -37,6 +39,7 @@ pub use self::recalled::{KeyRecord, Recalled};
 pub use self::record::{JobRecord, Kept, RECORD_BYTES};
 pub use self::resize::Resize;
 pub use self::results::LARGE_RESULT_BYTES;
+pub use self::spec::Spec;
 pub use self::storing::{JobWrite, TaskWrite};
 use self::task::Shelf;
 
@@ -104,6 +107,17 @@ impl Jobs {
         self.table.range(id.saturating_add(1)..).map(|(_, job)| job.as_ref())
     }
 
+    /// An id below which are all the jobs that were submitted by `time`, and no later one.
+    pub fn first_id_after(&self, time: Millis) -> JobId {
+        let is_later = |id| self.table.range(id..).next().is_none_or(|(_, job)| job.record.submitted_at > time);
+        let (mut low, mut high) = (0, if is_later(0) { 0 } else { self.totals.last_id + 1 });
+        while low < high {
+            let middle = low.midpoint(high);
+            (low, high) = if is_later(middle) { (low, middle) } else { (middle + 1, high) };
+        }
+        low
+    }
+
     pub fn totals(&self) -> Totals {
         self.totals
     }
@@ -163,7 +177,7 @@ impl Jobs {
         (record.hold, record.held_for) = (false, None);
         record.after.retain(|dependency| self.unfinished(*dependency).is_some());
         (record.freed_at, job.waiting_since) = (Some(now), now);
-        let awaited = record.after.clone();
+        let awaited = BTreeSet::clone(&record.after);
         self.touch(job.id);
         self.insert(Box::new(job));
         awaited.into_iter().for_each(|dependency| self.spread_start(dependency));
@@ -177,7 +191,7 @@ impl Jobs {
     /// Puts a job on hold that nobody asked to hold.
     pub fn hold_for(&mut self, id: JobId, reason: Reason) {
         let record = &mut self.edit(id).record;
-        (record.hold, record.held_for) = (true, Some(reason));
+        (record.hold, record.held_for) = (true, Some(Box::new(reason)));
     }
 
     /// Gives up on a job that can't be run faithfully. It will end as failed.

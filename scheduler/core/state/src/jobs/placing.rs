@@ -105,7 +105,7 @@ impl Jobs {
             .flat_map(|range| job.due.range(range.clone()).chain(job.backing_off.range(range)));
         let mut chosen: Vec<u64> = waiting.copied().take(most + 1).collect();
         if chosen.len() <= most {
-            job.record.cancelling = Ranges::default();
+            job.record.cancelling = Default::default();
         }
         chosen.truncate(most);
         chosen

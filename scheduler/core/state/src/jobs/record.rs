@@ -15,6 +15,7 @@ use serde::{Deserialize, Serialize};
 use super::callers::{Caller, Callers};
 use super::gang::Launch;
 use super::resize::Resize;
+use super::sparse::{Empty, Sparse};
 use super::task::Shelf;
 
 /// Roughly what a job takes in Redis besides its spec and its results.
@@ -36,14 +37,14 @@ pub struct JobRecord {
     #[serde(default, skip_serializing_if = "is_default")]
     pub key: Option<String>,
     #[serde(default, skip_serializing_if = "is_default")]
-    pub tags: BTreeMap<String, String>,
+    pub tags: Sparse<BTreeMap<String, String>>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub priority: i32,
     #[serde(default, skip_serializing_if = "is_default")]
     pub hold: bool,
     /// Why the scheduler put it on hold, if nobody asked for that.
     #[serde(default, skip_serializing_if = "is_default")]
-    pub held_for: Option<Reason>,
+    pub held_for: Option<Box<Reason>>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub endless: bool,
     #[serde(default, skip_serializing_if = "is_default")]
@@ -71,10 +72,10 @@ pub struct JobRecord {
     pub fresh: Ranges,
     /// Positions that wait for the same task of another job.
     #[serde(default, skip_serializing_if = "is_default")]
-    pub gated: Ranges,
+    pub gated: Sparse<Ranges>,
     /// An array's positions on the shelves for failed and cancelled tasks, unless they are too scattered.
     #[serde(default, skip_serializing_if = "is_default")]
-    pub spoiled: Ranges,
+    pub spoiled: Sparse<Ranges>,
     /// The first job whose tasks' ends have cancelled gated ones.
     #[serde(default, skip_serializing_if = "is_default")]
     pub unmet: Option<JobId>,
@@ -83,7 +84,7 @@ pub struct JobRecord {
     pub numbering: Option<String>,
     /// Positions that were cancelled before any attempt.
     #[serde(default, skip_serializing_if = "is_default")]
-    pub dropped: Ranges,
+    pub dropped: Sparse<Ranges>,
     /// Final records on the shelves for succeeded, failed and cancelled tasks.
     #[serde(default, skip_serializing_if = "is_default")]
     pub shelved: [u64; 3],
@@ -97,13 +98,13 @@ pub struct JobRecord {
     pub resize: Option<Box<Resize>>,
     /// Tried tasks at these positions are still being cancelled.
     #[serde(default, skip_serializing_if = "is_default")]
-    pub cancelling: Ranges,
+    pub cancelling: Sparse<Ranges>,
     /// The jobs that it waits for task by task.
     #[serde(default, skip_serializing_if = "is_default")]
-    pub paired: Vec<JobId>,
+    pub paired: Sparse<Vec<JobId>>,
     /// The first of the jobs that it comes after, to be shown.
     #[serde(default, skip_serializing_if = "is_default")]
-    pub sources: Vec<(JobId, Condition)>,
+    pub sources: Sparse<Vec<(JobId, Condition)>>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub pipeline: Option<[JobId; 2]>,
     /// The name of its user's schedule that submitted it.
@@ -113,9 +114,9 @@ pub struct JobRecord {
     pub files: Option<Box<JobFiles>>,
     /// The jobs that have yet to meet their conditions, `each` aside.
     #[serde(default, skip_serializing_if = "is_default")]
-    pub after: BTreeSet<JobId>,
+    pub after: Sparse<BTreeSet<JobId>>,
     #[serde(default, skip_serializing_if = "is_default")]
-    pub kept: Kept,
+    pub kept: Sparse<Kept>,
     /// Roughly what it takes in Redis without its tasks' records. Format 1 has no sizes.
     #[serde(default, skip_serializing_if = "is_default")]
     pub own_bytes: u64,
@@ -133,10 +134,10 @@ pub struct JobRecord {
     pub execs: u64,
     /// What its unfinished exec tasks run: by first position, the position after the last and the command.
     #[serde(default, skip_serializing_if = "is_default")]
-    pub exec_commands: BTreeMap<u64, (u64, Program)>,
+    pub exec_commands: Sparse<BTreeMap<u64, (u64, Program)>>,
     /// Who wants the events of each unfinished exec task.
     #[serde(default, skip_serializing_if = "is_default")]
-    pub exec_callers: BTreeMap<u64, Caller>,
+    pub exec_callers: Sparse<BTreeMap<u64, Caller>>,
     /// Callers who want its end.
     #[serde(default, skip_serializing_if = "is_default")]
     pub waiting: Callers,
@@ -188,6 +189,10 @@ pub struct Kept {
     pub(super) bytes: u64,
 }
 
+impl Empty for Kept {
+    const EMPTY: &'static Self = &Self { from: 0, parts: VecDeque::new(), bytes: 0 };
+}
+
 impl JobRecord {
     pub fn new(spec: &JobSpec, now: Millis) -> Self {
         Self {
@@ -197,7 +202,7 @@ impl JobRecord {
             submitted_at: now,
             asks: Self::asks_of(spec),
             key: spec.key.clone(),
-            tags: spec.tags.clone(),
+            tags: spec.tags.clone().into(),
             hold: spec.hold,
             files: JobFiles::of(spec),
             numbering: Self::numbering_of(spec),

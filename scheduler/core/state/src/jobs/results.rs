@@ -90,7 +90,7 @@ impl Jobs {
             self.with_large_results.insert(id);
         }
         let record = Some(&mut self.edit_quietly(id).record).filter(|record| record.endless)?;
-        let kept = &mut record.kept;
+        let kept = &mut *record.kept;
         kept.bytes += bytes;
         if kept.bytes < endless_bytes / PARTS as u64 {
             return None;

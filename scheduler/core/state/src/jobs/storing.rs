@@ -1,12 +1,14 @@
 //! What the end of a turn must store for the jobs that changed.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use fairq_common::JobId;
 use fairq_common::json::to_bytes;
 
 use super::task::{Shelf, TaskRecord};
 use super::{Caller, JobRecord, Jobs, ListChanges, Lists};
+use crate::backlog::Shape;
 use crate::stored::index::Filing;
 
 pub struct JobWrite {
@@ -69,6 +71,10 @@ impl Jobs {
         if self[id].record.state.is_final() {
             self.table.remove(&id);
         }
+    }
+
+    pub(crate) fn pack(&mut self, id: JobId, shape: Arc<Shape>) {
+        self.edit_quietly(id).spec.pack(shape);
     }
 
     /// The final record that this turn writes for a task.

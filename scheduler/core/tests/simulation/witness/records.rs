@@ -35,7 +35,7 @@ impl Witness {
                     let is_retried = retry.is_some_and(|(job, _)| *job == id) && job.record.state != State::Succeeded;
                     assert!(!job.record.state.is_final() || is_retried, "job {id} left its final state by itself");
                     let has_new_width = job.record.width.is_some() && job.record.width != record.width;
-                    *job = Job::stored(id, job.spec.clone(), record);
+                    *job = Job::stored(id, job.spec.to_arc(), record);
                     if has_new_width {
                         self.note("a gang ran again with other nodes");
                     }
