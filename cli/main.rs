@@ -14,6 +14,8 @@ mod output;
 mod paging;
 mod prefixed;
 mod progress;
+#[cfg(test)]
+mod reference;
 mod secrets;
 mod selection;
 mod session;
@@ -40,7 +42,7 @@ use self::output::{ClosedPipe, note, print_json};
 /// Shares a group's GPU and CPU machines fairly
 #[derive(Parser)]
 #[command(name = "fairq", version, max_term_width = 110)]
-#[command(after_help = "To try it, start `fairq dev`, and in another terminal: fairq run -- hostname")]
+#[command(after_help = "To try it, start `fairq dev` in another terminal.\n\nExample: fairq run -- hostname")]
 struct Cli {
     #[command(subcommand)]
     command: Command,
@@ -122,6 +124,7 @@ enum Command {
     Requeue(interrupt::Requeue),
     /// Submit jobs again and again, at set times
     #[command(subcommand)]
+    #[command(after_help = "Example: fairq schedule add nightly '0 2 * * *' pipeline.yaml")]
     Schedule(schedule::Action),
     /// Say why a job waits, and what would start now
     Why(why::Args),
@@ -132,14 +135,17 @@ enum Command {
     /// Copy files to or from a running job
     Cp(cp::Args),
     /// Print the lines for ~/.ssh/config with which `ssh 17.fairq` lands inside job 17
+    #[command(after_help = "Example: fairq ssh-config >> ~/.ssh/config")]
     SshConfig,
     /// Stand between ssh and a running job
     SshProxy(ssh::Proxy),
     /// Show the cluster at a glance
+    #[command(after_help = "Example: fairq summary --json")]
     Summary,
     /// List workers, and what is booked on them
     Workers(workers::Args),
     /// List users, in order of who is served next
+    #[command(after_help = "Example: fairq users")]
     Users,
     /// Show the GPU hours, core hours and jobs of users or groups
     Usage(usage::Args),
@@ -151,6 +157,7 @@ enum Command {
     Events(events::Args),
     /// Apply, check or show the cluster's configuration
     #[command(subcommand)]
+    #[command(after_help = "Example: fairq config apply cluster.toml")]
     Config(config::Action),
     /// List, add and remove the broker accounts of people and hosts
     Accounts(accounts::Args),
@@ -162,10 +169,12 @@ enum Command {
     Permissions(permissions::Args),
     /// Keep cards or hosts for someone, for a time
     #[command(subcommand)]
+    #[command(after_help = "Example: fairq reserve add deadline --gpus 2 --for 12h --user ana")]
     Reserve(reserve::Action),
     /// Let workers finish their tasks and take no more, now or from some time on
     Drain(drain::Args),
     /// Let drained workers take tasks again, or call off a timed drain
+    #[command(after_help = "Example: fairq resume gpu-1")]
     Resume(drain::Workers),
     /// Run a job for each file that is put in a folder
     Spool(spool::Args),
@@ -178,11 +187,16 @@ enum Command {
     /// Run a scheduler; one leads, and others stand by
     Scheduler(scheduler::Args),
     /// Offer this machine to the cluster
+    #[command(after_help = "Example: fairq worker --name gpu-1 --gpu-ids 0,1 --label rack=a")]
     Worker(Box<fairq_worker::Options>),
     /// Print the JSON Schema of a job, for editors
+    #[command(after_help = "Example: fairq schema > job.schema.json")]
     Schema,
     /// Print a shell's completion script
     Completions(completions::Args),
+    /// Write the man pages into a folder, for packages
+    #[command(hide = true)]
+    ManPages(man_pages::Args),
 }
 
 fn main() -> ExitCode {
@@ -277,6 +291,7 @@ async fn dispatch(command: Command, globals: &Globals) -> Result<ExitCode> {
         Command::Scheduler(args) => done(scheduler::run(args, globals).await),
         Command::Schema => done(schema::run()),
         Command::Completions(args) => done(completions::run(&args)),
+        Command::ManPages(args) => done(man_pages::run(&args)),
         Command::Worker(_) => unreachable!("the worker makes its own runtime"),
     };
     session.close().await;
@@ -306,9 +321,4 @@ fn report(error: &anyhow::Error, globals: &Globals, is_daemon: bool) -> ExitCode
         note(message);
     }
     ExitCode::FAILURE
-}
-
-#[test]
-fn the_flags_do_not_clash() {
-    <Cli as clap::CommandFactory>::command().debug_assert();
 }

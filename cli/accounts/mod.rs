@@ -22,6 +22,7 @@ use crate::secrets::{new_password, with_account};
 use crate::table::Table;
 
 #[derive(clap::Args)]
+#[command(after_help = "Examples:\n  fairq accounts\n  fairq accounts add-user ana > ana.toml")]
 pub struct Args {
     #[command(subcommand)]
     action: Option<Action>,
@@ -30,6 +31,7 @@ pub struct Args {
 #[derive(clap::Subcommand)]
 enum Action {
     /// Add a person or a program, and print their config file
+    #[command(after_help = "Example: fairq accounts add-user ana > ana.toml")]
     AddUser {
         #[arg(value_parser = user_name)]
         name: String,
@@ -38,6 +40,7 @@ enum Action {
         observer: bool,
     },
     /// Add a worker host, and print the line to run there
+    #[command(after_help = "Example: fairq accounts add-host gpu-1 --systemd | ssh root@gpu-1 sh")]
     AddHost {
         #[arg(value_parser = name)]
         name: String,
@@ -46,6 +49,7 @@ enum Action {
         systemd: bool,
     },
     /// Delete a user's or a host's account, and close its connections
+    #[command(after_help = "Example: fairq accounts remove ana")]
     Remove { name: String },
 }
 

@@ -6,7 +6,7 @@ use crate::Cli;
 use crate::output::print_bytes;
 
 #[derive(clap::Args)]
-#[command(after_help = "Example, for ~/.bashrc: source <(fairq completions bash)")]
+#[command(after_help = "Example: fairq completions bash > ~/.local/share/bash-completion/completions/fairq")]
 pub struct Args {
     shell: Shell,
 }

@@ -14,10 +14,13 @@ use crate::session::Session;
 #[derive(clap::Subcommand)]
 pub enum Action {
     /// Replace the running cluster's whole configuration
+    #[command(after_help = "Example: fairq config apply cluster.toml")]
     Apply { file: PathBuf },
     /// Check a file and change nothing; needs no cluster
+    #[command(after_help = "Example: fairq config check cluster.toml")]
     Check { file: PathBuf },
     /// Print the configuration in force, as a cluster.toml
+    #[command(after_help = "Example: fairq config show > cluster.toml")]
     Show,
 }
 

@@ -17,6 +17,7 @@ const RECENT: u64 = 50;
 const POLL: Duration = Duration::from_millis(200);
 
 #[derive(clap::Args)]
+#[command(after_help = "Example: fairq events -f --json")]
 pub struct Args {
     /// Go on printing events as they happen
     #[arg(long, short)]

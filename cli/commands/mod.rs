@@ -12,6 +12,7 @@ pub mod forward;
 pub mod interrupt;
 pub mod jobs;
 pub mod logs;
+pub mod man_pages;
 pub mod permissions;
 pub mod pipeline;
 pub mod queues;

@@ -14,6 +14,7 @@ use crate::Globals;
 use crate::output::{print_json, print_line};
 
 #[derive(clap::Args)]
+#[command(after_help = "Example: fairq permissions client ana bo | sh")]
 pub struct Args {
     role: Role,
     /// Broker accounts

@@ -6,6 +6,7 @@ use crate::session::Session;
 use crate::table::{Table, optional};
 
 #[derive(clap::Args)]
+#[command(after_help = "Examples:\n  fairq queues\n  fairq queues pause default")]
 pub struct Args {
     #[command(subcommand)]
     action: Option<Action>,
@@ -14,8 +15,10 @@ pub struct Args {
 #[derive(clap::Subcommand)]
 enum Action {
     /// Start no more of a queue's tasks; it still takes jobs, and running tasks go on
+    #[command(after_help = "Example: fairq queues pause default")]
     Pause { queue: String },
     /// Let a paused queue start tasks again
+    #[command(after_help = "Example: fairq queues resume default")]
     Resume { queue: String },
 }
 

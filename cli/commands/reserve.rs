@@ -23,8 +23,10 @@ pub enum Action {
     ))]
     Add(Add),
     /// List reservations, with what they keep
+    #[command(after_help = "Example: fairq reserve list")]
     List,
     /// Remove a reservation; its jobs go on like any others
+    #[command(after_help = "Example: fairq reserve remove deadline")]
     Remove { name: String },
 }
 

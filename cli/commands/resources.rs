@@ -9,6 +9,7 @@ use crate::session::Session;
 use crate::table::{Table, optional};
 
 #[derive(clap::Args)]
+#[command(after_help = "Examples:\n  fairq resources\n  fairq resources set matlab 6")]
 pub struct Args {
     #[command(subcommand)]
     action: Option<Action>,
@@ -17,6 +18,7 @@ pub struct Args {
 #[derive(clap::Subcommand)]
 enum Action {
     /// Set how much of a resource there is; lowering it stops nothing
+    #[command(after_help = "Example: fairq resources set scope 2 --worker gpu-1")]
     Set {
         name: String,
         total: u64,

@@ -25,18 +25,23 @@ pub enum Action {
     )]
     Add(Box<Add>),
     /// List schedules, with their next firing and their last results
+    #[command(after_help = "Example: fairq schedule list")]
     List {
         /// Only this user's
         #[arg(long, value_name = "NAME")]
         user: Option<String>,
     },
     /// Let a schedule submit nothing
+    #[command(after_help = "Example: fairq schedule pause nightly")]
     Pause(Named),
     /// Let a paused schedule go on from now
+    #[command(after_help = "Example: fairq schedule resume nightly")]
     Resume(Named),
     /// Submit a schedule's jobs now, and print their ids
+    #[command(after_help = "Example: fairq schedule run nightly")]
     Run(Named),
     /// Remove a schedule; its jobs go on
+    #[command(after_help = "Example: fairq schedule remove nightly")]
     Remove(Named),
 }
 

@@ -8,6 +8,7 @@ use fairq_web::{Address, Listener};
 use crate::Globals;
 
 #[derive(clap::Args)]
+#[command(after_help = "Example: fairq scheduler --redis redis://localhost --config cluster.toml")]
 pub struct Args {
     /// Where the cluster's state is kept, such as redis://:PASSWORD@HOST:6379 [default: the config file]
     #[arg(long, value_name = "URL", env = "FAIRQ_REDIS", hide_env_values = true)]

@@ -13,6 +13,7 @@ use crate::session::Session;
 use crate::table::Table;
 
 #[derive(clap::Args)]
+#[command(after_help = "Example: fairq secret set HF_TOKEN < token.txt")]
 pub struct Args {
     #[command(subcommand)]
     action: Action,
@@ -33,8 +34,10 @@ enum Action {
         value: Option<String>,
     },
     /// List your secrets' names; no command shows a value
+    #[command(after_help = "Example: fairq secret list")]
     List,
     /// Remove a secret; a task that needs it fails when it starts
+    #[command(after_help = "Example: fairq secret remove HF_TOKEN")]
     Remove { name: String },
 }
 

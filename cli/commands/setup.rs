@@ -23,6 +23,7 @@ pub const ACCOUNTS: [(&str, Role); 3] =
 const MANAGEMENT_PORT: u16 = 15672;
 
 #[derive(clap::Args)]
+#[command(after_help = "Example: fairq setup /etc/fairq-secrets --address head.example.org")]
 pub struct Args {
     /// Where the secrets are kept
     dir: PathBuf,

@@ -10,6 +10,7 @@ use crate::table::{Table, brief, optional, print_facts};
 const TASKS_SHOWN: usize = 20;
 
 #[derive(clap::Args)]
+#[command(after_help = "Example: fairq status 17")]
 pub struct Args {
     /// Its id, or its key
     job: JobName,

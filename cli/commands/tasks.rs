@@ -12,6 +12,7 @@ use crate::table::{Table, brief, optional};
 const DEFAULT_LIMIT: u64 = 1000;
 
 #[derive(clap::Args)]
+#[command(after_help = "Example: fairq tasks 17 --state failed")]
 pub struct Args {
     /// Its id, or its key
     job: JobName,

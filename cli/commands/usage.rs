@@ -8,6 +8,7 @@ use crate::session::Session;
 use crate::table::{Table, optional};
 
 #[derive(clap::Args)]
+#[command(after_help = "Example: fairq usage --from 2026-12-01 --by group --csv")]
 pub struct Args {
     /// The first day, in UTC, such as 2026-12-01 [default: the first on record]
     #[arg(long, value_name = "DATE")]

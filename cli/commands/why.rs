@@ -7,6 +7,7 @@ use crate::output::{escape, local_time, print_line, with_local_times};
 use crate::session::{JobName, Session};
 
 #[derive(clap::Args)]
+#[command(after_help = "Example: fairq why 17")]
 pub struct Args {
     /// The job's id, or your key for it
     job: JobName,

@@ -11,7 +11,8 @@ use crate::session::Session;
 use crate::table::{Table, brief, optional};
 
 #[derive(clap::Args)]
-#[command(after_help = "Amounts read booked/total. GPU USE is what the cards were last seen doing.")]
+#[command(after_help = "Amounts read booked/total. GPU USE is what the cards were last seen doing.\n\n\
+    Example: fairq workers --gpus")]
 pub struct Args {
     /// List each card
     #[arg(long)]
@@ -23,6 +24,7 @@ pub struct Args {
 #[derive(clap::Subcommand)]
 enum Action {
     /// Forget a worker that is gone
+    #[command(after_help = "Example: fairq workers remove gpu-1")]
     Remove { name: String },
 }
 

@@ -31,7 +31,8 @@ const POLL: Duration = Duration::from_millis(50);
 const SUPERVISION_PERIOD: Duration = Duration::from_millis(250);
 
 #[derive(clap::Args)]
-#[command(after_help = "Ctrl-C stops everything. Tasks that were running start again with the next `fairq dev`.")]
+#[command(after_help = "Ctrl-C stops everything. Tasks that were running start again with the next `fairq dev`.\n\n\
+    Examples:\n  fairq dev --fake-gpus 2x24GiB\n  fairq dev --listen head.example.org")]
 pub struct Args {
     /// Where its data and logs are kept [default: ~/.local/state/fairq/dev]
     #[arg(long)]

@@ -17,7 +17,8 @@ use crate::Globals;
 use crate::output::{escape, print_json, print_line};
 
 #[derive(clap::Args)]
-#[command(after_help = "Redis is checked if FAIRQ_REDIS or the config file names it. It exits 1 if a check fails.")]
+#[command(after_help = "Redis is checked if FAIRQ_REDIS or the config file names it. It exits 1 if a check fails.\n\n\
+    Examples:\n  fairq doctor\n  fairq doctor --gpus")]
 pub struct Args {
     /// The Docker engine that a worker here is to use; it is then a failure if it can't be
     #[arg(long, value_name = "SOCKET")]

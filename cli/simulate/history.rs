@@ -22,7 +22,8 @@ const TIMED_TASKS: u64 = 10_000;
 const REQUESTS_AT_ONCE: usize = 32;
 
 #[derive(clap::Args)]
-#[command(after_help = "It takes the latest 10,000 jobs, unless --limit or --all says otherwise.")]
+#[command(after_help = "It takes the latest 10,000 jobs, unless --limit or --all says otherwise.\n\n\
+    Example: fairq simulate history --add-gpus gpu-1=4")]
 pub struct Args {
     /// Add a worker like this one; repeat it for more
     #[arg(long, value_name = "WORKER")]

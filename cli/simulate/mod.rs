@@ -13,6 +13,7 @@ use fairq_common::config::Config;
 use crate::session::Session;
 
 #[derive(clap::Args)]
+#[command(after_help = "Example: fairq simulate history --config new.toml")]
 pub struct Args {
     /// A cluster.toml to try [default: the cluster's own for history, else the defaults]
     #[arg(long, global = true, value_name = "FILE")]
@@ -26,8 +27,10 @@ enum Workload {
     /// Replay this cluster's finished jobs, and compare the waits with the real ones
     History(history::Args),
     /// Replay a log in the Standard Workload Format, which may be gzipped
+    #[command(after_help = "Example: fairq simulate swf LOG.swf.gz --load 0.85")]
     Swf(traces::Swf),
     /// Pack the pods of an Alibaba openb trace onto its nodes
+    #[command(after_help = "Example: fairq simulate openb --nodes NODES.csv --pods PODS.csv")]
     Openb(traces::Openb),
 }
 

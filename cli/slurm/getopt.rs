@@ -184,7 +184,8 @@ impl Parser {
             format!("  {:38} {}", format!("{}{value}", it.spellings.replace(' ', ", ")), it.fate).trim_end().to_owned()
         };
         let head = "This is fairq's form of Slurm's command, whose manual says what each option means.\n";
-        Vec::from_iter([head.into()].into_iter().chain(self.0.iter().map(line))).join("\n")
+        let example = super::example().map(|example| format!("\nExample: {example}"));
+        Vec::from_iter([head.into()].into_iter().chain(self.0.iter().map(line)).chain(example)).join("\n")
     }
 }
 

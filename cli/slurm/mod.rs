@@ -9,7 +9,7 @@ mod ids;
 mod launch;
 mod look;
 #[cfg(test)]
-mod manual;
+mod reference;
 mod submit;
 mod times;
 
@@ -31,6 +31,18 @@ use crate::session::Session;
 
 const COMMANDS: [&str; 10] =
     ["sbatch", "srun", "salloc", "squeue", "sacct", "scancel", "scontrol", "sinfo", "sacctmgr", "sshare"];
+const EXAMPLES: [&str; COMMANDS.len()] = [
+    "sbatch --gres=gpu:1 --time=4:00:00 train.sh",
+    "srun --gres=gpu:1 nvidia-smi",
+    "salloc --nodes=2",
+    "squeue --me",
+    "sacct -j 17",
+    "scancel 17",
+    "scontrol show job 17",
+    "sinfo --Node",
+    "sacctmgr list associations",
+    "sshare",
+];
 /// Tools choose their options by the version, and this is the one that the commands were compared with.
 const VERSION: &str = "22.05.8";
 const CLUSTER: &str = "fairq";
@@ -86,6 +98,11 @@ pub async fn run(Args { words }: Args, session: &Session<'_>) -> Result<ExitCode
             if error.is::<BadOption>() && COMMANDS[..3].contains(&name) { 255 } else { 1 }
         }
     })))
+}
+
+/// How the command that is running might be used.
+fn example() -> Option<&'static str> {
+    EXAMPLES.into_iter().find(|example| example.split(' ').next() == COMMAND.get().map(String::as_str))
 }
 
 /// Writes a line to stderr in the command's name, as Slurm does.

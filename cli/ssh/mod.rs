@@ -29,7 +29,8 @@ const LOOPBACKS: [&str; 3] = ["localhost", "127.0.0.1", "::1"];
 const AFTER_THE_END: Duration = Duration::from_secs(2);
 
 #[derive(clap::Args)]
-#[command(after_help = "ssh starts it, by the lines of `fairq ssh-config`.")]
+#[command(after_help = "ssh starts it, by the lines of `fairq ssh-config`.\n\n\
+    Example: fairq ssh-proxy 17.fairq")]
 pub struct Proxy {
     /// Its id or its key, with or without .fairq
     job: String,

@@ -294,7 +294,7 @@ pub struct Card {
     pub reading: Option<CardReading>,
 }
 
-/// A card's latest sample. What its driver can't tell is `None`.
+/// A card's latest sample. What its driver can't tell is null.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct CardReading {

@@ -30,8 +30,9 @@ pub fn program(names: &[&str]) -> Result<PathBuf> {
         .find(|path| path.is_file() && access(path, Access::EXEC_OK).is_ok())
         .ok_or_else(|| {
             anyhow!(
-                "{} is not installed; run scripts/install-services from fairq's source, \
-                 or name its directory in {PATH_VARIABLE}",
+                "{} is not installed; name its directory in {PATH_VARIABLE}, or install both servers:\n  \
+                 with root     apt-get install rabbitmq-server redis-server\n  \
+                 without root  micromamba create -p ~/.local/share/fairq/services -c conda-forge rabbitmq-server redis-server",
                 names.join(" or ")
             )
         })

@@ -93,7 +93,7 @@ operations! {
     /// Say why a job waits
     Why = "why" on job -> Why, AtOnce {} => Request::Job(job, JobOp::Why);
 
-    /// Read a job as it was submitted
+    /// Read a job as it was submitted; only its owner, with a user_id, gets the values of env
     Spec = "spec" on job -> Spec, AtOnce {} => Request::Job(job, JobOp::Spec);
 
     /// List a job's tasks
@@ -110,6 +110,7 @@ operations! {
         task: Option<Number>,
         /// The latest by default
         attempt: Option<AttemptNumber>,
+        /// stdout or stderr
         stream: Option<StreamName>,
         offset: Option<Number>,
         /// How long to wait for output, up to 10s
@@ -150,6 +151,7 @@ operations! {
         downstream: Option<Flag>,
         priority: Option<Priority>,
         queue: Option<Name>,
+        /// Or none
         time_limit: Option<TimeLimit>,
         cpus: Option<Cores>,
         memory: Option<Size>,
@@ -169,6 +171,7 @@ operations! {
     Update = "update" on job -> Status, AtOnce {
         priority: Option<Priority>,
         queue: Option<Name>,
+        /// Or none
         time_limit: Option<TimeLimit>,
         hold: Option<Flag>,
         cpus: Option<Cores>,
@@ -225,6 +228,7 @@ operations! {
         queue: Option<Name>,
         /// The whole name, where * is any text and ? any character
         name: Option<Label>,
+        /// A range, such as 100-120
         ids: Option<IdRange>,
         /// Part of a name or key
         search: Option<Label>,
@@ -273,8 +277,10 @@ operations! {
 
     /// Add up the hours of users or groups
     Usage = "usage" -> Usage, AtOnce {
+        /// A UTC date
         from: Option<Day>,
         to: Option<Day>,
+        /// user or group
         by: Option<ByGroup>,
     } => usage(from, to, by.unwrap_or(false))?;
 
@@ -282,6 +288,7 @@ operations! {
     #[derive(Default)]
     Drain = "drain" -> OneWorker, AtOnce {
         worker: Option<Name>,
+        /// In place of a worker
         queue: Option<Name>,
         /// Until then the worker takes only what ends in time
         at: Option<TimeOrDelay>,
@@ -292,6 +299,7 @@ operations! {
     /// Let a worker take tasks again
     Resume = "resume" -> OneWorker, AtOnce {
         worker: Option<Name>,
+        /// In place of a worker
         queue: Option<Name>,
     } => drain(worker, queue, None)?;
 
@@ -377,7 +385,7 @@ operations! {
         dry_run: Option<Flag>,
     } => Request::ApplyConfig { text, dry_run: dry_run.unwrap_or(false) };
 
-    /// Say what would become of jobs
+    /// Say what would become of the first 20 of these jobs, and submit none
     DryRun = "dry_run" -> DryRun, AtOnce {
         jobs: Submission,
     } => Request::DryRun(spec::parse(jobs.get().as_bytes())?);
@@ -398,6 +406,7 @@ operations! {
         cron: Label,
         /// UTC by default
         timezone: Option<Name>,
+        /// skip or allow
         overlap: Option<OverlapName>,
         jobs: Submission,
         /// Whose it is

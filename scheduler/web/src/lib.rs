@@ -25,6 +25,7 @@ use fairq_common::{Endpoint, limits};
 use futures_util::future::BoxFuture;
 use tokio::runtime;
 
+pub use self::api::openapi::document as openapi_document;
 pub use self::listen::{Address, Listener};
 pub use self::login::link::login_link;
 

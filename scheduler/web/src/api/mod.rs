@@ -2,7 +2,7 @@
 //! is the body, byte for byte, unless private text has to be hidden. This module adds only the status.
 
 mod files;
-mod openapi;
+pub mod openapi;
 mod routes;
 
 use std::sync::Arc;

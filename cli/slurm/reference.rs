@@ -1,13 +1,10 @@
 //! Writes the manual's tables of options and fields.
 
 use std::fmt::Write;
-use std::{env, fs};
 
 use super::getopt::{Entry, Fate};
 use super::look::{accounts, sacct, scancel, scontrol, sinfo, squeue};
 use super::submit::options;
-
-const START: &str = "<!-- Made from cli/slurm/ by: FAIRQ_WRITE_DOCS=1 cargo test --workspace reference -->\n";
 
 fn table(title: &str, entries: &[Entry], after: &str) -> String {
     let mut text = format!("\n## {title}\n\n| Options | What becomes of them |\n|---|---|\n");
@@ -48,11 +45,5 @@ fn the_reference_has_every_option() {
         table("sacctmgr", accounts::OF_SACCTMGR, "It has only `list user` and `list associations`"),
         table("sshare", accounts::OF_SSHARE, ""),
     ];
-    let path = concat!(env!("CARGO_MANIFEST_DIR"), "/docs/slurm-options.md");
-    let page = fs::read_to_string(path).unwrap();
-    let wanted = format!("{}{START}{}", page.split(START).next().unwrap(), tables.concat());
-    if env::var_os("FAIRQ_WRITE_DOCS").is_some() {
-        fs::write(path, &wanted).unwrap();
-    }
-    assert!(fs::read_to_string(path).unwrap() == wanted, "run: FAIRQ_WRITE_DOCS=1 cargo test --workspace reference");
+    crate::reference::assert_page_ends_with("slurm-options.md", &tables.concat());
 }
