@@ -6,7 +6,9 @@ TOOLS=$HOME/.local/share/fairq/tools
 S3=$HOME/.local/share/fairq/s3
 TORCH=$HOME/.local/share/fairq/torch
 PEERS=$HOME/.local/share/fairq/peers
-export SERVICES TOOLS S3 TORCH PEERS
+RELEASE_1=$HOME/.local/share/fairq/release-1
+PACKAGING=$HOME/.local/share/fairq/packaging
+export SERVICES TOOLS S3 TORCH PEERS RELEASE_1 PACKAGING
 
 say() { printf '==> %s\n' "$*" >&2; }
 
@@ -57,3 +59,23 @@ start_dev() {
         sleep 0.2
     done
 }
+
+# Builds release 1 and its examples in $RELEASE_1, unless they are there.
+build_release_1() {
+    [ ! -x "$RELEASE_1/target/release/fairq" ] || return 0
+    git cat-file -e '40fd8bb^{commit}' 2>/dev/null || fail "This clone lacks the commit 40fd8bb; try git fetch --unshallow"
+    say "Building release 1 in $RELEASE_1"
+    mkdir -p "$RELEASE_1"
+    git archive 40fd8bb | tar -xC "$RELEASE_1"
+    (cd "$RELEASE_1" && cargo build --quiet --locked --release --bins --examples --target-dir target)
+}
+
+# Builds the packages, unless FAIRQ_PACKAGES names a folder that has them.
+need_packages() {
+    [ -n "${FAIRQ_PACKAGES:-}" ] || scripts/package
+    FAIRQ_PACKAGES=$(realpath "${FAIRQ_PACKAGES:-${CARGO_TARGET_DIR:-target}/packages}")
+}
+
+# blocks PAGE: the commands on a page of the manual.
+# shellcheck disable=SC2016 # These are no expansions.
+blocks() { sed -n '/^```sh$/,/^```$/p' "$1" | grep -v '^```'; }
