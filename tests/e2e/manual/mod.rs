@@ -1,5 +1,8 @@
 //! The examples of the README and the manual.
 
+mod page;
+mod recipes;
+
 use std::fs;
 
 use crate::harness::*;
@@ -22,9 +25,11 @@ const NOT_RUN: [&str; 12] = [
 
 /// Each page's name and text.
 fn pages() -> Vec<(String, String)> {
-    let docs =
-        fs::read_dir(source("docs")).unwrap().map(|entry| format!("docs/{}", entry.unwrap().file_name().display()));
-    let mut names: Vec<String> = docs.filter(|name| name.ends_with(".md")).collect();
+    let within = |folder| {
+        fs::read_dir(source(folder)).unwrap().map(move |it| format!("{folder}/{}", it.unwrap().file_name().display()))
+    };
+    let mut names =
+        Vec::from_iter(["docs", "docs/recipes"].into_iter().flat_map(within).filter(|name| name.ends_with(".md")));
     names.sort();
     names.insert(0, "README.md".into());
     names.into_iter().map(|name| (name.clone(), fs::read_to_string(source(&name)).unwrap())).collect()
@@ -35,7 +40,8 @@ fn blocks(language: &str) -> Vec<String> {
         let fenced = text.split("```").skip(1).step_by(2);
         fenced.filter_map(|block| Some(block.strip_prefix(language)?.strip_prefix('\n')?.to_owned())).collect()
     };
-    let blocks: Vec<String> = pages().into_iter().flat_map(own).collect();
+    let has_own_test = |name: &str| name.contains("/recipes/") || name.ends_with("/tutorial.md");
+    let blocks: Vec<String> = pages().into_iter().filter(|(name, _)| !has_own_test(name)).flat_map(own).collect();
     assert!(!blocks.is_empty(), "{language}");
     blocks
 }
@@ -156,5 +162,13 @@ fn links_lead_to_files_and_headings_that_exist() {
             };
             assert!(heading.is_empty() || has_heading(), "{page}: {target}");
         }
+    }
+}
+
+#[test]
+fn the_table_of_contents_has_every_page() {
+    let contents = fs::read_to_string(source("docs/SUMMARY.md")).unwrap();
+    for page in pages().iter().filter_map(|(name, _)| name.strip_prefix("docs/")) {
+        assert!(page == "SUMMARY.md" || contents.contains(&format!("]({page})")), "{page}");
     }
 }

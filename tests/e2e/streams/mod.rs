@@ -11,7 +11,7 @@ mod stdin;
 mod task_socket;
 mod terminals;
 
-use self::screen::Screen;
+pub use self::screen::Screen;
 use crate::harness::*;
 use crate::surprises::assert_has;
 
