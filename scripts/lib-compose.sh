@@ -21,7 +21,7 @@ build_images() {
     context=.
     if [ -n "${FAIRQ_BINARY:-}" ]; then
         context=$work/image
-        mkdir "$context"
+        mkdir -p "$context"
         cp "$FAIRQ_BINARY" "$context/fairq"
         cp /etc/ssl/certs/ca-certificates.crt "$context"
         sed -e '/ AS build$/,/^$/d' -e 's|--from=build /etc/ssl/certs/||' -e 's|--from=build /out/bin/||' Dockerfile >"$context/Dockerfile"

@@ -7,7 +7,7 @@ use crate::examples::python;
 use crate::harness::*;
 use crate::identity::Site;
 
-fn script<'a>(cluster: &'a Cluster, text: &str) -> Launch<'a> {
+pub fn script<'a>(cluster: &'a Cluster, text: &str) -> Launch<'a> {
     let path = cluster.write("main.py", text);
     python(cluster).env("PYTHONPATH", source("python/src")).env("PYTHONUNBUFFERED", "1").args([path])
 }

@@ -127,6 +127,20 @@ fn draw(number: usize, rng: &mut Rng) -> Job {
     }
 }
 
+fn read_settings(file: &Path) -> Settings {
+    toml::from_str(&fs::read_to_string(file).unwrap()).unwrap()
+}
+
+fn password(url: &str) -> String {
+    url.split_once('@').unwrap().0.rsplit_once(':').unwrap().1.into()
+}
+
+/// The brokers of a stack as this machine reaches them, from a copy of its `admin.toml`.
+pub fn admin_url(admin_settings: &Path) -> String {
+    let settings = read_settings(admin_settings);
+    settings.public_amqp.unwrap().replace("://", &format!("://admin:{}@", password(&settings.amqp.unwrap())))
+}
+
 struct Stack {
     cluster: Cluster,
     brokers: Endpoint,
@@ -136,10 +150,8 @@ struct Stack {
 
 impl Stack {
     fn find(admin_settings: &Path) -> Self {
-        let settings: Settings = toml::from_str(&fs::read_to_string(admin_settings).unwrap()).unwrap();
-        let password = |url: &str| url.split_once('@').unwrap().0.rsplit_once(':').unwrap().1.to_owned();
-        let url =
-            settings.public_amqp.unwrap().replace("://", &format!("://admin:{}@", password(&settings.amqp.unwrap())));
+        let settings = read_settings(admin_settings);
+        let url = admin_url(admin_settings);
         let (brokers, redis) = (Endpoint::new(&url, DEFAULT_NAMESPACE).unwrap(), settings.redis.unwrap());
         let store = Store::new(&Address::parse(&redis).unwrap(), DEFAULT_NAMESPACE);
         Self { cluster: Cluster::reaching(&url), brokers, store, redis_password: password(&redis) }

@@ -19,10 +19,12 @@ use std::{env, fs, thread};
 
 use fastrand::Rng;
 
+pub use self::compose::admin_url;
 use self::echoes::Echoes;
 use self::faults::Rig;
 pub use self::faults::kill_with_children;
 use self::judge::Evidence;
+pub use self::transfers::SetOnDrop;
 use self::workload::Job;
 use crate::harness::*;
 

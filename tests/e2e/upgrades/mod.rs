@@ -2,7 +2,9 @@
 //!
 //! Each folder of `tests/releases` was written by [`recording`] with one release, and never changes.
 
+mod from_release_1;
 mod recording;
+mod work;
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -79,6 +81,10 @@ fn what_every_release_stored_gives_the_same_answers_and_its_work_goes_on() {
         for file in lines(&release, "state-dir.jsonl") {
             cluster.write(cluster.state_dir("w1").join(file[0].as_str().unwrap()), bytes(&file[1]));
         }
+        let has_files = release.join("store.jsonl").exists();
+        if has_files {
+            restore_files(&cluster, &release);
+        }
         let scheduler = cluster.scheduler().start();
         for pair in lines(&release, "answers.jsonl") {
             assert_keeps(&cluster.request(pair[0].clone()), &pair[1], &pair[0].to_string());
@@ -98,11 +104,38 @@ fn what_every_release_stored_gives_the_same_answers_and_its_work_goes_on() {
         assert_eq!(cluster.stdout(id("held")), "/data\n");
         let repeat = cluster.try_submit(lines(&release, "submissions.jsonl").remove(0));
         assert_eq!(repeat["duplicate"], true, "{repeat}");
+        if has_files {
+            files_secrets_schedules_and_futures_are_whole(&cluster, id);
+        }
         assert!(!scheduler.log().contains("damaged"), "{}", scheduler.log());
     }
 }
 
-/// The steps of docs/upgrades.md.
+fn restore_files(cluster: &Cluster, release: &Path) {
+    fs::write(cluster.secret_key(), recording::SECRET_KEY).unwrap();
+    for file in lines(release, "store.jsonl") {
+        cluster.write(cluster.store_dir().join(&cluster.namespace).join(file[0].as_str().unwrap()), bytes(&file[1]));
+    }
+}
+
+/// Release 1 had none of these.
+fn files_secrets_schedules_and_futures_are_whole(cluster: &Cluster, id: impl Fn(&str) -> u64) {
+    cluster.run(&["get", &id("collected").to_string(), "back"]).success();
+    assert_eq!(cluster.read("back/out/copy"), "uploaded\n");
+    cluster.request(json!({"op": "update", "job": id("resumed"), "hold": false}));
+    assert_eq!(cluster.wait(id("resumed"))["state"], "succeeded");
+    assert_eq!(cluster.stdout(id("resumed")), "uploaded\nuploaded\nsaved\nsealed\n");
+
+    let schedule = cluster.request(json!({"op": "run_schedule", "name": "nightly", "user": "lab"}));
+    let fired = cluster.list(json!({"op": "jobs", "name": "scheduled"}))[0]["id"].as_u64().unwrap();
+    assert_eq!(cluster.wait(fired)["state"], "succeeded", "{schedule}");
+    assert_eq!(cluster.stdout(fired), "uploaded\n");
+
+    let attach = "import fairq; print(fairq.Client(user='lab').attach('future').result() == 'x' * 66000)";
+    assert_eq!(crate::python::script(cluster, attach).run().success(), "True\n");
+}
+
+/// The steps of docs/backups.md.
 #[test]
 fn a_restored_backup_has_its_jobs_and_reuses_no_id() {
     let cluster = Cluster::new();
@@ -136,18 +169,20 @@ fn a_restored_backup_has_its_jobs_and_reuses_no_id() {
     assert_eq!(cluster.submit(json!({"function": "echo"})), next + 1, "the mark counts once");
 }
 
-/// The steps of docs/upgrades.md. `FAIRQ_OLD` names the binary to start from; without it, this one.
+/// Replaces a program that may be running.
+fn install(program: &Path, at: &Path) {
+    let new = at.with_extension("new");
+    // A copy that is still open for writing in a child of another thread could not be run.
+    assert!(std::process::Command::new("cp").args([program, &new]).status().unwrap().success());
+    fs::rename(new, at).unwrap();
+}
+
+/// The steps of docs/upgrades.md, from this release to itself.
 #[test]
 fn a_rolling_upgrade_interrupts_no_task() {
     let cluster = Cluster::new();
     let installed = cluster.fairq().with_file_name("installed");
-    let install = |binary: &Path| {
-        let new = installed.with_extension("new");
-        // A copy that is still open for writing in a child of another thread could not be run.
-        assert!(std::process::Command::new("cp").args([binary, &new]).status().unwrap().success());
-        fs::rename(new, &installed).unwrap();
-    };
-    install(&std::env::var_os("FAIRQ_OLD").map_or_else(|| cluster.fairq(), PathBuf::from));
+    install(&cluster.fairq(), &installed);
     let scheduler = || {
         cluster
             .program(&installed)
@@ -167,7 +202,7 @@ fn a_rolling_upgrade_interrupts_no_task() {
     };
     goes_on();
 
-    install(&cluster.fairq());
+    install(&cluster.fairq(), &installed);
     scheduler().wait_for_log("standing by");
     old.stop().success();
     goes_on();

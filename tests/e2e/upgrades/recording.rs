@@ -1,7 +1,7 @@
 //! Writes a folder of `tests/releases`. Run it when a release stores or sends something new:
 //!
 //! ```sh
-//! FAIRQ_RELEASE=2 cargo test --workspace --test e2e -- --ignored upgrades::recording
+//! FAIRQ_RELEASE=3 cargo test --workspace --test e2e -- --ignored upgrades::recording
 //! ```
 
 use std::collections::BTreeSet;
@@ -19,13 +19,17 @@ use crate::witness::in_redis;
 pub const WORKER: [&str; 8] =
     ["--fake-gpus", "2x24GiB", "--label", "site=lab", "--resource", "scratch=2", "--address", "127.0.0.1"];
 
+pub const SECRET_KEY: &str = "the key of the recorded releases, which guards nothing";
+
 const CONFIG: &str = r#"
 name = "lab"
 half_life = "48h"
 retention = "3660d"
 admins = ["ops"]
 vars = { DATA = "/data" }
-users.ci = { weight = 0.5 }
+users.ci = { weight = 0.5, gpu_hours = "200/week" }
+users."*" = { max_gpus = 8 }
+channels.team = { webhook = "https://chat.example/hook" }
 user_groups.vision = { members = ["lab"], weight = 2, max_gpus = 16 }
 host_groups.all = ["w*"]
 resources = { matlab = 4 }
@@ -71,7 +75,64 @@ fn other_requests() -> Value {
         {"op": "exec", "job": 1, "hosts": ["w1"], "command": "hostname"}, {"op": "place", "job": 1, "workers": ["w1"]},
         {"op": "set_resource", "name": "matlab", "total": 2}, {"op": "usage", "from": "2026-01-01", "to": "2026-12-31", "by": "group"},
         {"op": "apply_config", "text": CONFIG, "dry_run": true}, {"op": "dry_run", "jobs": {"command": "true"}},
+        {"op": "signal", "job": 1, "signal": "USR1"}, {"op": "requeue", "job": 1, "warn": false}, {"op": "remove_files", "job": 1},
+        {"op": "set_secret", "name": "A", "value": "b"}, {"op": "remove_secret", "name": "A"}, {"op": "store"},
+        {"op": "add_schedule", "name": "s", "cron": "@every 10m", "overlap": "allow", "jobs": {"command": "true"}},
+        {"op": "run_schedule", "name": "s"}, {"op": "remove_schedule", "name": "s"}, {"op": "timeline"}, {"op": "channels"},
+        {"op": "add_reservation", "name": "r", "users": ["lab"], "gpus": 1, "duration": "1h"},
+        {"op": "remove_reservation", "name": "r"}, {"op": "drain", "worker": "w1", "at": "1h", "reason": "disks"},
     ])
+}
+
+/// Leaves files, a checkpoint, a secret, a schedule and a finished future. Gives the store's objects that are not to be
+/// recorded: the future's code, with its copies of other projects' packages.
+fn use_the_store(cluster: &Cluster) -> Vec<Value> {
+    let call = |key: &str, count: u32| {
+        let pool = format!("fairq.Executor(key={key:?}, cwd='/', client=fairq.Client(user='lab'))");
+        let text = format!("import fairq, operator; {pool}.submit(operator.mul, 'x', {count}).result()");
+        crate::python::script(cluster, &text).run().success();
+    };
+    call("first call", 1);
+    let mut code = stored_files(cluster);
+    code.retain(|file| file[0] != "store.json");
+    call("future", 66_000);
+
+    let folder = cluster.write("project/data", "uploaded\n").with_file_name("");
+    let fairq = |words: &[&str], more: &[&str]| {
+        let flags = ["--user", "lab", "--upload", "--export", "none"];
+        cluster.cli(words).args(flags).args(more).current_dir(&folder).run().success()
+    };
+    let submit = |flags: &[&str]| fairq(&["submit"], flags).trim().parse::<u64>().unwrap();
+    cluster.request(json!({"op": "set_secret", "user": "lab", "name": "TOKEN", "value": "sealed"}));
+    cluster.wait(submit(&["--key", "collected", "--collect", "out", "-c", "mkdir out; cp data out/copy"]));
+    let line = "[ -e ckpt/state ] || { mkdir -p ckpt; echo saved > ckpt/state; echo ready; exec sleep 600; }; \
+        cat data in/out/copy ckpt/state; echo $TOKEN";
+    let resumed = submit(&[
+        "--key",
+        "resumed",
+        "--inputs",
+        "in=collected",
+        "--checkpoint",
+        "ckpt",
+        "--secret",
+        "TOKEN",
+        "-c",
+        line,
+    ]);
+    eventually("it has saved", || cluster.stdout(resumed), |text| text == "ready\n");
+    cluster.request(json!({"op": "update", "job": resumed, "hold": true}));
+    cluster.request(json!({"op": "requeue", "job": resumed}));
+    cluster.wait_for_state(resumed, "pending");
+    fairq(
+        &["schedule", "add", "nightly", "0 2 * * *"],
+        &["--timezone", "Europe/Paris", "--name", "scheduled", "-c", "cat data"],
+    );
+    cluster.request(json!({"op": "pause_schedule", "name": "nightly", "user": "lab"}));
+    code
+}
+
+fn stored_files(cluster: &Cluster) -> Vec<Value> {
+    files(&cluster.store_dir().join(&cluster.namespace), Path::new(""))
 }
 
 #[test]
@@ -83,6 +144,7 @@ fn record() {
         fs::write(folder.join(name), lines.iter().map(|line| format!("{line}\n")).collect::<String>()).unwrap();
     };
     let cluster = Cluster::new();
+    fs::write(cluster.secret_key(), SECRET_KEY).unwrap();
     let scheduler = cluster.scheduler().config(CONFIG).start();
     let names = Names::new(&cluster.namespace);
     let mut reports = cluster.listen(&names.reports, &[REPORT_KEY]);
@@ -93,6 +155,7 @@ fn record() {
     let (finishing, unfinished) = jobs();
     let mut finished: Vec<u64> =
         finishing.iter().map(|job| cluster.wait(cluster.submit(job.clone()))["id"].as_u64().unwrap()).collect();
+    let code = use_the_store(&cluster);
     let [cancelled, unreported] =
         [0, 1].map(|at| cluster.wait_for_state(cluster.submit(unfinished[at].clone()), "running"));
     finished.push(cluster.cancel(cancelled["id"].as_u64().unwrap())["id"].as_u64().unwrap());
@@ -102,6 +165,11 @@ fn record() {
     cluster.try_submit(json!({"command": "true", "gpus": -1}));
     eventually("its trap is set", || cluster.stdout(unreported["id"].as_u64().unwrap()), |text| text == "ready\n");
 
+    cluster.worker("kept").start();
+    cluster.request(json!({
+        "op": "add_reservation", "name": "deadline", "users": ["vision"], "hosts": ["kept"], "from": "3600d", "duration": "12h",
+    }));
+
     let seq = cluster.request(json!({"op": "snapshot"}))["seq"].take();
     let mut requests: Vec<Value> = finished.iter().map(|job| json!({"op": "status", "job": job})).collect();
     requests.extend([
@@ -109,6 +177,12 @@ fn record() {
         json!({"op": "jobs", "user": "lab", "state": "succeeded", "queue": "default"}),
         json!({"op": "config"}),
         json!({"op": "rejected"}),
+        json!({"op": "spec", "key": "collected", "user": "lab"}),
+        json!({"op": "files", "key": "collected", "user": "lab"}),
+        json!({"op": "files", "key": "resumed", "user": "lab", "checkpoint": true}),
+        json!({"op": "secrets", "user": "lab"}),
+        json!({"op": "schedules"}),
+        json!({"op": "reservations"}),
         json!({"op": "events", "after": 0, "limit": seq}),
     ]);
     write(
@@ -131,7 +205,10 @@ fn record() {
     let sent = std::iter::from_fn(|| Some(orders.receive_within(Duration::from_secs(1))?.body));
     write("orders.jsonl", &one_of_each_form(sent.collect()));
     write("redis.jsonl", &redis_commands(&cluster));
-    write("state-dir.jsonl", &files(&cluster.state_dir("w1"), Path::new("")));
+    let is_code = |file: &Value| code.iter().any(|blob| blob[1] == file[1]);
+    let without_code = |files: Vec<Value>| Vec::from_iter(files.into_iter().filter(|file| !is_code(file)));
+    write("store.jsonl", &without_code(stored_files(&cluster)));
+    write("state-dir.jsonl", &without_code(files(&cluster.state_dir("w1"), Path::new(""))));
 }
 
 /// Keeps the messages that have a field which no earlier one had.
