@@ -10,7 +10,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use fairq_common::protocol::{FromWorker, Orders};
+use fairq_common::protocol::{Decoder, FromWorker};
 use fairq_common::{request, spec};
 
 use crate::harness::*;
@@ -49,6 +49,17 @@ fn assert_keeps(new: &Value, old: &Value, place: &str) {
     }
 }
 
+/// A gang's members share the list of their peers, which a message has once.
+fn with_parts_in_place(mut message: Value) -> Value {
+    let parts = message.as_object_mut().unwrap().remove("parts").unwrap_or_default();
+    for order in message["orders"].as_array_mut().unwrap() {
+        if let Some(peers) = order.pointer_mut("/assign/gang/peers").filter(|peers| peers.is_u64()) {
+            *peers = parts[peers.as_u64().unwrap() as usize].clone();
+        }
+    }
+    message
+}
+
 #[test]
 fn the_messages_of_every_release_are_read_whole() {
     for release in releases() {
@@ -59,7 +70,8 @@ fn the_messages_of_every_release_are_read_whole() {
             request::parse(asked.to_string().as_bytes()).unwrap_or_else(|refusal| panic!("{asked}: {refusal}"));
         }
         for orders in lines(&release, "orders.jsonl") {
-            assert_keeps(&json!(serde_json::from_str::<Orders>(&orders.to_string()).unwrap()), &orders, "orders");
+            let read = json!(Decoder::default().decode(orders.to_string().as_bytes()).unwrap());
+            assert_keeps(&read, &with_parts_in_place(orders), "orders");
         }
         for report in lines(&release, "reports.jsonl") {
             assert_keeps(&json!(serde_json::from_str::<FromWorker>(&report.to_string()).unwrap()), &report, "report");

@@ -84,18 +84,22 @@ fn other_requests() -> Value {
     ])
 }
 
-/// Leaves files, a checkpoint, a secret, a schedule and a finished future. Gives the store's objects that are not to be
+/// Leaves files, a checkpoint, a secret, a schedule, a reservation and a finished future. Gives the store's objects that are not to be
 /// recorded: the future's code, with its copies of other projects' packages.
 fn use_the_store(cluster: &Cluster) -> Vec<Value> {
-    let call = |key: &str, count: u32| {
-        let pool = format!("fairq.Executor(key={key:?}, cwd='/', client=fairq.Client(user='lab'))");
-        let text = format!("import fairq, operator; {pool}.submit(operator.mul, 'x', {count}).result()");
-        crate::python::script(cluster, &text).run().success();
-    };
-    call("first call", 1);
+    // Its worker's state directory is not recorded either.
+    cluster.worker("kept").start();
+    let text = "import fairq, operator, sys
+pool = fairq.Executor(key=sys.argv[1], hosts=['kept'], cwd='/', client=fairq.Client(user='lab'))
+pool.submit(operator.mul, 'x', int(sys.argv[2])).result()";
+    crate::python::script(cluster, text).args(["first call", "1"]).run().success();
     let mut code = stored_files(cluster);
     code.retain(|file| file[0] != "store.json");
-    call("future", 66_000);
+    crate::python::script(cluster, text).args(["future", "66000"]).run().success();
+    cluster.request(json!({
+        "op": "add_reservation", "name": "deadline", "users": ["vision"], "hosts": ["kept"], "from": "3600d", "duration": "12h",
+    }));
+    cluster.request(json!({"op": "drain", "worker": "kept", "reason": "it is away when this is loaded"}));
 
     let folder = cluster.write("project/data", "uploaded\n").with_file_name("");
     let fairq = |words: &[&str], more: &[&str]| {
@@ -165,11 +169,6 @@ fn record() {
     cluster.try_submit(json!({"command": "true", "gpus": -1}));
     eventually("its trap is set", || cluster.stdout(unreported["id"].as_u64().unwrap()), |text| text == "ready\n");
 
-    cluster.worker("kept").start();
-    cluster.request(json!({
-        "op": "add_reservation", "name": "deadline", "users": ["vision"], "hosts": ["kept"], "from": "3600d", "duration": "12h",
-    }));
-
     let seq = cluster.request(json!({"op": "snapshot"}))["seq"].take();
     let mut requests: Vec<Value> = finished.iter().map(|job| json!({"op": "status", "job": job})).collect();
     requests.extend([
@@ -205,10 +204,8 @@ fn record() {
     let sent = std::iter::from_fn(|| Some(orders.receive_within(Duration::from_secs(1))?.body));
     write("orders.jsonl", &one_of_each_form(sent.collect()));
     write("redis.jsonl", &redis_commands(&cluster));
-    let is_code = |file: &Value| code.iter().any(|blob| blob[1] == file[1]);
-    let without_code = |files: Vec<Value>| Vec::from_iter(files.into_iter().filter(|file| !is_code(file)));
-    write("store.jsonl", &without_code(stored_files(&cluster)));
-    write("state-dir.jsonl", &without_code(files(&cluster.state_dir("w1"), Path::new(""))));
+    write("store.jsonl", &Vec::from_iter(stored_files(&cluster).into_iter().filter(|file| !code.contains(file))));
+    write("state-dir.jsonl", &files(&cluster.state_dir("w1"), Path::new("")));
 }
 
 /// Keeps the messages that have a field which no earlier one had.
