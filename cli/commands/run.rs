@@ -16,6 +16,9 @@ use crate::progress::Progress;
 use crate::session::Session;
 
 pub const INTERRUPTED: u8 = 130;
+/// The words that are seldom meant for a command that was given without `--`.
+const LIKELY_OURS: [&str; 8] =
+    ["--", "--gpus", "--gpu-memory", "--cpus", "--memory", "--time-limit", "--upload", "--collect"];
 const TASKS_PERIOD: Duration = Duration::from_millis(250);
 
 #[derive(clap::Args)]
@@ -36,9 +39,24 @@ pub async fn run(args: Args, session: &Session<'_>) -> Result<ExitCode> {
         [word] if is_job_file(word) && !args.flags.has("script") => {
             Submission::build(&[word.into()], &args.flags, &[])?
         }
-        command => Submission::build(&[], &args.flags, command)?,
+        command => {
+            note_stray_flag(command);
+            Submission::build(&[], &args.flags, command)?
+        }
     };
     submit_and_show(submission, session).await
+}
+
+/// Without `--`, the command begins at the first word that is no flag, which may have come from an unquoted pattern.
+fn note_stray_flag(command: &[String]) {
+    let follows_dashes = std::env::args_os().rev().nth(command.len()).is_some_and(|word| word == "--");
+    let is_ours = |word: &&String| LIKELY_OURS.contains(&word.split('=').next().unwrap_or_default());
+    if let Some(word) = command.iter().find(is_ours).filter(|_| !follows_dashes) {
+        note(format_args!(
+            "the command begins at {:?}, so {word} goes to it; put fairq's flags first, quote patterns, and write -- before the command",
+            command[0]
+        ));
+    }
 }
 
 pub async fn submit_and_show(mut submission: Submission, session: &Session<'_>) -> Result<ExitCode> {

@@ -95,7 +95,7 @@ fn print_cards(workers: Vec<Worker>) -> Result<()> {
         table.row([
             worker.name.clone(),
             card.index.to_string() + &optional(card.instance.map(|instance| format!(":{instance}"))),
-            model(card),
+            card.shown_model(),
             format!("{}/{}", size(card.memory_allocated), size(card.memory)),
             optional(reading.memory_used.map(size)),
             optional((card.memory_outside > 0).then(|| size(card.memory_outside))),
@@ -154,14 +154,10 @@ pub fn resources(resources: &BTreeMap<String, Resource>) -> String {
 fn cards(cards: &[Card]) -> String {
     let mut models: BTreeMap<String, (f64, u32)> = BTreeMap::new();
     for card in cards {
-        let (booked, total) = models.entry(model(card)).or_default();
+        let (booked, total) = models.entry(card.shown_model()).or_default();
         *booked += card.memory_allocated as f64 / card.memory.max(1) as f64;
         *total += 1;
     }
     let each = models.iter().map(|(model, (booked, total))| format!("{}/{total} {model}", number(*booked)));
     each.collect::<Vec<_>>().join(", ")
-}
-
-fn model(card: &Card) -> String {
-    if card.fake && !card.model.starts_with("Fake") { format!("{} (fake)", card.model) } else { card.model.clone() }
 }

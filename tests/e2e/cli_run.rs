@@ -151,3 +151,13 @@ fn a_terminal_shows_a_progress_bar() {
     cluster.write("go", "");
     assert_eq!(wait.finish().code, 1);
 }
+
+#[test]
+fn a_flag_of_fairq_that_lands_in_the_command_is_pointed_out() {
+    let cluster = Cluster::start();
+    let late = cluster.run(&["run", "echo", "--gpus", "1"]);
+    assert!(late.stdout == "--gpus 1\n" && late.stderr.contains("so --gpus goes to it"), "{late:?}");
+    let pattern = cluster.run(&["run", "--collect", "out/a", "out/b", "--", "true"]).failure();
+    assert!(pattern.contains(r#"the command begins at "out/b""#), "{pattern}");
+    assert!(!cluster.run(&["run", "--", "echo", "--gpus", "--"]).stderr.contains("goes to it"));
+}

@@ -1,6 +1,5 @@
 //! End-to-end tests: real processes, real RabbitMQ and real Redis. See [`harness`].
 
-#[allow(dead_code, unused_imports, reason = "it is a toolbox, and offers more than today's tests use")]
 mod harness;
 
 mod accounting;

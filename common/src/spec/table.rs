@@ -349,7 +349,7 @@ fn when() -> Vec<Field> {
             .means("for each attempt")
             .by_default("none")
             .examples(json!(["1h 30m", "2-12:00:00", 90]))
-            .flag("DURATION", "Stop an attempt after this long, such as 90m or 2d"),
+            .flag("DURATION", "Stop an attempt after this long, such as 90m or 2d; a bare number is seconds"),
         task("signal", kinds::warning(), |it, warning| it.task.signal = Some(warning))
             .means("a [warning](long-runs.md) for the program, this long before its time limit, and before it is stopped for others")
             .examples(json!(["USR1@120s", "SIGUSR2"]))

@@ -83,11 +83,6 @@ impl Service {
         server.kill();
     }
 
-    /// Shuts it down in good order.
-    pub fn stop(&self) {
-        self.own().stop();
-    }
-
     /// Kills it if it runs, starts it on the same port and data, and waits until it serves.
     pub fn restart(&self) {
         self.own().start().unwrap();

@@ -118,9 +118,8 @@ fn jupyter() {
     let (cluster, port) = (lab(""), free_port().to_string());
     cluster.write(cluster.home().join(".jupyter/jupyter_server_config.py"), "c.ServerApp.allow_root = True");
     let mut page = Page::open(&cluster, "recipes/jupyter.md", &[("8888", &port)]);
-    page.run();
-    page.run();
     let link = page.run();
+    page.run();
     let fetch = |link: &str| cluster.program("curl").args(["--silent", "--noproxy", "*", link.trim()]).run().stdout;
     eventually("it serves", || fetch(&link.replace("/lab?", "/api/status?")), |page| page.contains("\"kernels\""));
     page.run();

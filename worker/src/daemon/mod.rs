@@ -15,6 +15,7 @@ mod files;
 mod health;
 mod invocation;
 mod keepers;
+mod leaving;
 mod listening;
 mod log_requests;
 mod mailbox;
@@ -35,9 +36,8 @@ use std::collections::HashSet;
 use std::time::{Duration, SystemTime};
 
 use anyhow::bail;
-use fairq_common::protocol::{End, Orders, Phase, Report, Token};
-use fairq_common::reason::Code;
-use fairq_common::{Reason, text, units};
+use fairq_common::protocol::{End, Orders, Report, Token};
+use fairq_common::{Reason, units};
 use rustix::process::{WaitOptions, wait};
 use tokio::signal::unix::Signal;
 use tokio::sync::{mpsc, watch};
@@ -67,8 +67,6 @@ use crate::wire::{FromKeeper, Start};
 
 /// How long a drained worker waits for the scheduler to confirm its last results.
 const CONFIRMATION_WAIT: Duration = ms(3000);
-/// Lets the assignments that are on their way be handed back, so that none is lost in a restart.
-const RESTART_NOTICE: Duration = ms(300);
 
 enum Event {
     /// The consumer is live, or no longer is.
@@ -346,71 +344,5 @@ impl Daemon {
     fn reap(&self) {
         // A thorough probe waits for children of its own, and its answer brings another call.
         while !self.health.is_probing_thoroughly() && matches!(wait(WaitOptions::NOHANG), Ok(Some(_))) {}
-    }
-
-    fn terminate(&mut self) {
-        if let Mode::Drain { .. } = self.mode {
-            tracing::info!("stopping the running tasks, which will be requeued");
-            let reason = Reason::new(Code::WorkerStopped, "the worker was stopped while the task ran");
-            return self.pool.stop(|_| true, &End::Interrupted(reason));
-        }
-        match self.reconciler.running().count() {
-            0 => tracing::info!("stopping"),
-            count => {
-                tracing::info!("draining: waiting for {}; signal again to stop now", text::count(count as u64, "task"))
-            }
-        }
-        self.mode = Mode::Drain { give_up_at: None };
-        self.pool.warn_all();
-        self.reconciler.set_phase(Phase::Draining);
-    }
-
-    fn prepare_restart(&mut self) {
-        match self.mode {
-            Mode::Serve => {
-                self.mode = Mode::Restart { at: clock::now() + RESTART_NOTICE };
-                self.reconciler.set_phase(Phase::Draining);
-            }
-            Mode::Restart { .. } => {}
-            Mode::Drain { .. } => tracing::warn!("ignoring SIGHUP, since the worker is shutting down"),
-        }
-    }
-
-    fn restart(&mut self) {
-        tracing::info!("restarting; running tasks carry on");
-        let error = self.invocation.execute_again();
-        tracing::error!("can't restart, so carrying on as before: {error:#}");
-        self.mode = Mode::Serve;
-        self.reconciler.set_phase(Phase::Serving);
-    }
-
-    fn is_done(&self) -> bool {
-        matches!(self.mode, Mode::Drain { give_up_at: Some(at) } if self.reconciler.is_empty() || clock::now() >= at)
-    }
-
-    async fn leave(mut self, mut inbox: mpsc::Receiver<Event>) {
-        // Warm processes go first, since a successor may be given their cards.
-        self.pool.dismiss_all();
-        let patience = ms(5000) + self.pool.time_for_epilog();
-        let keepers_gone = async {
-            while !self.pool.is_empty()
-                && let Some(event) = inbox.recv().await
-            {
-                adoption::handle_keeper_event(event, &mut self.pool, &mut self.reconciler);
-            }
-        };
-        if tokio::time::timeout(patience, keepers_gone).await.is_err() {
-            tracing::warn!("some keepers have not ended yet");
-        }
-        drop(inbox);
-        self.deleter.flush().await;
-        if self.reconciler.is_empty() {
-            self.reconciler.set_phase(Phase::Leaving);
-        } else {
-            tracing::warn!("no scheduler has confirmed the last results; they are sent at the next start");
-        }
-        if self.is_connected {
-            self.broker.close(self.reconciler.next_message()).await;
-        }
     }
 }

@@ -1,4 +1,4 @@
-//! What follows a task's end: its outcome is noted, and then its files are put away.
+//! What follows a task's end: its files are stored, the epilog runs, its outcome is noted, and its folders are cleared.
 
 use fairq_common::json;
 use fairq_common::protocol::Outcome;

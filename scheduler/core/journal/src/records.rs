@@ -44,7 +44,7 @@ impl Journal {
         if !waiting.is_empty() {
             self.notify(Notice::Finished(waiting, Box::new(Peek::of_finished(&state.jobs, id))));
         }
-        state.pack_if_far_back(id);
+        state.pack_if_crowded(id);
         state.jobs.drop_if_final(id);
     }
 }

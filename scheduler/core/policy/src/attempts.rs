@@ -121,7 +121,10 @@ pub fn final_reason(job: &Job, verdict: &Verdict) -> Option<Reason> {
 /// Whether so many tasks have failed that the others must be cancelled now.
 pub fn must_give_up(job: &Job) -> bool {
     let (record, failures) = (&job.record, job.record.shelved[1].saturating_sub(job.record.earlier_failures));
-    job.spec.max_failures.is_some_and(|most| failures >= most) && !record.has_given_up && record.verdict.is_none()
+    failures > 0
+        && job.spec.max_failures.is_some_and(|most| failures >= most)
+        && !record.has_given_up
+        && record.verdict.is_none()
 }
 
 /// The gang's new setback, if this member's verdict is one.

@@ -63,7 +63,7 @@ pub fn own_reasons(state: &ClusterState, job: &Job) -> Vec<Reason> {
         let wait = units::duration(task.not_before.unwrap_or(0).saturating_sub(state.now));
         add(Code::BackOff, format!("it is tried again in {wait}; attempt {} failed{cause}", task.attempts_made()));
     }
-    if let Some(most) = job.spec.max_parallel.filter(|_| job.parallel_room() == 0 && job.ready_tasks() > 0) {
+    if let Some(most) = job.spec.most_parallel().filter(|_| job.parallel_room() == 0 && job.ready_tasks() > 0) {
         add(Code::MaxParallel, format!("it already runs {}, which is its max_parallel", text::count(most, "task")));
     }
     if let Some(queue) = state.config.queues.get(&record.queue) {

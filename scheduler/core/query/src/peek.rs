@@ -59,9 +59,10 @@ pub struct Peek {
 impl Peek {
     /// All that a job itself knows of `window`.
     pub fn of(job: &Job, window: Window) -> Self {
+        let spec = job.spec.to_arc();
         let start = match window.from {
             From::Start => job.record.kept.from,
-            From::Index(index) => job.spec.position_from(index),
+            From::Index(index) => spec.position_from(index),
         };
         let mut tasks = BTreeMap::new();
         // One more than the limit shows whether there is a next page.
@@ -97,7 +98,7 @@ impl Peek {
         let shelves = Shelf::FINAL.into_iter().chain([Shelf::Exec]).filter(is_wanted).collect();
         Self {
             job: job.record.view(job.id),
-            spec: job.spec.to_arc(),
+            spec,
             window,
             start,
             shelves,

@@ -174,7 +174,8 @@ impl<'a> Query<'a> {
     /// A reservation that the job's user could have named.
     pub(crate) fn unnamed_reservation(&self, job: &Job) -> Option<Reason> {
         let is_open = |it: &&Reservation| self.config().lists_user(&it.users, &job.record.user);
-        let name = &self.state.reservations.iter().filter(|_| job.spec.reservation.is_none()).find(is_open)?.name;
+        let name =
+            &self.state.reservations.iter().find(is_open).filter(|_| job.spec.to_arc().reservation.is_none())?.name;
         let message = format!("only jobs that name {name} run in it: fairq rerun {} --reservation {name}", job.id);
         Some(Reason::new(Code::Reservation, message))
     }

@@ -25,14 +25,14 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use fairq_common::config::Config;
 use fairq_common::ranges::Ranges;
 use fairq_common::time::Millis;
-use fairq_common::{JobId, view};
+use fairq_common::{JobId, State, view};
 
 use self::accounts::Accounts;
 use self::allocations::{Allocation, Allocations, Role};
-use self::backlog::Backlog;
+use self::backlog::{Backlog, Shape};
 use self::channels::Channels;
 use self::estimates::LastEstimates;
-use self::fleet::Fleet;
+use self::fleet::{Fleet, Worker};
 use self::jobs::{Job, Jobs, Launch};
 use self::learned::{Mix, RunTimes};
 use self::reservations::Reservations;
@@ -40,8 +40,8 @@ use self::schedules::Schedules;
 use self::secrets::Secrets;
 use self::timers::Timers;
 
-/// In a shorter backlog, packing a spec and unpacking it would cost more than the room is worth.
-const LONG_BACKLOG: usize = 50_000;
+/// With fewer jobs, packing a spec and unpacking it would cost more than the room is worth.
+pub const MANY_JOBS: usize = 50_000;
 
 #[derive(Default)]
 pub struct ClusterState {
@@ -97,13 +97,17 @@ impl ClusterState {
         self.allocations.clear_news();
     }
 
-    /// Packs the spec of a job that waits in a very long backlog.
-    pub fn pack_if_far_back(&mut self, job: JobId) {
-        if self.backlog.count() > LONG_BACKLOG
-            && let Some(listing) = self.backlog.listing(job)
-        {
-            self.jobs.pack(job, self.backlog[listing.shape].shape.clone());
+    /// Packs the spec of a pending job, if there are very many jobs.
+    pub fn pack_if_crowded(&mut self, id: JobId) {
+        if self.jobs.count_in_memory() > MANY_JOBS && self.jobs[id].record.state == State::Pending {
+            let listed = self.backlog.listing(id).map(|listing| self.backlog[listing.shape].shape.clone());
+            self.jobs.pack(id, listed.unwrap_or_else(|| Shape::of(&self.jobs[id]).into()));
         }
+    }
+
+    /// The allocations that a worker holds.
+    pub fn held_on<'a>(&'a self, worker: &'a Worker) -> impl Iterator<Item = &'a Allocation> + Clone {
+        worker.allocations.iter().map(|token| &self.allocations[*token])
     }
 
     /// A cluster-wide resource.

@@ -85,18 +85,14 @@ impl<'a> Tile<'a> {
         card.instance.map_or(card.index.to_string(), |instance| format!("{}.{instance}", card.index))
     }
 
-    pub fn model(&self, card: &Card) -> String {
-        if card.fake && !card.model.starts_with("Fake") { format!("{} (fake)", card.model) } else { card.model.clone() }
-    }
-
     /// `8 × A100`.
     pub fn models(&self) -> String {
         let like = self.worker.gpus.chunk_by(|a, b| a.model == b.model);
-        like.map(|cards| format!("{} × {}", cards.len(), self.model(&cards[0]))).collect::<Vec<_>>().join(", ")
+        like.map(|cards| format!("{} × {}", cards.len(), cards[0].shown_model())).collect::<Vec<_>>().join(", ")
     }
 
     pub fn describe_card(&self, card: &Card) -> String {
-        let mut lines = vec![format!("Card {}: {}, {}", self.number(card), self.model(card), card.memory.size())];
+        let mut lines = vec![format!("Card {}: {}, {}", self.number(card), card.shown_model(), card.memory.size())];
         lines.extend(self.holders(card).into_iter().map(|(booking, bytes)| {
             let job = booking.job.map(|id| format!(", job {id}")).unwrap_or_default();
             format!("{}{job}: {}", booking.user, bytes.size())

@@ -15,7 +15,7 @@ use fairq_state::fleet::Worker;
 use fairq_state::jobs::Job;
 use fairq_state::reservations::{Part, Reservation};
 
-use super::{Amounts, amounts_of, held_on, latest_end, may_give_way, own, share_of};
+use super::{Amounts, amounts_of, latest_end, may_give_way, own, share_of};
 
 /// An allocation that may still run at some time.
 pub(super) struct Stayer<'a> {
@@ -97,7 +97,7 @@ fn stayers<'a>(
     from: Millis,
     new: NewLimit,
 ) -> impl Iterator<Item = Stayer<'a>> {
-    held_on(state, worker).filter(|held| held.host().is_none() && held.stops.is_empty()).filter_map(move |allocation| {
+    state.held_on(worker).filter(|held| held.host().is_none() && held.stops.is_empty()).filter_map(move |allocation| {
         let (job, began) = (state.job_of(allocation)?, allocation.began_at());
         let mut stay = Stay::of(job);
         stay.time_limit_ms = new.filter(|(id, _)| *id == job.id).map_or(stay.time_limit_ms, |(_, limit)| limit);

@@ -92,7 +92,7 @@ pub(crate) fn room_for<'a>(state: &ClusterState, shape: &Shape, worker: &Worker,
     let is_inside = |held: &&Allocation| {
         of_allocation(state, held).is_some_and(|its| others.clone().any(|(other, _)| other.name == its.name))
     };
-    let inside = amounts_of(held_on(state, worker).filter(|_| shape.stay.start == Start::Now).filter(is_inside));
+    let inside = amounts_of(state.held_on(worker).filter(|_| shape.stay.start == Start::Now).filter(is_inside));
     for ((amount, kept), inside) in [&mut room.cpus, &mut room.memory].into_iter().zip(kept).zip(inside) {
         *amount = inside.max(*amount) + kept.saturating_sub(inside);
     }
@@ -146,8 +146,4 @@ fn share_of(offer: &Offer, cards: usize) -> Amounts {
 fn amounts_of<'a>(allocations: impl Iterator<Item = &'a Allocation>) -> Amounts {
     allocations
         .fold([0; 2], |[cpus, memory], held| [cpus + held.booking.cpus, memory + held.booking.memory.unwrap_or(0)])
-}
-
-fn held_on<'a>(state: &'a ClusterState, worker: &'a Worker) -> impl Iterator<Item = &'a Allocation> + Clone {
-    worker.allocations.iter().map(|token| &state.allocations[*token])
 }

@@ -354,11 +354,11 @@ impl Round {
         };
         let (allowed, job) = (worth_a_look(state, is_blocked).filter(is_allowed), &state.jobs[pick.ticket.job]);
         let fits = |id: &WorkerId| filters::fits(state, shape, &state.fleet[*id], guarded.used(state, *id));
-        let workers = match state.fleet.count() > LARGE_FLEET && !shape.is_gang() && !job.spec.task.is_served {
+        let workers = match state.fleet.count() > LARGE_FLEET && !shape.is_gang() && !job.spec.is_served() {
             true => Vec::from_iter(allowed.filter(fits).take(COMPARED_IN_LARGE_FLEET)),
             false => Vec::from_iter(allowed),
         };
-        let kind = job.spec.task.is_served.then(|| runs::kind_of(&job.record.user, &job.spec.task));
+        let kind = job.spec.is_served().then(|| runs::kind_of(&job.record.user, &job.spec.task));
         let find = |workers: &[WorkerId]| warmth::find_places_for(state, shape, kind, workers, guarded);
         // A job that comes before the earmarked one may take its room, but not while there is other room.
         let spared = state.backlog.earmark().filter(|held| !passes && guarded.is_empty() && held.job != job.id);

@@ -16,7 +16,7 @@ use fairq_state::ClusterState;
 use fairq_state::accounts::UserId;
 use fairq_state::allocations::{Allocation, Stop};
 use fairq_state::backlog::{Shape, ShapeId};
-use fairq_state::fleet::{Worker, WorkerId};
+use fairq_state::fleet::WorkerId;
 use fairq_state::jobs::Job;
 
 use super::idleness;
@@ -124,15 +124,11 @@ fn is_stopping(state: &ClusterState, allocation: &Allocation) -> bool {
     !allocation.stops.is_empty() || state.launch_of(allocation).is_some_and(|launch| launch.setback.is_some())
 }
 
-fn held_on<'a>(state: &'a ClusterState, worker: &'a Worker) -> impl Iterator<Item = &'a Allocation> {
-    worker.allocations.iter().map(|token| &state.allocations[*token])
-}
-
 impl<'a> Search<'a> {
     fn new(state: &'a ClusterState) -> Self {
         let mut draft = Draft::default();
         for (id, worker) in state.fleet.iter() {
-            for allocation in held_on(state, worker).filter(|allocation| is_stopping(state, allocation)) {
+            for allocation in state.held_on(worker).filter(|allocation| is_stopping(state, allocation)) {
                 draft.subtract(state, id, &allocation.booking);
             }
         }
@@ -201,7 +197,7 @@ impl<'a> Search<'a> {
         for (worker, allocation) in state
             .fleet
             .iter()
-            .flat_map(|(id, worker)| held_on(state, worker).filter(is_free_game).map(move |held| (id, held)))
+            .flat_map(|(id, worker)| state.held_on(worker).filter(is_free_game).map(move |held| (id, held)))
         {
             // `max_lost: 0` promises that a task never runs twice.
             let Some(job) = state

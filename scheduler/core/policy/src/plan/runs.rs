@@ -52,13 +52,16 @@ pub(super) fn next(state: &ClusterState, pick: Pick, worker: WorkerId) -> Run {
     let mut left = (left / batch).max(1) * batch;
     let (mut legs, mut bytes, mut previous) = (Vec::new(), 0, None::<&TaskSpec>);
     for ticket in line.tickets.range(pick.ticket..).take_while(|ticket| ticket.priority == pick.ticket.priority) {
+        if left == 0 || bytes > RUN_BYTES {
+            break;
+        }
         let job = &state.jobs[ticket.job];
         let task = &*job.spec.task;
         let is_repeat = |other: &TaskSpec| !(other.is_served || task.is_served) && other.program == task.program;
         let is_like = || previous.is_none_or(is_repeat) || kind_of(&account.name, task) == kind;
         // If its worker is lost, any task of a run may have started.
         let is_loner = job.max_lost() == 0;
-        if left == 0 || bytes > RUN_BYTES || (is_loner && !legs.is_empty()) || !is_like() {
+        if (is_loner && !legs.is_empty()) || !is_like() {
             break;
         }
         if is_loner || !job.record.following.is_empty() {

@@ -58,7 +58,7 @@ pub struct Backlog {
     has_news: bool,
     /// Earmarked room has come free since the crowded lanes were last reviewed.
     has_freed_earmark: bool,
-    /// A lane is crowded no longer, and a plan that has already begun doesn't see its lines.
+    /// A lane is crowded no longer, and a plan that has already begun may not see its lines.
     has_woken: bool,
 }
 
@@ -103,10 +103,6 @@ impl Ticket {
 impl Backlog {
     pub fn listing(&self, job: JobId) -> Option<Listing> {
         self.listings.get(&job).copied()
-    }
-
-    pub(crate) fn count(&self) -> usize {
-        self.listings.len()
     }
 
     pub fn get(&self, shape: ShapeId) -> Option<&Waiting> {

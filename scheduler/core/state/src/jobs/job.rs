@@ -142,7 +142,7 @@ impl Job {
 
     /// How many more allocations its `max_parallel` allows.
     pub fn parallel_room(&self) -> u64 {
-        self.spec.max_parallel().map_or(u64::MAX, |most| most.saturating_sub(self.allocations.len() as u64))
+        self.spec.most_parallel().map_or(u64::MAX, |most| most.saturating_sub(self.allocations.len() as u64))
     }
 
     pub fn is_over(&self) -> bool {

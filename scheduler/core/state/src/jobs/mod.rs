@@ -107,15 +107,21 @@ impl Jobs {
         self.table.range(id.saturating_add(1)..).map(|(_, job)| job.as_ref())
     }
 
-    /// An id below which are all the jobs that were submitted by `time`, and no later one.
+    /// An id below which are all the unfinished jobs that were submitted by `time`, and no later one.
     pub fn first_id_after(&self, time: Millis) -> JobId {
-        let is_later = |id| self.table.range(id..).next().is_none_or(|(_, job)| job.record.submitted_at > time);
+        // A job whose record was damaged has a new time under its old id, and is final.
+        let unfinished_from = |id| self.table.range(id..).map(|(_, job)| &job.record).find(|it| !it.state.is_final());
+        let is_later = |id| unfinished_from(id).is_none_or(|record| record.submitted_at > time);
         let (mut low, mut high) = (0, if is_later(0) { 0 } else { self.totals.last_id + 1 });
         while low < high {
             let middle = low.midpoint(high);
             (low, high) = if is_later(middle) { (low, middle) } else { (middle + 1, high) };
         }
         low
+    }
+
+    pub(crate) fn count_in_memory(&self) -> usize {
+        self.table.len()
     }
 
     pub fn totals(&self) -> Totals {

@@ -20,6 +20,7 @@ pub struct Spec {
 struct Packed {
     stored: Box<[u8]>,
     shape: Arc<Shape>,
+    is_served: bool,
 }
 
 impl Spec {
@@ -34,7 +35,7 @@ impl Spec {
             && let Some(whole) = self.whole.take()
         {
             let stored = self.packed.take().map_or_else(|| to_bytes(&*whole).as_slice().into(), |old| old.stored);
-            self.packed = Some(Packed { stored, shape });
+            self.packed = Some(Packed { stored, shape, is_served: whole.task.is_served });
         }
     }
 
@@ -77,8 +78,16 @@ impl Spec {
         self.unless_packed().is_some_and(JobSpec::is_gang)
     }
 
-    pub fn max_parallel(&self) -> Option<u64> {
+    pub fn most_parallel(&self) -> Option<u64> {
         self.unless_packed()?.max_parallel
+    }
+
+    pub fn is_served(&self) -> bool {
+        self.packed.as_ref().map_or_else(|| self.task.is_served, |packed| packed.is_served)
+    }
+
+    pub fn is_packed(&self) -> bool {
+        self.whole.get().is_none()
     }
 
     fn unless_packed(&self) -> Option<&JobSpec> {

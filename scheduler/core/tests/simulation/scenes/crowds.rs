@@ -1,8 +1,10 @@
 //! One user's many jobs that can't start cost the others nothing, and start when they can.
 
 use fairq_common::protocol::{Capability, End, Heartbeat};
+use fairq_common::request::Update;
 use fairq_common::spec;
 use fairq_core::{JobChange, Message, Sender};
+use fairq_state::MANY_JOBS;
 use fairq_state::backlog::WINDOW;
 
 use super::{Lab, ending};
@@ -111,4 +113,30 @@ fn a_job_outside_the_window_starts_when_the_earmark_that_kept_it_out_ends() {
     lab.change(earmarked, JobChange::Cancel(None)).unwrap();
     rest(&mut lab);
     assert_eq!(lab.running()[1..], [small]);
+}
+
+#[test]
+fn very_many_jobs_are_packed_and_stay_so_until_they_start() {
+    let mut lab = Lab::new("", &[(1, &[])]);
+    let running = lab.submit(r#""name": "running""#);
+    for _ in 0..MANY_JOBS.div_ceil(5000) {
+        lab.submit_all((0..5000).map(|_| r#""user": "ann""#.into()));
+    }
+    let jobs = [r#""user": "bob", "env": {"A": "b"}"#, r#""user": "bob", "hold": true"#].map(|it| lab.submit(it));
+    let are_packed = |lab: &Lab| jobs.map(|id| lab.cluster.query().state.jobs[id].spec.is_packed());
+    assert_eq!((lab.running(), are_packed(&lab)), (vec![running], [true; 2]));
+
+    let mut views = jobs.map(|id| lab.record(id).view(id));
+    lab.cluster.query().explain(&mut views);
+    assert_eq!(views.map(|view| view.reason.unwrap().code), ["resources", "held"]);
+    assert_eq!(are_packed(&lab), [true; 2]);
+
+    lab.change(jobs[0], JobChange::Update(Update { priority: Some(1), ..Update::default() })).unwrap();
+    while lab.running() != [jobs[0]] {
+        assert!(lab.running() <= vec![running + 1], "{:?}", lab.running());
+        lab.pass(300);
+        lab.end(0, || ending(End::Succeeded));
+        lab.pass(300);
+    }
+    assert_eq!(lab.held[0].1.legs[0].spec.env.get("A").unwrap(), "b");
 }
