@@ -76,6 +76,6 @@ need_packages() {
     FAIRQ_PACKAGES=$(realpath "${FAIRQ_PACKAGES:-${CARGO_TARGET_DIR:-target}/packages}")
 }
 
-# blocks PAGE: the commands on a page of the manual.
+# blocks PAGE: the commands on a page of the manual, or on stdin.
 # shellcheck disable=SC2016 # These are no expansions.
-blocks() { sed -n '/^```sh$/,/^```$/p' "$1" | grep -v '^```'; }
+blocks() { sed -n '/^```sh$/,/^```$/p' "$@" | grep -v '^```'; }

@@ -84,6 +84,12 @@ pub fn run(Args { action }: Args, globals: &Globals) -> Result<()> {
         }
         Some(Action::Remove { name }) => {
             let login = accounts.remove(&name)?;
+            if !globals.json && !login.starts_with(HOST_ACCOUNT_PREFIX) {
+                let flag = format!("--user {}", shell_word(&login));
+                note(format_args!(
+                    "any jobs and schedules go on; see `fairq jobs {flag}` and `fairq schedule list {flag}`"
+                ));
+            }
             match globals.json {
                 true => print_json(&json!({"ok": true, "login": login})),
                 false => print_line(format_args!("removed {login}")),

@@ -293,3 +293,22 @@ fn not_even_an_admin_sees_anothers_variables_and_a_bulk_change_stays_with_ones_o
     assert_eq!(site.cluster.status(1)["reason"]["message"], format!("cancelled by {}", site.login("ops")));
     assert!(site.cli("bo", &["update", "1", "--cpus", "1"]).failure().contains("only admins"));
 }
+
+#[test]
+fn slurms_commands_need_no_admin() {
+    let site = Site::start();
+    let (admins, ana) = (json!([site.cluster.endpoint().login()]), site.login("ana"));
+    let rest =
+        "host_groups.first = ['w1*']\nqueues.near = { hosts = ['first'], max_time = '90m' }\nqueues.far.hosts = ['w2']";
+    let text = format!("require_identity = true\nadmins = {admins}\nuser_groups.vision.members = ['{ana}']\n{rest}");
+    site.cluster.request(json!({"op": "apply_config", "text": text}));
+    let slurm = |line: &str| site.cli("ana", &Vec::from_iter(["slurm"].into_iter().chain(line.split(' ')))).success();
+    assert_eq!(slurm("sinfo --noheader --partition near --format %P,%l,%N"), "near,1:30:00,w1\n");
+    assert!(slurm("scontrol show node w1").contains("Partitions=default,near"));
+    assert!(slurm("sshare").contains("vision"));
+    for line in
+        ["scontrol show partition", "sacctmgr show user", "sbatch --exclusive --wait --wrap true", "squeue", "sacct"]
+    {
+        slurm(line);
+    }
+}

@@ -42,9 +42,9 @@ pub async fn sshare(words: &[String], session: &Session<'_>) -> Result<()> {
 }
 
 async fn list(user: Option<&str>, format: &str, options: &Options, session: &Session<'_>) -> Result<()> {
-    let (own, config) = (session.own_name().await?, session.call(&op::Config {}).await?.config);
+    let (own, users) = (session.own_name().await?, session.client().await?.all(op::Users::default()).await?);
     let (user, further) = (user.unwrap_or(&own), variable("FAIRQ_SLURM_ACCOUNTS").unwrap_or_default());
-    let first = config.group_of(user).map_or(user, |(group, _)| group);
+    let first = users.iter().find(|it| it.name == user).and_then(|it| it.group.as_deref()).unwrap_or(user);
     let column = |item: &str| {
         let (name, width) = item.split_once('%').unwrap_or((item, ""));
         let known =

@@ -179,8 +179,7 @@ fn nodes(names: Option<&str>, fleet: &Fleet) -> Result<Vec<Vec<String>>> {
         fleet.named(list).map_err(|cause| anyhow!("{list:?} {cause}"))
     })?;
     let node = |worker: &fairq_common::view::Worker| {
-        let queues =
-            Vec::from_iter(fleet.config.queues.keys().filter(|queue| fleet.is_in(queue, worker)).map(String::as_str));
+        let queues = Vec::from_iter(fleet.queues.keys().filter(|queue| fleet.is_in(queue, worker)).map(String::as_str));
         let (features, (cpus, used)) = (sinfo::features(worker), sinfo::cores(worker));
         let mut lines = vec![
             format!("NodeName={}", worker.name),

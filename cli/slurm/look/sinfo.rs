@@ -71,7 +71,7 @@ pub async fn run(words: &[String], session: &Session<'_>) -> Result<()> {
     let longest =
         |names: &mut dyn Iterator<Item = &String>, least: usize| names.map(String::len).max().unwrap_or(0).max(least);
     let (queue, node) =
-        (longest(&mut fleet.config.queues.keys(), 8) + 1, longest(&mut fleet.workers.iter().map(|it| &it.name), 8));
+        (longest(&mut fleet.queues.keys(), 8) + 1, longest(&mut fleet.workers.iter().map(|it| &it.name), 8));
     let usual = match (has("list-reasons"), has("Node"), has("summarize"), has("long")) {
         (true, ..) => "%20E %N".into(),
         (_, true, _, true) => format!("%{node}N %.7D %.{queue}P %.11T %.4c %.6m %.8f %20E"),
@@ -127,10 +127,14 @@ impl Group {
     /// Each with all its workers.
     pub fn partitions(fleet: &Fleet) -> impl Iterator<Item = Self> {
         let workers = Vec::from_iter(fleet.workers.iter().cloned().map(Arc::new));
-        fleet.config.queues.iter().map(move |(name, queue)| Self {
+        fleet.queues.iter().map(move |(name, queue)| Self {
             name: name.clone(),
-            is_paused: queue.paused.0,
-            max_seconds: queue.max_time.map(|time| time.0 / 1000),
+            is_paused: queue.paused,
+            max_seconds: queue
+                .max_time
+                .as_deref()
+                .and_then(|time| fairq_common::units::parse_duration(time).ok())
+                .map(|ms| ms / 1000),
             workers: workers.iter().filter(|worker| fleet.is_in(name, worker)).cloned().collect(),
         })
     }

@@ -1,10 +1,10 @@
 //! Workers, as Slurm's options and `sinfo` see them.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Result, ensure};
-use fairq_common::api::op;
-use fairq_common::config::Config;
+use fairq_common::api::{answer, op};
+use fairq_common::text;
 use fairq_common::view::Worker;
 
 use crate::session::Session;
@@ -13,18 +13,21 @@ use crate::slurm::hostlist;
 
 pub struct Fleet {
     pub workers: Vec<Worker>,
-    pub config: Config,
+    pub queues: BTreeMap<String, answer::Queue>,
 }
 
 impl Fleet {
     pub async fn read(session: &Session<'_>) -> Result<Self> {
         let client = session.client().await?;
-        let (workers, config) = tokio::try_join!(client.all(op::Workers::default()), client.call(&op::Config {}))?;
-        Ok(Self { workers, config: config.config })
+        let (workers, listed) = tokio::try_join!(client.all(op::Workers::default()), client.call(&op::Queues {}))?;
+        Ok(Self { workers, queues: listed.queues.into_iter().map(|queue| (queue.name.clone(), queue)).collect() })
     }
 
     pub fn is_in(&self, queue: &str, worker: &Worker) -> bool {
-        self.config.queues.get(queue).is_none_or(|queue| self.config.allows_host(&queue.hosts.0, &worker.name))
+        self.queues.get(queue).is_none_or(|queue| {
+            queue.hosts.is_empty()
+                || queue.hosts.iter().chain(&queue.group_hosts).any(|it| text::matches(it, &worker.name))
+        })
     }
 
     /// A job's `SLURM_JOB_NODELIST` may have addresses in place of names.

@@ -241,6 +241,9 @@ pub struct Queue {
     pub max_shell_idle: Option<String>,
     #[serde(skip_serializing_if = "is_default")]
     pub hosts: Vec<String>,
+    /// The patterns of the host groups among its `hosts`.
+    #[serde(skip_serializing_if = "is_default")]
+    pub group_hosts: Vec<String>,
     #[serde(skip_serializing_if = "is_default")]
     pub users: Vec<String>,
     #[serde(skip_serializing_if = "is_default")]
@@ -255,7 +258,13 @@ pub struct Queue {
 }
 
 impl Queue {
-    pub fn new(name: String, settings: config::Queue, pending_jobs: u64, running_jobs: u64) -> Self {
+    pub fn new(
+        name: String,
+        settings: config::Queue,
+        config: &config::Config,
+        pending_jobs: u64,
+        running_jobs: u64,
+    ) -> Self {
         let config::Queue {
             policy,
             rank,
@@ -284,6 +293,12 @@ impl Queue {
             min_run_time: min_run_time.map(|time| units::exact_duration(time.0)),
             max_gpu_idle: max_gpu_idle.map(|time| units::exact_duration(time.0)),
             max_shell_idle: max_shell_idle.map(|time| units::exact_duration(time.0)),
+            group_hosts: hosts
+                .0
+                .iter()
+                .filter_map(|name| config.host_groups.get(name))
+                .flat_map(|it| it.0.clone())
+                .collect(),
             hosts: hosts.0,
             users: users.0,
             max_time: max_time.map(|time| units::exact_duration(time.0)),

@@ -60,10 +60,15 @@ pub async fn answer(handle: &Handle, sender: Sender, request: Request) -> Result
             Ok(op::Users::reply(&answer::Users { users, next }))
         }
         Request::Queues => {
-            let queues = look(handle, sender, |cluster| cluster.queues()).await?.into_iter();
-            let queues = queues
-                .map(|queue| answer::Queue::new(queue.name, queue.config, queue.pending_jobs, queue.running_jobs));
-            Ok(op::Queues::reply(&answer::Queues { queues: queues.collect() }))
+            let queues = look(handle, sender, |cluster| {
+                let queues = cluster.queues().into_iter();
+                queues
+                    .map(|it| {
+                        answer::Queue::new(it.name, it.config, cluster.config(), it.pending_jobs, it.running_jobs)
+                    })
+                    .collect()
+            });
+            Ok(op::Queues::reply(&answer::Queues { queues: queues.await? }))
         }
         Request::Snapshot(asked) => {
             let snapshot = handle.inspect(move |cluster| {
