@@ -21,8 +21,11 @@ impl Drop for SetOnDrop<'_> {
 #[track_caller]
 fn command(cluster: &Cluster, arguments: &[&str]) -> Value {
     let run = || in_app(cluster, &["--json"]).args(arguments).run().json();
-    let answer =
-        eventually_within(STUCK, "a command finds the cluster", run, |answer| answer["error"]["code"] != "unavailable");
+    // A submission that a fault leaves unanswered has a key, so it can be sent again.
+    let is_cut_off = |error: &Value| {
+        error["code"] == "unavailable" || error["message"].to_string().contains("may still take effect")
+    };
+    let answer = eventually_within(STUCK, "a command finds the cluster", run, |answer| !is_cut_off(&answer["error"]));
     assert_eq!(answer["ok"], true, "{answer}");
     answer
 }
