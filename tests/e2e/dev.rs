@@ -14,7 +14,10 @@ fn fairq<'a>(cluster: &'a Cluster, arguments: &[&str]) -> Launch<'a> {
 }
 
 fn start(cluster: &Cluster, flags: &[&str]) -> Daemon {
-    let dev = fairq(cluster, &["dev", "--dir", "dev"]).args(flags).spawn();
+    once_ready(fairq(cluster, &["dev", "--dir", "dev"]).args(flags).spawn())
+}
+
+pub fn once_ready(dev: Daemon) -> Daemon {
     let is_settled = || !dev.is_running() || dev.stdout().contains("Ctrl-C");
     eventually_within(BROKER_START, "it is ready or has failed", is_settled, |done| *done);
     assert!(dev.is_running());

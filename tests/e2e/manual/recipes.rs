@@ -32,10 +32,7 @@ fn the_tutorial() {
     page.variables.push(("BASH_ENV", cluster.home().join("forget").into()));
     let start_dev = |page: &mut Page| {
         let line = page.next("sh");
-        let dev = page.start(&format!("exec {line}"));
-        let is_settled = || !dev.is_running() || dev.stdout().contains("Ctrl-C");
-        eventually_within(4 * DEADLINE, "it is ready or has failed", is_settled, |done| *done);
-        dev
+        crate::dev::once_ready(page.start(&format!("exec {line}")))
     };
 
     let dev = start_dev(&mut page);

@@ -1,4 +1,4 @@
-//! A job's spec in memory. That of a job which will wait long is kept as it is stored, in a fifth of the room.
+//! A job's spec in memory. That of a job which will wait long is kept as it is stored, which takes less room.
 
 use std::ops::Deref;
 use std::sync::{Arc, OnceLock};
