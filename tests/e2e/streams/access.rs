@@ -113,6 +113,21 @@ fn an_opening_is_recorded_whatever_came_before_it() {
 }
 
 #[test]
+fn an_opening_that_is_repeated_after_the_end_makes_no_second_connection() {
+    let site = Site::start();
+    let (open, mut ana) = (serve_as_ana(&site), Peer::new(&site, "ana"));
+    ana.send("once", open.clone(), "");
+    assert!(!ana.receive().head.is_final());
+    ana.send("once", json!({"error": {"code": "cut", "message": "the other end has left"}}), "");
+    // The keeper's own last word may answer the first of these.
+    for _ in 0..3 {
+        ana.send("once", open.clone(), "");
+        let refusal = std::iter::repeat_with(|| ana.receive().head.error).flatten().next().unwrap();
+        assert_eq!(refusal.code, "cut");
+    }
+}
+
+#[test]
 fn a_client_that_comes_back_enters_no_other_attempt_and_replaces_nobody() {
     let site = Site::start();
     let (cluster, mut ana) = (&site.cluster, Peer::new(&site, "ana"));

@@ -1,16 +1,17 @@
 //! The keeper's ends of its task's streams. They outlast the daemon that brings their frames.
 
-use std::sync::Arc;
+use std::collections::VecDeque;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use fairq_common::packet::Packet;
 use fairq_common::streams::{Frame, GONE, Line, Lines, Open, Target};
-use fairq_common::{Refusal, limits};
+use fairq_common::{Refusal, limits, text};
 use tokio::io::{AsyncWriteExt, BufReader};
 use tokio::net::UnixStream;
 use tokio::sync::mpsc;
 
-use super::{Door, Task, console, ports};
+use super::{Door, Task, console, lock, ports};
 use crate::clock::ms;
 
 /// For a client that has fallen silent.
@@ -20,8 +21,13 @@ const AFTER_THE_END: Duration = ms(5000);
 /// The leader holds a job to its limit. This leaves room for the streams of clients that have died.
 const MOST: usize = 2 * limits::STREAMS_OF_A_JOB;
 
+/// The latest streams that have ended, each with what to say of it. An opening is repeated until its answer has
+/// arrived, so one may come after the end. A connection made for that would wait for a client who has left.
+#[derive(Clone, Default)]
+struct Ended(Arc<Mutex<VecDeque<(String, Refusal)>>>);
+
 pub async fn serve(door: Arc<Door>, mut daemons: mpsc::Receiver<UnixStream>) {
-    let (lines, mut outgoing) = Lines::new();
+    let ((lines, mut outgoing), ended) = (Lines::new(), Ended::default());
     let mut next = daemons.recv().await;
     while let Some(daemon) = next {
         let (reader, mut writer) = daemon.into_split();
@@ -29,7 +35,7 @@ pub async fn serve(door: Arc<Door>, mut daemons: mpsc::Receiver<UnixStream>) {
             let mut reader = BufReader::new(reader);
             while let Ok(Packet { id, body, .. }) = Packet::read(&mut reader).await {
                 if let Some(frame) = Frame::read(body).ok().and_then(|frame| lines.deliver(&id, frame)) {
-                    begin(&door, &lines, id, frame);
+                    begin(&door, &lines, &ended, id, frame);
                 }
             }
         };
@@ -47,10 +53,13 @@ pub async fn serve(door: Arc<Door>, mut daemons: mpsc::Receiver<UnixStream>) {
 }
 
 /// Takes a frame of a stream that it doesn't have.
-fn begin(door: &Door, lines: &Lines, id: String, mut frame: Frame) {
+fn begin(door: &Door, lines: &Lines, ended: &Ended, id: String, mut frame: Frame) {
+    if let Some(refusal) = ended.find(&id).filter(|_| !frame.head.is_final()) {
+        return lines.add(id).refuse(refusal);
+    }
     let Some(Open { job, task: index, to, resumes: false }) = frame.head.open.take().map(|open| *open) else {
         if !frame.head.is_final() {
-            lines.add(id).refuse(Refusal::new(GONE, "the stream is over"));
+            lines.add(id).refuse(over());
         }
         return;
     };
@@ -66,15 +75,21 @@ fn begin(door: &Door, lines: &Lines, id: String, mut frame: Frame) {
         return line.refuse(Refusal::new("busy", "the task has too many streams open"));
     }
     lines.deliver(&id, frame);
+    let ended = ended.clone();
     tokio::spawn(async move {
         let cut = async {
             task.end().await;
             tokio::time::sleep(AFTER_THE_END).await;
             Err(Refusal::new(GONE, "the task has ended"))
         };
-        let ended = tokio::select! { ended = carry(&task, to, &mut line) => ended, ended = cut => ended };
-        ended.unwrap_or_else(|refusal| line.refuse(refusal));
+        let end = tokio::select! { end = carry(&task, to, &mut line) => end, end = cut => end };
+        ended.add(id, end.clone().err().unwrap_or_else(over));
+        end.unwrap_or_else(|refusal| line.refuse(refusal));
     });
+}
+
+fn over() -> Refusal {
+    Refusal::new(GONE, "the stream is over")
 }
 
 async fn carry(task: &Arc<Task>, to: Target, line: &mut Line) -> Result<(), Refusal> {
@@ -85,5 +100,18 @@ async fn carry(task: &Arc<Task>, to: Target, line: &mut Line) -> Result<(), Refu
             Err(Refusal::new(GONE, "that attempt has ended"))
         }
         Target::Console(greeting) => console::attach(place, greeting, line).await,
+    }
+}
+
+impl Ended {
+    fn add(&self, id: String, refusal: Refusal) {
+        let mut latest = lock(&self.0);
+        latest.truncate(MOST);
+        // The error may be the client's own, and as large as a frame.
+        latest.push_front((id, Refusal::new(&text::excerpt(&refusal.code), text::shorten(&refusal.message, 1024))));
+    }
+
+    fn find(&self, id: &str) -> Option<Refusal> {
+        lock(&self.0).iter().find(|(own, _)| own == id).map(|(_, refusal)| refusal.clone())
     }
 }
