@@ -5,7 +5,7 @@ use std::ops::Add;
 
 use fairq_common::config::LONGEST_PERIOD_DAYS;
 use fairq_common::protocol::{Booking, Offer};
-use fairq_common::time::DAY_MS;
+use fairq_common::time::{DAY_MS, Millis};
 use fairq_common::units::{CORE, GIB};
 use fairq_state::ClusterState;
 use fairq_state::accounts::{Account, Accounts, CARD, Held, UserId};
@@ -20,6 +20,8 @@ const MEMORY_PER_CARD: u64 = 128 * GIB;
 /// What a user holds counts as if it will be held this long, so that near-equal users split a batch
 /// of free cards instead of the first taking all.
 const LOOKAHEAD_MS: u64 = 3_600_000;
+/// Charging a user rounds their usage, by less than this takes off.
+const ROUNDED: f64 = 1.0 - 1e-9;
 
 /// A `max_gpus` that would be passed.
 pub struct Cap<'a> {
@@ -40,6 +42,8 @@ pub struct Score {
 
 /// Works out scores, and remembers those of groups.
 pub struct Standings {
+    /// If this is given, a score is the least that it can be until then, as long as no account changes.
+    until: Option<Millis>,
     groups: Vec<Option<f64>>,
 }
 
@@ -112,9 +116,9 @@ pub fn broken_cap(accounts: &Accounts, id: UserId, gpus: u64) -> Option<Cap<'_>>
 /// the users who have work.
 pub(crate) fn holds_much(state: &ClusterState, id: UserId) -> bool {
     let (own, active) = (&state.accounts[id], state.jobs.by_user().keys().filter_map(|name| state.accounts.find(name)));
-    let (cost, weight) =
-        active.fold((0, 0.0), |(cost, weight), account| (cost + account.held.cost, weight + account.weight));
-    own.held.cost as f64 > cost as f64 * (own.weight / weight).max(0.25)
+    let is_above = |part: f64| own.held.cost as f64 > state.accounts.held_cost() as f64 * part;
+    // At most three users get past the first test, and the second looks at everyone.
+    is_above(0.25) && is_above(own.weight / active.map(|account| account.weight).sum::<f64>())
 }
 
 /// The users whose accounts no longer matter: they have had no work for the retention, and the configuration doesn't
@@ -144,16 +148,23 @@ impl Add for Score {
 
 impl Standings {
     pub fn new(state: &ClusterState) -> Self {
-        Self { groups: vec![None; state.accounts.groups().len()] }
+        Self { until: None, groups: vec![None; state.accounts.groups().len()] }
+    }
+
+    pub(crate) fn least_until(state: &ClusterState, until: Millis) -> Self {
+        Self { until: Some(until), ..Self::new(state) }
     }
 
     pub fn score(&mut self, state: &ClusterState, id: UserId) -> Score {
         let (accounts, half_life_ms) = (&state.accounts, state.config.half_life.0);
         // Under a short half-life the lookahead shrinks with it, or it would drown out the usage.
         let lookahead_ms = LOOKAHEAD_MS.min(half_life_ms / 4);
+        let until = self.until;
         let load = |id: &UserId| {
-            accounts[*id].usage(state.now, half_life_ms)
-                + accounts[*id].held.cost as f64 / CARD as f64 * lookahead_ms as f64 / 1000.0
+            let usage_at = |time| accounts[*id].usage(time, half_life_ms);
+            let usage =
+                until.map_or_else(|| usage_at(state.now), |end| usage_at(state.now).min(usage_at(end)) * ROUNDED);
+            usage + accounts[*id].held.cost as f64 / CARD as f64 * lookahead_ms as f64 / 1000.0
         };
         let user = load(&id) / accounts[id].weight;
         let group = accounts[id].group.map(|at| {

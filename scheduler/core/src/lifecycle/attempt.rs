@@ -106,7 +106,10 @@ fn learn_run_times(Context { state, .. }: &mut Context, endings: &[Ending]) {
         |ending: &&Ending| ending.stop.is_none() && !ending.is_lost && ending.outcome.started.is_some();
     for ending in endings.iter().rev().take(2).filter(ran_its_course) {
         if let Some(job) = state.jobs.get(ending.task.job).filter(|job| ending.task.position < job.spec.task_count()) {
-            state.run_times.learn(job.likeness, job.record.time_limit_ms, ending.outcome.micros / 1000);
+            state.accounts.note_change(&job.record.user);
+            if state.run_times.learn(job.likeness, job.record.time_limit_ms, ending.outcome.micros / 1000) {
+                state.ranking.holds_until = state.now;
+            }
         }
     }
 }

@@ -3,7 +3,7 @@
 use fairq_common::JobId;
 use fairq_policy::placement::Place;
 use fairq_policy::plan::runs::Run;
-use fairq_policy::plan::{Decision, Findings, Preemption, Review, Round};
+use fairq_policy::plan::{Decision, Findings, Preemption, Review, Round, ranking};
 use fairq_state::ClusterState;
 use fairq_state::allocations::Allocation;
 use fairq_state::timers::Timer;
@@ -16,6 +16,7 @@ pub(crate) fn plan(context: &mut Context) {
         return;
     }
     calendar::replace_failed_cards(context);
+    ranking::refresh(&mut context.state);
     let mut round = Round::new(STEPS_PER_TURN);
     while let Some(decision) = round.decide(&context.state) {
         match decision {

@@ -3,7 +3,7 @@
 //! The ledger stores the usage. An [`Account`] follows it with the same arithmetic at the same
 //! moments, so planning never has to read it back.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::f64::consts::LN_2;
 use std::ops::Index;
 
@@ -43,7 +43,7 @@ pub struct CardTime {
 }
 
 /// A place in [`Accounts`]. It means nothing outside one leader's memory.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct UserId(usize);
 
 #[derive(Default)]
@@ -55,6 +55,10 @@ pub struct Accounts {
     /// By user, the card time that is not in the ledger yet.
     unentered: BTreeMap<String, CardTime>,
     alerts: Alerts,
+    /// The cost of what all users hold.
+    held_cost: u64,
+    /// The users whose score may have left its course since they were ranked.
+    changed: BTreeSet<UserId>,
 }
 
 #[derive(Default)]
@@ -108,12 +112,20 @@ impl Accounts {
         self.ids.get(name).copied()
     }
 
+    pub fn get(&self, id: UserId) -> Option<&Account> {
+        self.slots[id.0].as_ref()
+    }
+
     pub fn find(&self, name: &str) -> Option<&Account> {
         self.id(name).map(|id| &self[id])
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (UserId, &Account)> {
         self.slots.iter().enumerate().filter_map(|(at, account)| Some((UserId(at), account.as_ref()?)))
+    }
+
+    pub fn held_cost(&self) -> u64 {
+        self.held_cost
     }
 
     pub fn groups(&self) -> &[Group] {
@@ -190,11 +202,13 @@ impl Accounts {
     }
 
     pub fn hold(&mut self, name: &str, held: Held, config: &Config) {
+        self.held_cost += held.cost;
         let own = &mut self.named(name, config).held;
         *own = Held { cost: own.cost + held.cost, cpus: own.cpus + held.cpus, gpus: own.gpus + held.gpus };
     }
 
     pub fn release(&mut self, name: &str, held: Held, config: &Config) {
+        self.held_cost = self.held_cost.saturating_sub(held.cost);
         let own = &mut self.named(name, config).held;
         *own = Held {
             cost: own.cost.saturating_sub(held.cost),
@@ -224,12 +238,26 @@ impl Accounts {
         }
     }
 
+    pub fn changed(&self) -> &BTreeSet<UserId> {
+        &self.changed
+    }
+
+    pub fn take_changed(&mut self) -> BTreeSet<UserId> {
+        std::mem::take(&mut self.changed)
+    }
+
+    /// Something outside the account has changed that a user's rank depends on.
+    pub fn note_change(&mut self, name: &str) {
+        self.changed.extend(self.ids.get(name));
+    }
+
     fn named(&mut self, name: &str, config: &Config) -> &mut Account {
         let id = self.open(name, config);
         self.edit(id)
     }
 
     fn edit(&mut self, id: UserId) -> &mut Account {
+        self.changed.insert(id);
         self.slots[id.0].as_mut().expect("an account is closed only when nothing refers to it")
     }
 
@@ -260,6 +288,6 @@ impl Index<UserId> for Accounts {
     type Output = Account;
 
     fn index(&self, id: UserId) -> &Account {
-        self.slots[id.0].as_ref().expect("an account is closed only when nothing refers to it")
+        self.get(id).expect("an account is closed only when nothing refers to it")
     }
 }

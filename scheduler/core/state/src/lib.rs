@@ -14,6 +14,7 @@ pub mod fleet;
 pub mod hashing;
 pub mod jobs;
 pub mod learned;
+pub mod ranking;
 pub mod reservations;
 pub mod schedules;
 pub mod secrets;
@@ -35,6 +36,7 @@ use self::estimates::LastEstimates;
 use self::fleet::{Fleet, Worker};
 use self::jobs::{Job, Jobs, Launch};
 use self::learned::{Mix, RunTimes};
+use self::ranking::Ranking;
 use self::reservations::Reservations;
 use self::schedules::Schedules;
 use self::secrets::Secrets;
@@ -52,6 +54,7 @@ pub struct ClusterState {
     pub fleet: Fleet,
     pub accounts: Accounts,
     pub backlog: Backlog,
+    pub ranking: Ranking,
     pub reservations: Reservations,
     pub schedules: Schedules,
     pub channels: Channels,

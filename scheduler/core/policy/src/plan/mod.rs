@@ -9,6 +9,7 @@ pub mod giving_way;
 pub mod idleness;
 pub mod order;
 pub mod preemption;
+pub mod ranking;
 pub mod runs;
 mod windows;
 
@@ -211,7 +212,7 @@ impl Round {
         {
             match self.try_start(state, pick, &Draft::default(), false) {
                 Try::Starts(decision) => {
-                    let brief = if is_aged { self.start_brief(state, &lineup, pick) } else { None };
+                    let brief = if is_aged { self.start_brief(state, &mut lineup, pick) } else { None };
                     let (user, decision) = brief.unwrap_or((pick.user, decision));
                     return (Step::InOrder(lineup, Some(user)), Some(decision));
                 }
@@ -230,7 +231,7 @@ impl Round {
     }
 
     /// An old job that starts may fill the cluster for hours, and the next old one after it. Brief work goes first.
-    fn start_brief(&mut self, state: &ClusterState, lineup: &Lineup, aged: Pick) -> Option<(UserId, Decision)> {
+    fn start_brief(&mut self, state: &ClusterState, lineup: &mut Lineup, aged: Pick) -> Option<(UserId, Decision)> {
         lineup.brief_before(state, aged).into_iter().find_map(|pick| {
             match self.try_start(state, pick, &Draft::default(), false) {
                 Try::Starts(decision) => Some((pick.user, decision)),

@@ -13,6 +13,7 @@ use fairq_state::ClusterState;
 use fairq_state::accounts::UserId;
 use fairq_state::backlog::{Lane, LanePlace, Shape, ShapeId, Ticket};
 use fairq_state::jobs::Job;
+use fairq_state::ranking::Rank;
 
 use super::earmark;
 use crate::fair_share::{self, Score, Standings};
@@ -42,12 +43,16 @@ pub(super) struct Pick {
 
 /// The users who wait in one tier, for one round.
 ///
-/// Reading a user's first job costs far more than their score. It can only move them back, unless it is old, so
-/// it is read only when they come near the front.
+/// They are called from the [ranking](super::ranking), until nobody who is left there could be first. Reading a user's
+/// first job costs far more than their score. It can only move them back, unless it is old, so it is read only when
+/// they come near the front.
 pub struct Lineup {
     is_fair: bool,
     standings: Standings,
     contenders: Vec<Contender>,
+    called: BTreeSet<UserId>,
+    /// The next user of the ranking. Those from there on who have not been called are young, and ranked rightly.
+    next: Option<Rank>,
     scope: Scope,
 }
 
@@ -60,6 +65,7 @@ struct Scope {
     cluster: OnceCell<f64>,
 }
 
+#[derive(Clone, Copy)]
 struct Contender {
     user: UserId,
     /// The first of the user's lines that has not been passed over.
@@ -98,20 +104,17 @@ impl Lineup {
     pub fn new(state: &ClusterState, tier: Tier, shapes: &[ShapeId]) -> Self {
         let young_from = state.jobs.first_id_after(state.now.saturating_sub(LONG_WAIT_MS / 2));
         let scope = Scope { shapes: shapes.iter().copied().collect(), young_from, cluster: OnceCell::new() };
-        let (mut standings, mut contenders) = (Standings::new(state), Vec::<Contender>::new());
-        for (user, lane) in state.backlog.lanes() {
-            let Some(line) = scope.first_in(lane, Bound::Unbounded) else { continue };
-            match contenders.last_mut().filter(|last| last.user == user) {
-                Some(last) => last.line = last.line.min(line),
-                None => contenders.push(Contender { user, line, score: standings.score(state, user), reading: None }),
-            }
-        }
-        contenders.iter_mut().for_each(|contender| contender.read_if_old(state, &scope));
-        Self { is_fair: tier.is_fair, standings, contenders, scope }
+        let (standings, next) = (Standings::new(state), state.ranking.next_after(None));
+        let mut lineup =
+            Self { is_fair: tier.is_fair, standings, contenders: Vec::new(), called: BTreeSet::new(), next, scope };
+        state.accounts.changed().union(state.backlog.changed()).for_each(|user| lineup.call(state, *user));
+        lineup.call_while(state, |_, next| !(tier.is_fair && next.is_young));
+        lineup
     }
 
     /// The users who would be served before this one, who may have no job or account yet.
     pub fn users_before(mut self, state: &ClusterState, user: Option<UserId>) -> BTreeSet<UserId> {
+        self.call_while(state, |_, _| true);
         let score = user.map(|user| self.standings.score(state, user)).unwrap_or_default();
         let own = self.contenders.iter().position(|contender| Some(contender.user) == user);
         if let Some(own) = own {
@@ -127,19 +130,30 @@ impl Lineup {
 
     /// The job that is next, and whether it is so for its long wait.
     pub(super) fn first(&mut self, state: &ClusterState) -> Option<(Pick, bool)> {
-        let order = self.order();
-        let (at, first) = self.contenders.iter().enumerate().min_by(|a, b| order.compare(a.1, b.1))?;
-        if first.reading.is_none() {
-            self.read_up_to(state, at);
-            return self.first(state);
+        // Whether age counts depends on there being one young contender.
+        self.call_while(state, |contenders, _| contenders.last().is_none_or(|last| last.reading().is_old));
+        loop {
+            let (order, count) = (self.order(), self.contenders.len());
+            let (at, &first) = self.contenders.iter().enumerate().min_by(|a, b| order.compare(a.1, b.1))?;
+            let Some(reading) = first.reading else {
+                self.read_up_to(state, at);
+                continue;
+            };
+            let own = first.score + reading.stride;
+            let is_rival = |next: Rank| (next.score(), 0.0, next.job) <= (own.group, own.user, first.line.head.job);
+            self.call_while(state, |_, next| reading.aged.is_none() && is_rival(next));
+            if self.contenders.len() == count {
+                state.examine(Some(first.line.head.job));
+                debug_assert!(self.is_ahead_of_the_uncalled(state, &first), "a user's rank is too high");
+                return Some((first.pick(), reading.aged.is_some()));
+            }
         }
-        state.examine(Some(first.line.head.job));
-        Some((first.pick(), first.reading().aged.is_some()))
     }
 
     /// The first jobs that only the long wait of `aged` has put behind it, and that would hold it up little:
     /// their limits are brief beside it, and keep what it was promised. The shortest is first.
-    pub(super) fn brief_before(&self, state: &ClusterState, aged: Pick) -> Vec<Pick> {
+    pub(super) fn brief_before(&mut self, state: &ClusterState, aged: Pick) -> Vec<Pick> {
+        self.call_while(state, |_, _| true);
         let own = self.contenders.iter().find(|own| self.is_fair && own.user == aged.user);
         let Some((own, run_ms)) = own.zip(forecast::run_time(state, &state.jobs[aged.ticket.job])) else {
             return Vec::new();
@@ -192,6 +206,36 @@ impl Lineup {
             .retain_mut(|other| other.line.shape != shape || other.move_on(state, &self.scope, Bound::Excluded));
     }
 
+    /// Calls the next user of the ranking for as long as `is_due` says so of them, given the contenders so far.
+    fn call_while(&mut self, state: &ClusterState, is_due: impl Fn(&[Contender], Rank) -> bool) {
+        while let Some(next) = self.next.filter(|next| !self.scope.shapes.is_empty() && is_due(&self.contenders, *next))
+        {
+            self.next = state.ranking.next_after(Some(next));
+            self.call(state, next.user);
+        }
+    }
+
+    fn call(&mut self, state: &ClusterState, user: UserId) {
+        if self.called.insert(user)
+            && let Some(line) = self.scope.first_of(state, user, Bound::Unbounded)
+        {
+            let mut contender = Contender { user, line, score: self.standings.score(state, user), reading: None };
+            contender.read_if_old(state, &self.scope);
+            self.contenders.push(contender);
+        }
+    }
+
+    /// Asks the backlog itself, and so checks the ranking.
+    fn is_ahead_of_the_uncalled(&self, state: &ClusterState, first: &Contender) -> bool {
+        let (order, mut standings) = (self.order(), Standings::new(state));
+        state.backlog.lanes().filter(|(user, _)| !self.called.contains(user)).all(|(user, _)| {
+            let Some(line) = self.scope.first_of(state, user, Bound::Unbounded) else { return true };
+            let mut other = Contender { user, line, score: standings.score(state, user), reading: None };
+            other.read(state, &self.scope);
+            order.compare(first, &other).is_lt()
+        })
+    }
+
     /// Reads the first job of one contender, and then of all who may come before it.
     fn read_up_to(&mut self, state: &ClusterState, last: usize) {
         let order = self.order();
@@ -234,8 +278,9 @@ impl Order {
 }
 
 impl Scope {
-    fn first_in(&self, lane: &Lane, from: Bound<LanePlace>) -> Option<LanePlace> {
-        lane.awake_from(from).find(|place| self.shapes.contains(&place.shape))
+    fn first_of(&self, state: &ClusterState, user: UserId, from: Bound<LanePlace>) -> Option<LanePlace> {
+        let first_in = |lane: &Lane| lane.awake_from(from).find(|place| self.shapes.contains(&place.shape));
+        state.backlog.lanes_of(user).filter_map(first_in).min()
     }
 }
 
@@ -250,8 +295,7 @@ impl Contender {
 
     /// Finds the next line, since during a round a line only moves back. False if there is none.
     fn move_on(&mut self, state: &ClusterState, scope: &Scope, from: fn(LanePlace) -> Bound<LanePlace>) -> bool {
-        let lines = state.backlog.lanes_of(self.user).filter_map(|lane| scope.first_in(lane, from(self.line)));
-        let Some(line) = lines.min() else { return false };
+        let Some(line) = scope.first_of(state, self.user, from(self.line)) else { return false };
         (self.line, self.reading) = (line, None);
         self.read_if_old(state, scope);
         true

@@ -52,6 +52,8 @@ pub struct Backlog {
     awake: BTreeSet<(ShapeId, UserId)>,
     lanes: BTreeMap<LaneId, Lane>,
     crowded: BTreeSet<LaneId>,
+    /// The users whose lines have changed since they were ranked.
+    changed: BTreeSet<UserId>,
     earmark: Option<Earmark>,
     swept_at: Millis,
     searched_at: Millis,
@@ -132,6 +134,14 @@ impl Backlog {
     pub fn awake_lines(&self, shape: ShapeId) -> impl Iterator<Item = (UserId, &Line)> {
         let lines = self.shapes.get(&shape).into_iter().flat_map(|waiting| &waiting.lines);
         lines.filter(|(_, line)| line.standing == Standing::Awake).map(|(user, line)| (*user, line))
+    }
+
+    pub fn changed(&self) -> &BTreeSet<UserId> {
+        &self.changed
+    }
+
+    pub fn take_changed(&mut self) -> BTreeSet<UserId> {
+        std::mem::take(&mut self.changed)
     }
 
     pub fn crowded_lanes(&self) -> impl Iterator<Item = (&LaneId, &Lane)> {
@@ -326,6 +336,7 @@ impl Backlog {
     }
 
     fn move_in_lane(&mut self, id: LaneId, old: Option<LanePlace>, new: Option<LanePlace>, weight: usize) {
+        self.changed.insert(id.0);
         let lane = self.lanes.entry(id.clone()).or_default();
         if let Some(old) = old {
             lane.places.remove(&old);

@@ -62,8 +62,10 @@ impl RunTimes {
         self.0.contains_key(&likeness.groups(Some(limit_ms))[1])
     }
 
-    pub fn learn(&mut self, likeness: Likeness, limit_ms: Option<u64>, ms: u64) {
-        if self.0.len() > GROUPS_KEPT {
+    /// True if other users' groups were forgotten to make room.
+    pub fn learn(&mut self, likeness: Likeness, limit_ms: Option<u64>, ms: u64) -> bool {
+        let is_full = self.0.len() > GROUPS_KEPT;
+        if is_full {
             // Half of the groups go. Which half depends on the size, so that no group stays for good.
             let salt = ms ^ self.0.len() as u64;
             self.0.retain(|key, _| scramble(*key, salt).is_multiple_of(2));
@@ -76,5 +78,6 @@ impl RunTimes {
                 longest: ms.max(times.longest - times.longest / 5),
             };
         }
+        is_full
     }
 }

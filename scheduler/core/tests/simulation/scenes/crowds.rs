@@ -1,6 +1,8 @@
 //! One user's many jobs that can't start cost the others nothing, and start when they can.
 
-use fairq_common::protocol::{Capability, End, Heartbeat};
+use std::collections::BTreeSet;
+
+use fairq_common::protocol::{Capability, End, Heartbeat, Outcome};
 use fairq_common::request::Update;
 use fairq_common::spec;
 use fairq_core::{JobChange, Message, Sender};
@@ -139,4 +141,30 @@ fn very_many_jobs_are_packed_and_stay_so_until_they_start() {
         lab.pass(300);
     }
     assert_eq!(lab.held[0].1.legs[0].spec.env.get("A").unwrap(), "b");
+}
+
+/// A debug build's planner checks each choice against all the users that the ranking let it leave out.
+#[test]
+fn many_users_are_served_in_order_as_their_scores_rise_and_fall_and_their_jobs_age() {
+    for (seed, half_life) in [(1, "10m"), (2, "7d")] {
+        let config = format!(
+            "half_life = '{half_life}'\nusers.u1.weight = 4\nusers.u2.max_gpus = 1\n\
+             user_groups.lab.members = ['u3', 'u4', 'u5']"
+        );
+        let cards: &[&[u32]] = &[&[], &[], &[], &[]];
+        let (mut lab, mut random) = (Lab::new(&config, &[(8, cards); 3]), fastrand::Rng::with_seed(seed));
+        let mut served = BTreeSet::new();
+        for step in 0..1200 {
+            let (user, gpus, priority) = (random.u32(..40), random.u32(..3), random.u32(..3));
+            lab.submit(&format!(r#""user": "u{user}", "gpus": {gpus}, "priority": {priority}"#));
+            if step % 5 > 0 {
+                let micros = 1_000_000 << random.u32(..14);
+                served.insert(lab.record(lab.running()[0]).user);
+                lab.end(random.usize(..lab.held.len()), || Outcome { micros, ..ending(End::Succeeded) });
+            }
+            lab.pass(if step % 100 == 99 { 5 * 3_600_000 } else { 1 << random.u32(..16) });
+        }
+        assert_eq!(lab.crashes, 0);
+        assert!(served.len() > 20, "only {served:?} were served");
+    }
 }
