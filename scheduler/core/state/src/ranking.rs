@@ -19,20 +19,30 @@ pub struct Rank {
     pub user: UserId,
 }
 
+/// The least that a user's first job adds to their place, whichever of their lines it is in.
+#[derive(Clone, Copy)]
+pub struct Heads {
+    pub is_young: bool,
+    pub stride: f64,
+    pub oldest: JobId,
+}
+
+#[derive(Clone, Copy)]
+pub struct Entry {
+    pub rank: Rank,
+    pub heads: Heads,
+    pub ranked_at: Millis,
+}
+
 #[derive(Default)]
 pub struct Ranking {
     order: BTreeSet<Rank>,
-    /// Each user's rank, and when it was worked out.
-    ranks: HashMap<UserId, (Rank, Millis)>,
+    entries: HashMap<UserId, Entry>,
     /// Until then a rank holds, unless its user's account or lines change.
     pub holds_until: Millis,
 }
 
 impl Rank {
-    pub fn new(is_young: bool, score: f64, job: JobId, user: UserId) -> Self {
-        Self { is_young, score: score.abs().to_bits(), job, user }
-    }
-
     pub fn score(&self) -> f64 {
         f64::from_bits(self.score)
     }
@@ -43,21 +53,23 @@ impl Ranking {
         self.order.range((last.map_or(Bound::Unbounded, Bound::Excluded), Bound::Unbounded)).next().copied()
     }
 
-    /// The young users in order, each with the time of their rank.
-    pub fn young(&self) -> impl Iterator<Item = (UserId, Millis)> {
-        let ranks = self.order.range(Rank::new(true, 0.0, 0, UserId::default())..);
-        ranks.map(|rank| (rank.user, self.ranks[&rank.user].1))
+    /// The young users, in order.
+    pub fn young(&self) -> impl Iterator<Item = Entry> {
+        let first = Rank { is_young: true, score: 0, job: 0, user: UserId::default() };
+        self.order.range(first..).map(|rank| self.entries[&rank.user])
     }
 
-    /// A user who has no rank doesn't wait.
-    pub fn set(&mut self, user: UserId, rank: Option<Rank>, now: Millis) {
-        let old = match rank {
-            Some(rank) => self.ranks.insert(user, (rank, now)),
-            None => self.ranks.remove(&user),
-        };
-        if let Some((old, _)) = old {
-            self.order.remove(&old);
+    pub fn set(&mut self, user: UserId, score: f64, heads: Heads, now: Millis) {
+        let score = (score + heads.stride).abs().to_bits();
+        let rank = Rank { is_young: heads.is_young, score, job: heads.oldest, user };
+        self.remove(user);
+        self.order.insert(rank);
+        self.entries.insert(user, Entry { rank, heads, ranked_at: now });
+    }
+
+    pub fn remove(&mut self, user: UserId) {
+        if let Some(old) = self.entries.remove(&user) {
+            self.order.remove(&old.rank);
         }
-        self.order.extend(rank);
     }
 }

@@ -8,8 +8,8 @@ use std::collections::BTreeSet;
 use fairq_common::JobId;
 use fairq_state::ClusterState;
 use fairq_state::accounts::UserId;
-use fairq_state::backlog::Standing;
-use fairq_state::ranking::Rank;
+use fairq_state::backlog::{LanePlace, Standing};
+use fairq_state::ranking::Heads;
 
 use super::order::LONG_WAIT_MS;
 use crate::fair_share::{self, Standings};
@@ -32,20 +32,29 @@ pub fn refresh(state: &mut ClusterState) {
     users.extend(groups.iter().flat_map(|at| &state.accounts.groups()[*at].members));
 
     let mut standings = Standings::least_until(state, until);
-    let first_stale = |state: &ClusterState| state.ranking.young().take(FRESH).find(|(_, at)| *at < state.now);
-    while let Some(user) = users.pop_first().or_else(|| Some(first_stale(state)?.0)) {
-        let rank = rank_of(state, user, young_from, &mut standings);
-        state.ranking.set(user, rank, state.now);
+    for user in users {
+        match heads_of(state, user, young_from) {
+            Some(heads) => rank(state, user, heads, &mut standings),
+            None => state.ranking.remove(user),
+        }
+    }
+    let first_stale = |state: &ClusterState| state.ranking.young().take(FRESH).find(|it| it.ranked_at < state.now);
+    while let Some(stale) = first_stale(state) {
+        rank(state, stale.rank.user, stale.heads, &mut standings);
     }
 }
 
-fn rank_of(state: &ClusterState, user: UserId, young_from: JobId, standings: &mut Standings) -> Option<Rank> {
-    let (mut oldest, mut stride) = (None::<JobId>, f64::INFINITY);
-    for line in state.backlog.lanes_of(user).flat_map(|lane| lane.lines(Standing::Awake)) {
-        let job = &state.jobs[line.head.job];
-        oldest = Some(oldest.map_or(job.id, |id| id.min(job.id)));
-        stride = stride.min(fair_share::stride(state, user, job, &state.backlog[line.shape].shape).group);
-    }
-    let oldest = oldest?;
-    Some(Rank::new(oldest >= young_from, standings.score(state, user).group + stride, oldest, user))
+fn rank(state: &mut ClusterState, user: UserId, heads: Heads, standings: &mut Standings) {
+    let score = standings.score(state, user).group;
+    state.ranking.set(user, score, heads, state.now);
+}
+
+/// `None` if no line of the user is awake.
+fn heads_of(state: &ClusterState, user: UserId, young_from: JobId) -> Option<Heads> {
+    let lines = || state.backlog.lanes_of(user).flat_map(|lane| lane.lines(Standing::Awake));
+    let oldest = lines().map(|line| line.head.job).min()?;
+    let stride_of = |line: LanePlace| {
+        fair_share::stride(state, user, &state.jobs[line.head.job], &state.backlog[line.shape].shape).group
+    };
+    Some(Heads { is_young: oldest >= young_from, stride: lines().map(stride_of).reduce(f64::min)?, oldest })
 }
