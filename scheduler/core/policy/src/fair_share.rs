@@ -5,10 +5,10 @@ use std::ops::Add;
 
 use fairq_common::config::LONGEST_PERIOD_DAYS;
 use fairq_common::protocol::{Booking, Offer};
-use fairq_common::time::{DAY_MS, Millis};
+use fairq_common::time::DAY_MS;
 use fairq_common::units::{CORE, GIB};
 use fairq_state::ClusterState;
-use fairq_state::accounts::{Account, Accounts, CARD, Held, UserId};
+use fairq_state::accounts::{Account, Accounts, CARD, Group, Held, UserId};
 use fairq_state::backlog::Shape;
 use fairq_state::jobs::Job;
 
@@ -20,8 +20,6 @@ const MEMORY_PER_CARD: u64 = 128 * GIB;
 /// What a user holds counts as if it will be held this long, so that near-equal users split a batch
 /// of free cards instead of the first taking all.
 const LOOKAHEAD_MS: u64 = 3_600_000;
-/// Charging a user rounds their usage, by less than this takes off.
-const ROUNDED: f64 = 1.0 - 1e-9;
 
 /// A `max_gpus` that would be passed.
 pub struct Cap<'a> {
@@ -42,9 +40,8 @@ pub struct Score {
 
 /// Works out scores, and remembers those of groups.
 pub struct Standings {
-    /// If this is given, a score is the least that it can be until then, as long as no account changes.
-    until: Option<Millis>,
-    groups: Vec<Option<f64>>,
+    /// Each group's load and the cost of what it holds, over its weight.
+    groups: Vec<Option<(f64, f64)>>,
 }
 
 /// What a booking is charged: for the largest of its cards, cores and memory, so that the cores
@@ -148,30 +145,28 @@ impl Add for Score {
 
 impl Standings {
     pub fn new(state: &ClusterState) -> Self {
-        Self { until: None, groups: vec![None; state.accounts.groups().len()] }
-    }
-
-    pub(crate) fn least_until(state: &ClusterState, until: Millis) -> Self {
-        Self { until: Some(until), ..Self::new(state) }
+        Self { groups: vec![None; state.accounts.groups().len()] }
     }
 
     pub fn score(&mut self, state: &ClusterState, id: UserId) -> Score {
-        let (accounts, half_life_ms) = (&state.accounts, state.config.half_life.0);
-        // Under a short half-life the lookahead shrinks with it, or it would drown out the usage.
-        let lookahead_ms = LOOKAHEAD_MS.min(half_life_ms / 4);
-        let until = self.until;
-        let load = |id: &UserId| {
-            let usage_at = |time| accounts[*id].usage(time, half_life_ms);
-            let usage =
-                until.map_or_else(|| usage_at(state.now), |end| usage_at(state.now).min(usage_at(end)) * ROUNDED);
-            usage + accounts[*id].held.cost as f64 / CARD as f64 * lookahead_ms as f64 / 1000.0
-        };
-        let user = load(&id) / accounts[id].weight;
-        let group = accounts[id].group.map(|at| {
-            let group = &accounts.groups()[at];
-            *self.groups[at].get_or_insert_with(|| group.members.iter().map(load).sum::<f64>() / group.weight)
-        });
-        Score { group: group.unwrap_or(user), user }
+        let user = load(state, id) / state.accounts[id].weight;
+        Score { group: self.of_group(state, id).map_or(user, |(score, _)| score), user }
+    }
+
+    /// What the first part of a user's score tends to, as long as all that is held stays so.
+    pub(crate) fn limit(&mut self, state: &ClusterState, id: UserId) -> f64 {
+        let own = state.accounts[id].held.cost as f64 / state.accounts[id].weight;
+        let cost = self.of_group(state, id).map_or(own, |(_, cost)| cost);
+        cost / CARD as f64 * (state.config.half_life.0 as f64 / LN_2 + lookahead_ms(state) as f64) / 1000.0
+    }
+
+    fn of_group(&mut self, state: &ClusterState, id: UserId) -> Option<(f64, f64)> {
+        let at = state.accounts[id].group?;
+        let Group { members, weight, .. } = &state.accounts.groups()[at];
+        Some(*self.groups[at].get_or_insert_with(|| {
+            let cost: u64 = members.iter().map(|id| state.accounts[*id].held.cost).sum();
+            (members.iter().map(|id| load(state, *id)).sum::<f64>() / weight, cost as f64 / weight)
+        }))
     }
 
     /// What this user holds has changed.
@@ -180,4 +175,16 @@ impl Standings {
             self.groups[at] = None;
         }
     }
+}
+
+/// A user's usage, and what they will add to it during the lookahead.
+fn load(state: &ClusterState, id: UserId) -> f64 {
+    let account = &state.accounts[id];
+    account.usage(state.now, state.config.half_life.0)
+        + account.held.cost as f64 / CARD as f64 * lookahead_ms(state) as f64 / 1000.0
+}
+
+/// Under a short half-life the lookahead shrinks with it, or it would drown out the usage.
+fn lookahead_ms(state: &ClusterState) -> u64 {
+    LOOKAHEAD_MS.min(state.config.half_life.0 / 4)
 }

@@ -108,7 +108,7 @@ fn learn_run_times(Context { state, .. }: &mut Context, endings: &[Ending]) {
         if let Some(job) = state.jobs.get(ending.task.job).filter(|job| ending.task.position < job.spec.task_count()) {
             state.accounts.note_change(&job.record.user);
             if state.run_times.learn(job.likeness, job.record.time_limit_ms, ending.outcome.micros / 1000) {
-                state.ranking.holds_until = state.now;
+                state.ranking.since = None;
             }
         }
     }

@@ -1,75 +1,78 @@
-//! The waiting users, each under the best place that they could have in a fair queue. It is not stored.
+//! The waiting users, in an order that the passing of time doesn't disturb. It is not stored.
 
+use std::cmp::Ordering;
 use std::collections::{BTreeSet, HashMap};
-use std::ops::Bound;
+use std::ops::Bound::{Excluded, Unbounded};
 
 use fairq_common::JobId;
 use fairq_common::time::Millis;
 
 use crate::accounts::UserId;
 
-/// No job of the user comes before this.
+#[derive(Clone, Copy, Debug)]
+pub struct Ordered(pub f64);
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Rank {
-    /// None of their jobs can count as having waited long.
+    /// None of the user's jobs can count as having waited long.
     pub is_young: bool,
-    /// The bits of a score, which sort as it does, since it is never negative.
-    score: u64,
+    /// What their score tends to. The users who agree in this and the field above are a *class*.
+    pub limit: Ordered,
+    /// How far above the limit it was at [`Ranking::since`].
+    pub lead: Ordered,
+    /// The oldest job that is first in one of their lines.
     pub job: JobId,
     pub user: UserId,
-}
-
-/// The least that a user's first job adds to their place, whichever of their lines it is in.
-#[derive(Clone, Copy)]
-pub struct Heads {
-    pub is_young: bool,
-    pub stride: f64,
-    pub oldest: JobId,
-}
-
-#[derive(Clone, Copy)]
-pub struct Entry {
-    pub rank: Rank,
-    pub heads: Heads,
-    pub ranked_at: Millis,
 }
 
 #[derive(Default)]
 pub struct Ranking {
     order: BTreeSet<Rank>,
-    entries: HashMap<UserId, Entry>,
-    /// Until then a rank holds, unless its user's account or lines change.
-    pub holds_until: Millis,
-}
-
-impl Rank {
-    pub fn score(&self) -> f64 {
-        f64::from_bits(self.score)
-    }
+    ranks: HashMap<UserId, Rank>,
+    /// `None` if everyone must be ranked anew.
+    pub since: Option<Millis>,
 }
 
 impl Ranking {
-    pub fn next_after(&self, last: Option<Rank>) -> Option<Rank> {
-        self.order.range((last.map_or(Bound::Unbounded, Bound::Excluded), Bound::Unbounded)).next().copied()
+    pub fn first_of_each_class(&self) -> impl Iterator<Item = Rank> {
+        let next = |last: &Rank| self.after(Rank { lead: Ordered(f64::INFINITY), ..*last });
+        std::iter::successors(self.order.first().copied(), next)
     }
 
-    /// The young users, in order.
-    pub fn young(&self) -> impl Iterator<Item = Entry> {
-        let first = Rank { is_young: true, score: 0, job: 0, user: UserId::default() };
-        self.order.range(first..).map(|rank| self.entries[&rank.user])
+    pub fn next_in_class(&self, last: Rank) -> Option<Rank> {
+        self.after(last).filter(|next| (next.is_young, next.limit) == (last.is_young, last.limit))
     }
 
-    pub fn set(&mut self, user: UserId, score: f64, heads: Heads, now: Millis) {
-        let score = (score + heads.stride).abs().to_bits();
-        let rank = Rank { is_young: heads.is_young, score, job: heads.oldest, user };
-        self.remove(user);
-        self.order.insert(rank);
-        self.entries.insert(user, Entry { rank, heads, ranked_at: now });
-    }
-
-    pub fn remove(&mut self, user: UserId) {
-        if let Some(old) = self.entries.remove(&user) {
-            self.order.remove(&old.rank);
+    /// A user without a rank doesn't wait.
+    pub fn set(&mut self, user: UserId, rank: Option<Rank>) {
+        if let Some(old) = self.ranks.remove(&user) {
+            self.order.remove(&old);
         }
+        self.order.extend(rank);
+        self.ranks.extend(rank.map(|rank| (user, rank)));
+    }
+
+    fn after(&self, last: Rank) -> Option<Rank> {
+        self.order.range((Excluded(last), Unbounded)).next().copied()
     }
 }
+
+impl Ord for Ordered {
+    fn cmp(&self, other: &Self) -> Ordering {
+        self.0.total_cmp(&other.0)
+    }
+}
+
+impl PartialOrd for Ordered {
+    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
+        Some(self.cmp(other))
+    }
+}
+
+impl PartialEq for Ordered {
+    fn eq(&self, other: &Self) -> bool {
+        self.cmp(other).is_eq()
+    }
+}
+
+impl Eq for Ordered {}

@@ -13,9 +13,9 @@ use fairq_state::ClusterState;
 use fairq_state::accounts::UserId;
 use fairq_state::backlog::{Lane, LanePlace, Shape, ShapeId, Ticket};
 use fairq_state::jobs::Job;
-use fairq_state::ranking::Rank;
 
 use super::earmark;
+use super::ranking::{Floor, Walk};
 use crate::fair_share::{self, Score, Standings};
 use crate::forecast;
 
@@ -51,8 +51,8 @@ pub struct Lineup {
     standings: Standings,
     contenders: Vec<Contender>,
     called: BTreeSet<UserId>,
-    /// The next user of the ranking. Those from there on who have not been called are young, and ranked rightly.
-    next: Option<Rank>,
+    /// The rest of the ranking. The old, and those who have changed since they were ranked, are called at once.
+    rest: Walk,
     scope: Scope,
 }
 
@@ -104,9 +104,9 @@ impl Lineup {
     pub fn new(state: &ClusterState, tier: Tier, shapes: &[ShapeId]) -> Self {
         let young_from = state.jobs.first_id_after(state.now.saturating_sub(LONG_WAIT_MS / 2));
         let scope = Scope { shapes: shapes.iter().copied().collect(), young_from, cluster: OnceCell::new() };
-        let (standings, next) = (Standings::new(state), state.ranking.next_after(None));
+        let (standings, rest) = (Standings::new(state), Walk::new(state));
         let mut lineup =
-            Self { is_fair: tier.is_fair, standings, contenders: Vec::new(), called: BTreeSet::new(), next, scope };
+            Self { is_fair: tier.is_fair, standings, contenders: Vec::new(), called: BTreeSet::new(), rest, scope };
         state.accounts.changed().union(state.backlog.changed()).for_each(|user| lineup.call(state, *user));
         lineup.call_while(state, |_, next| !(tier.is_fair && next.is_young));
         lineup
@@ -140,8 +140,9 @@ impl Lineup {
                 continue;
             };
             let own = first.score + reading.stride;
-            let is_rival = |next: Rank| (next.score(), 0.0, next.job) <= (own.group, own.user, first.line.head.job);
-            self.call_while(state, |_, next| reading.aged.is_none() && is_rival(next));
+            let is_rival = |next: Floor| (next.score.0, 0.0, next.job) <= (own.group, own.user, first.line.head.job);
+            // Those who are called first may well put the rest out of the running.
+            self.call_while(state, |so_far, next| so_far.len() < 2 * count && reading.aged.is_none() && is_rival(next));
             if self.contenders.len() == count {
                 state.examine(Some(first.line.head.job));
                 debug_assert!(self.is_ahead_of_the_uncalled(state, &first), "a user's rank is too high");
@@ -207,11 +208,11 @@ impl Lineup {
     }
 
     /// Calls the next user of the ranking for as long as `is_due` says so of them, given the contenders so far.
-    fn call_while(&mut self, state: &ClusterState, is_due: impl Fn(&[Contender], Rank) -> bool) {
-        while let Some(next) = self.next.filter(|next| !self.scope.shapes.is_empty() && is_due(&self.contenders, *next))
+    fn call_while(&mut self, state: &ClusterState, is_due: impl Fn(&[Contender], Floor) -> bool) {
+        while !self.scope.shapes.is_empty()
+            && let Some(user) = self.rest.next_if(state, |next| is_due(&self.contenders, next))
         {
-            self.next = state.ranking.next_after(Some(next));
-            self.call(state, next.user);
+            self.call(state, user);
         }
     }
 
