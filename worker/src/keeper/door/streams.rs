@@ -83,7 +83,10 @@ fn begin(door: &Door, lines: &Lines, ended: &Ended, id: String, mut frame: Frame
             Err(Refusal::new(GONE, "the task has ended"))
         };
         let end = tokio::select! { end = carry(&task, to, &mut line) => end, end = cut => end };
-        ended.add(id, end.clone().err().unwrap_or_else(over));
+        // A client that was given up for its silence may never have had an answer, and may then still open the stream.
+        if !end.as_ref().is_err_and(|refusal| refusal.code == GONE) {
+            ended.add(id, end.clone().err().unwrap_or_else(over));
+        }
         end.unwrap_or_else(|refusal| line.refuse(refusal));
     });
 }

@@ -23,6 +23,8 @@ use crate::forecast;
 pub(crate) const LONG_WAIT_MS: u64 = 2 * DAY_MS;
 /// A job is brief beside one that should run this many times as long as it can.
 const BRIEF: u64 = 5;
+/// The users of so few lines are not searched for in the ranking, which has those of all tiers.
+const FEW_LINES: usize = 16;
 
 /// Queues are served by rank. At one rank, those that preempt come first, and `priority` ones
 /// before `fair` ones.
@@ -104,11 +106,17 @@ impl Lineup {
     pub fn new(state: &ClusterState, tier: Tier, shapes: &[ShapeId]) -> Self {
         let young_from = state.jobs.first_id_after(state.now.saturating_sub(LONG_WAIT_MS / 2));
         let scope = Scope { shapes: shapes.iter().copied().collect(), young_from, cluster: OnceCell::new() };
-        let (standings, rest) = (Standings::new(state), Walk::new(state));
+        let (standings, rest) = (Standings::new(state), Walk::default());
         let mut lineup =
             Self { is_fair: tier.is_fair, standings, contenders: Vec::new(), called: BTreeSet::new(), rest, scope };
-        state.accounts.changed().union(state.backlog.changed()).for_each(|user| lineup.call(state, *user));
-        lineup.call_while(state, |_, next| !(tier.is_fair && next.is_young));
+        let lines = || shapes.iter().flat_map(|shape| state.backlog.awake_lines(*shape));
+        if tier.is_fair && lines().nth(FEW_LINES).is_some() {
+            lineup.rest = Walk::new(state);
+            state.accounts.changed().union(state.backlog.changed()).for_each(|user| lineup.call(state, *user));
+            lineup.call_while(state, |_, next| !next.is_young);
+        } else {
+            lines().for_each(|(user, _)| lineup.call(state, user));
+        }
         lineup
     }
 

@@ -30,6 +30,7 @@ pub(super) struct Floor {
 }
 
 /// Goes through the ranking in the order of the floors. It holds the next of each class.
+#[derive(Default)]
 pub(super) struct Walk(BTreeSet<Floor>);
 
 /// Brings the ranks up to date before a plan.
@@ -59,7 +60,9 @@ fn rank_of(state: &ClusterState, user: UserId, young_from: JobId, standings: &mu
     let stride_of = |line: LanePlace| {
         fair_share::stride(state, user, &state.jobs[line.head.job], &state.backlog[line.shape].shape).group
     };
-    let (job, stride) = lines().map(|line| line.head.job).min().zip(lines().map(stride_of).reduce(f64::min))?;
+    let job = lines().map(|line| line.head.job).min()?;
+    // A stride adds nothing to a group's score.
+    let stride = if state.accounts[user].group.is_some() { 0.0 } else { lines().map(stride_of).reduce(f64::min)? };
     let limit = standings.limit(state, user);
     let least = ((standings.score(state, user).group + stride) * (1.0 - ROUNDING.0) - ROUNDING.1).max(0.0);
     let lead = (least - limit) / part_kept(state);
