@@ -211,7 +211,10 @@ impl Relay {
                 handle.outbox.send(Batch { orders: vec![orders], ..Batch::default() }).await;
             }
             self.pass(name, &route, frame).await.map_err(|error| Refusal::new("unavailable", error.to_string()))?;
-            sleep(pause).await;
+            // Answers are slow when many are awaited, and repeating each as often would make them slower still.
+            let is_awaited = |it: &&Stream| it.login == sender.login && it.is_opening && !it.is_answered;
+            let awaited = lock(&self.streams).values().filter(is_awaited).count();
+            sleep(pause.max(FIRST_REPEAT * awaited as u32)).await;
             pause = (pause * 3 / 2).min(LONGEST_REPEAT);
         }
         Ok(())
