@@ -80,7 +80,10 @@ impl Globals {
     }
 }
 
+// Only the chosen command's flags are built, which saves each start a millisecond. So a doc comment on a struct of
+// flags would replace the command's description here.
 #[derive(Subcommand)]
+#[command(defer = true)]
 enum Command {
     /// Submit a job, show its output, and exit with its code
     Run(run::Args),

@@ -7,9 +7,9 @@ use fairq_common::{limits, text, units};
 use crate::account::RunAs;
 use crate::container::{Mount, apptainer};
 
-/// The flags of `fairq worker`, without those that name the cluster.
+// clap would make a doc comment the description of each command that has these flags.
+#[cfg_attr(doc, doc = "The flags of `fairq worker`, without those that name the cluster.")]
 #[derive(Clone, Debug, clap::Args)]
-#[command(about = None, long_about = None)]
 pub struct Options {
     /// Unique in the cluster [default: the host's name]
     #[arg(long, value_parser = name)]
