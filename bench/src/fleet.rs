@@ -2,7 +2,6 @@
 //! broker. They share connections, and their tasks run until they are told to end.
 
 use std::collections::VecDeque;
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail};
@@ -38,6 +37,8 @@ pub struct Tally {
 }
 
 struct Worker {
+    id: Token,
+    ends: mpsc::UnboundedReceiver<()>,
     reconciler: Reconciler,
     running: VecDeque<(Report, Instant)>,
     heartbeat: Duration,
@@ -46,24 +47,17 @@ struct Worker {
 
 impl Fleet {
     pub async fn start(endpoint: &Endpoint, count: u64) -> Result<Self> {
-        let names = Names::new(endpoint.namespace());
         let (counter, tally) = watch::channel(Tally::default());
         let mut fleet = Self { enders: Vec::new(), next: 0, tally, tasks: JoinSet::new() };
-        let ids = Vec::from_iter((1..=count).map(Token));
-        let connect = async |ids: &[Token]| {
-            let link = Arc::new(Link::open(endpoint, "simulated workers", Exposure::Internal).await?);
-            let mut members = Vec::new();
+        for ids in Vec::from_iter((1..=count).map(Token)).chunks(WORKERS_PER_LINK) {
+            let mut workers = Vec::new();
             for id in ids {
-                let orders =
-                    link.listen(&names.worker_queues, &names.orders, &[&id.to_string(), ALL_WORKERS_KEY]).await?;
-                members.push((*id, link.clone(), orders));
+                let (ender, ends) = mpsc::unbounded_channel();
+                fleet.enders.push(ender);
+                workers.push(Worker::new(*id, ends, counter.clone()));
             }
-            anyhow::Ok(members)
-        };
-        for (id, link, orders) in try_join_all(ids.chunks(WORKERS_PER_LINK).map(connect)).await?.into_iter().flatten() {
-            let (ender, ends) = mpsc::unbounded_channel();
-            fleet.enders.push(ender);
-            fleet.tasks.spawn(Worker::new(id, counter.clone()).serve(link, names.reports.clone(), orders, ends));
+            let (link, endpoint) = (connect(endpoint).await?, endpoint.clone());
+            fleet.tasks.spawn(serve_all(endpoint, link, workers));
         }
         Ok(fleet)
     }
@@ -96,8 +90,31 @@ impl Fleet {
     }
 }
 
+async fn connect(endpoint: &Endpoint) -> Result<Link> {
+    Ok(Link::open(endpoint, "simulated workers", Exposure::Internal).await?)
+}
+
+/// They connect again, as real workers do. RabbitMQ 4.2 now and then closes the connection of whoever publishes to
+/// a queue at the moment when it vanishes, as a killed leader's does.
+async fn serve_all(endpoint: Endpoint, mut link: Link, mut workers: Vec<Worker>) -> Result<()> {
+    let names = Names::new(endpoint.namespace());
+    loop {
+        let mut consumers = Vec::new();
+        for Worker { id, .. } in &workers {
+            let keys = [&id.to_string(), ALL_WORKERS_KEY];
+            consumers.push(link.listen(&names.worker_queues, &names.orders, &keys).await?);
+        }
+        let serving = workers.iter_mut().zip(consumers).map(|(it, orders)| it.serve(&link, &names.reports, orders));
+        match try_join_all(serving).await {
+            Err(error) if !link.is_open() => eprintln!("{} simulated workers connect again: {error}", workers.len()),
+            ended => return ended.map(drop),
+        }
+        link = connect(&endpoint).await?;
+    }
+}
+
 impl Worker {
-    fn new(id: Token, tally: watch::Sender<Tally>) -> Self {
+    fn new(id: Token, ends: mpsc::UnboundedReceiver<()>, tally: watch::Sender<Tally>) -> Self {
         let name = format!("node-{}", id.0);
         let card = |index| Card {
             uuid: format!("GPU-{id}-0000-0000-0000-{index:04}"),
@@ -110,21 +127,15 @@ impl Worker {
         let cards = (0..CARDS as u32).map(card).collect();
         let offer = Offer { address: name.clone(), cpus: 64_000, memory: 512 << 30, cards, ..Offer::default() };
         let reconciler = Reconciler::new(name, Incarnation { home: id, count: 1, id }, offer);
-        Self { reconciler, running: VecDeque::new(), heartbeat: Duration::from_secs(1), tally }
+        Self { id, ends, reconciler, running: VecDeque::new(), heartbeat: Duration::from_secs(1), tally }
     }
 
-    async fn serve(
-        mut self,
-        link: Arc<Link>,
-        exchange: String,
-        mut orders: Consumer,
-        mut ends: mpsc::UnboundedReceiver<()>,
-    ) -> Result<()> {
+    async fn serve(&mut self, link: &Link, exchange: &str, mut orders: Consumer) -> Result<()> {
         // Real workers don't beat in step.
         let mut beat_at = Instant::now() + Duration::from_millis(fastrand::u64(..3000));
         loop {
             while let Some(message) = self.reconciler.next_message() {
-                link.send(&exchange, REPORT_KEY, &json::to_bytes(&message), link.properties()).await?;
+                link.send(exchange, REPORT_KEY, &json::to_bytes(&message), link.properties()).await?;
             }
             tokio::select! {
                 delivery = orders.next() => {
@@ -133,7 +144,7 @@ impl Worker {
                         self.act(action)?;
                     }
                 }
-                Some(()) = ends.recv(), if !self.running.is_empty() => self.end_oldest(),
+                Some(()) = self.ends.recv(), if !self.running.is_empty() => self.end_oldest(),
                 () = sleep_until(beat_at.into()) => {
                     self.reconciler.beat();
                     beat_at = Instant::now() + self.heartbeat;
