@@ -85,3 +85,14 @@ job -N2 <<<"srun -N1 -n1 -w n2 bash -c 'echo before; touch up; soon test -e go; 
 soon test -e up; kill -9 $(pgrep -P $N1_PID -f 'fairq.* scheduler'); touch go; soon grep after slurm-$id.out
 ended; cat slurm-$id.out""")
     assert printed == "before\nafter\n"
+
+
+def test_every_cancelled_script_gets_the_line_that_says_so_once(shell):
+    printed = shell("""
+for round in 1 2 3 4; do
+    job -a 1-8 -o out-%A-%a <<<'touch up-$SLURM_ARRAY_JOB_ID-$SLURM_ARRAY_TASK_ID; sleep 100'
+    for index in {1..8}; do soon test -e up-$id-$index; done
+    scancel $id; ended
+done
+grep -hc 'CANCELLED AT' out-* || true""")
+    assert printed.split() == ["1"] * 32

@@ -5,6 +5,8 @@ use std::io::Write;
 use std::os::unix::net::UnixListener;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 use std::{env, future};
 
@@ -30,6 +32,9 @@ pub async fn hold(words: &[String]) -> Result<u8> {
         return Ok(0);
     }
     let mut signals = catch(&[WARNING, TERM, HUP, INT, QUIT, USR1, USR2])?;
+    // The keeper's TERM reaches this process first, but the script may have ended of its own before `signals` tells.
+    let has_term = Arc::new(AtomicBool::new(false));
+    signal_hook::flag::register(TERM.0, has_term.clone())?;
     let plan = Plan::from_script(&fs::read_to_string(words.first().context("it needs the job's script")?)?)?;
     let allocation = Allocation::of_this_task(&plan)?;
     let socket = holder_socket(&plan, allocation.job, allocation.index);
@@ -68,6 +73,9 @@ pub async fn hold(words: &[String]) -> Result<u8> {
             () = &mut unclaimed, if !is_wanted => bail!("no srun or salloc has come for these nodes"),
         }
     };
+    if let Some(file) = errors.filter(|_| has_term.load(Ordering::SeqCst)) {
+        note_stop(file, &allocation);
+    }
     let records = steps.take_records();
     // The script may have left a result of its own.
     if let Some(path) = variable("FAIRQ_RESULT_FILE").filter(|_| !records.steps.is_empty()) {

@@ -246,12 +246,14 @@ pub fn kill_all() -> bool {
 }
 
 /// Signals whole groups, which reaches a child that is forked after the scan. The keeper has its
-/// own session, so those groups hold nobody else's processes.
+/// own session, so those groups hold nobody else's processes. A parent's group comes before its
+/// child's, so that the parent can tell why the child has ended.
 fn signal_all(signals: &[Signal]) -> bool {
     let own_group = getpgrp().as_raw_pid();
     let (in_own_group, others): (Vec<_>, Vec<_>) =
         procs::descendants(std::process::id() as i32).into_iter().partition(|process| process.group == own_group);
-    let groups: BTreeSet<i32> = others.iter().map(|process| process.group).filter(|group| *group > 1).collect();
+    let mut seen = BTreeSet::new();
+    let groups = Vec::from_iter(others.iter().map(|it| it.group).filter(|group| *group > 1 && seen.insert(*group)));
     for signal in signals {
         in_own_group.iter().for_each(|process| process.signal(*signal));
         for group in groups.iter().filter_map(|group| Pid::from_raw(*group)) {
