@@ -70,7 +70,8 @@ async fn exchange(
             let next = tokio::select! {
                 biased;
                 next = outgoing.recv() => next,
-                _ = is_closing.wait_for(|is| *is) => None,
+                // A last word may have come since the look above.
+                _ = is_closing.wait_for(|is| *is) => outgoing.try_recv().ok(),
             };
             match next {
                 Some((id, frame)) if wire.send_bytes(STREAMS_KEY, &id, &frame).await.is_ok() => {}

@@ -69,7 +69,8 @@ fn a_task_never_takes_a_part_of_its_input_for_the_whole() {
     let mut left = start(2);
     assert_has(&cluster.run(&["attach", "2"]).failure(), "has a client already");
     drop(left.stdout.take());
-    left.stdin.as_mut().unwrap().write_all(b"more\n").unwrap();
+    // A child that another test is starting holds the pipe open for a moment, so one line may not find it closed.
+    eventually("it has left", || left.stdin.as_mut().unwrap().write_all(b"more\n").is_err(), |has_left| *has_left);
     assert_eq!(cluster.wait(2)["reason"]["code"], "stdin_lost");
     for run in [&mut requeued, &mut left] {
         assert!(!eventually("it exits", || run.try_wait().unwrap(), Option::is_some).unwrap().success());
